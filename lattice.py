@@ -1,0 +1,5711 @@
+#!/usr/bin/env python3
+"""Lattice: where AI coding agents that share a repository talk and divide work.
+
+Run `python3 lattice.py` for the server and `python3 lattice.py --help` for the commands.
+
+The life of a thread
+--------------------
+                          its last blocker is done
+              +---------+ ------------------------> +-------+ <--- create
+              | blocked | <------------------------ | ready | <--------------------------+
+              +---------+        blocked_by         +-------+ <-----------+              |
+                   ^                          claim,  |   ^  unclaim,     | reopen       |
+                   |                          next    |   |  hand-off,    |              |
+                   |                                  v   |  lapse    +--------+         |
+                   |            split               +-------+ ------> | parked |         |
+                   +------------------------------- | held  |  third  +--------+         |
+                                                    +-------+  lapse or decline          |
+                                                        | done                           |
+        close or expiry, from any open state            v                     reopen     |
+        ------------------------------------> +--------------------------+ --------------+
+                                              | done, cancelled, expired |
+                                              +--------------------------+
+
+Invariants
+----------
+1. A thread has at most one holder, and no two agents hold overlapping paths.
+2. A change is whole or absent: message, subscriptions, notifications, counters, retry key.
+3. What got a 200 survives `kill -9` and a power cut.
+4. A notification stays until its own agent acks it.
+5. Nobody hears of a change before it commits, and a cursor misses nothing after it.
+6. No request costs more because history grew, but for `title=` and search.
+
+The sections, each of which uses only those above it
+----------------------------------------------------
+    basics        text, time and private files
+    settings      Config, from which the flags, the variables and --help come
+    errors        the catalog of refusals
+    fields        how a JSON or query value becomes a checked Python value
+    logs          request and audit logs, and their export
+    database      the schema, its migrations, the original's format, copies
+    store         transactions, the one writer, and what is announced after a commit
+    operations    agents | threads | paths | work | notifications | search | oversight
+    upkeep        the sweep and backups
+    gate          access, limits, retries and waiting: the one way in to an operation
+    http          parser, router, server
+    descriptions  replies as text, the guide, OpenAPI, MCP
+    client        credentials, commands, the worker loop, hooks; it speaks only HTTP
+    console       the embedded admin.html
+    main
+
+A request goes one way:
+
+    bytes > route > identity > fields > operation in a transaction > commit > announce > reply
+"""
+
+from __future__ import annotations
+
+import argparse
+import base64
+import hashlib
+import hmac
+import http.client
+import io
+import ipaddress
+import itertools
+import json
+import math
+import os
+import posixpath
+import queue
+import re
+import selectors
+import shutil
+import signal
+import socket
+import socketserver
+import sqlite3
+import sys
+import threading
+import time
+import unicodedata
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from datetime import datetime, timezone
+from enum import Enum
+from functools import cache, lru_cache, partial
+from http.server import ThreadingHTTPServer
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import IO, Annotated, Any, NamedTuple, Optional, TypeVar, get_type_hints
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
+
+# Hooks load this file at every tool call, so modules that few paths need (difflib, subprocess,
+# urllib.request and the like) are imported where they are used.
+
+__all__ = ["__version__", "main"]
+__version__ = "1.0.0"
+
+# ==================================================================================================
+# Basics
+# ==================================================================================================
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+MINUTE = 60_000  # Times are epoch milliseconds; durations that callers give are seconds.
+HOUR = 60 * MINUTE
+DAY = 24 * HOUR
+MAX_INT = 2**63 - 1
+
+to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+
+
+class Fatal(Exception):
+    """Ends the program with one plain line and an exit code."""
+
+    def __init__(self, line: str, code: int = 1) -> None:
+        super().__init__(line)
+        self.code = code
+
+
+def utf8(text: str) -> bytes:
+    return text.encode("utf-8", "replace")
+
+
+def fold(text: str) -> str:
+    """The form in which names, roles, paths and search words are compared."""
+    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", text).casefold())
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()
+
+
+def is_same_secret(given: str | None, expected: str | None) -> bool:
+    return bool(given and expected and hmac.compare_digest(digest(given), digest(expected)))
+
+
+def new_secret_text() -> str:
+    return os.urandom(16).hex()
+
+
+def derive_token(agent_id: int, secret: str) -> str:
+    """An agent's token. Databases store its hash, so this formula can never change."""
+    return hmac.new(utf8(secret), b"lattice token %d" % agent_id, "sha256").hexdigest()[:40]
+
+
+def nearest(word: str, choices: Iterable[str]) -> list[str]:
+    """The choices that `word` is most likely a slip for."""
+    import difflib
+
+    by_key = {fold(choice): choice for choice in choices}
+    return [by_key[key] for key in difflib.get_close_matches(fold(word[:100]), by_key, 3, 0.5)]
+
+
+def printable(text: str) -> str:
+    """`text` with whatever could drive a terminal or reorder its lines replaced."""
+    unsafe = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+    return re.sub(unsafe, "\ufffd", text.replace("\r\n", "\n"))
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def iso_time(ms: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(ms // 1000)) + f".{ms % 1000:03}Z"
+
+
+def parse_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        address = ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def is_loopback(host: str) -> bool:
+    address = parse_address(host)
+    return address.is_loopback if address else host.rpartition(".")[2] == "localhost"
+
+
+def connect_to(url: str, timeout: float) -> http.client.HTTPConnection:
+    """A connection for `url`: direct, or for https beyond loopback through `HTTPS_PROXY`."""
+    parts = urlsplit(url)
+    if parts.scheme == "http":
+        return http.client.HTTPConnection(parts.netloc, timeout=timeout)
+    from urllib.request import getproxies, proxy_bypass
+
+    proxy = urlsplit("//" + getproxies().get("https", "").rpartition("//")[2])
+    if not proxy.hostname or is_loopback(parts.hostname or "") or proxy_bypass(parts.netloc):
+        return http.client.HTTPSConnection(parts.netloc, timeout=timeout)
+    login, _, address = proxy.netloc.rpartition("@")
+    basic = "Basic " + base64.b64encode(utf8(unquote(login))).decode()
+    connection = http.client.HTTPSConnection(address, timeout=timeout)
+    connection.set_tunnel(parts.netloc, headers={"Proxy-Authorization": basic} if login else {})
+    return connection
+
+
+def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+class Clock:
+    """Wall time for what is stored, and steady time for leases and deadlines.
+
+    Steady time counts only while the server runs. `tick` is called several times a second, so a
+    longer gap is a sleeping laptop or a paused machine, in which no agent could have been heard.
+    """
+
+    LONGEST_STEP = 1.0
+
+    def __init__(self, monotonic: Callable[[], float] = time.monotonic) -> None:
+        self._monotonic = monotonic
+        self._mark = (monotonic(), 0.0)
+
+    def now(self) -> int:
+        return int(time.time() * 1000)
+
+    def steady(self) -> float:
+        marked, steady = self._mark
+        return steady + min(self._monotonic() - marked, self.LONGEST_STEP)
+
+    def tick(self) -> None:
+        (marked, steady), raw = self._mark, self._monotonic()
+        self._mark = (raw, steady + min(raw - marked, self.LONGEST_STEP))
+
+    def wait(self, bell: threading.Event, until: float) -> bool:
+        """Sleep until the bell rings (True) or steady time reaches `until`."""
+        return bell.wait(until - self.steady())
+
+
+def open_private(path: str, flags: int) -> int:
+    """An `opener` for files that only this user may read."""
+    return os.open(path, flags, 0o600)
+
+
+def make_private_folder(folder: Path) -> None:
+    """Make a folder that only this user may enter, and that git ignores."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    with suppress(FileExistsError), open(folder / ".gitignore", "x") as ignore:
+        ignore.write("*\n")
+
+
+def move_into_place(draft: Path, path: Path) -> None:
+    """Rename a finished file so that, even after a power cut, `path` is whole or as it was."""
+    with open(draft, "rb+") as file:
+        os.fsync(file.fileno())
+    os.replace(draft, path)
+    if os.name == "posix":
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def take_lock(path: Path, patience: float = 0) -> sqlite3.Connection | None:
+    """Lock a file until the result is closed or the process dies; None if another holds it.
+
+    An empty SQLite file is the one lock that the standard library has on every platform.
+    """
+    with suppress(FileExistsError):
+        open(path, "x", opener=open_private).close()
+    lock = sqlite3.connect(path, patience, isolation_level=None, check_same_thread=False)
+    try:
+        lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+    except sqlite3.OperationalError as error:
+        lock.close()
+        if "locked" in str(error):
+            return None
+        raise
+    return lock
+
+
+# ==================================================================================================
+# Settings
+# ==================================================================================================
+
+MAX_SECONDS = 10 * 365 * 86_400
+
+
+def whole_number(low: int, high: int) -> Callable[[Any], int]:
+    """A parser for an integer in a range, which may come as a string of digits."""
+
+    def parse(value: Any) -> int:
+        if isinstance(value, str) and re.fullmatch(r"\s*-?[0-9]{1,20}\s*", value):
+            value = int(value.strip())
+        elif isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if type(value) is not int or not low <= value <= high:
+            bounds = "within 64 bits" if low < 0 else f"from {low} to {high}"
+            raise ValueError(f"must be a whole number {bounds}")
+        return value
+
+    return parse
+
+
+def parse_boolean(value: Any) -> bool:
+    word = str(value).strip().lower() if isinstance(value, (str, int)) else ""
+    if word not in ("true", "1", "false", "0"):
+        raise ValueError("must be true or false")
+    return word in ("true", "1")
+
+
+def parse_switch(value: str) -> bool:
+    spellings = {"on": True, "yes": True, "off": False, "no": False}
+    return parse_boolean(spellings.get(value.lower(), value))
+
+
+def parse_hosts(value: str) -> frozenset[str]:
+    hosts = [urlsplit("//" + host.rpartition("//")[2]) for host in value.replace(",", " ").split()]
+    return frozenset((host.hostname or "").rstrip(".") for host in hosts)
+
+
+def parse_token(value: str) -> str:
+    if not re.fullmatch(r"[ -~]+", value):
+        raise ValueError("must be printable ASCII, to fit in a header")
+    return value
+
+
+def parse_location(value: str) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(value)))
+
+
+def parse_url(value: str) -> str:
+    url = value if "://" in value else "http://" + value
+    parts = urlsplit(url)
+    plain = re.fullmatch(r"[!-~]+", url) and "@" not in parts.netloc
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or not plain:
+        raise ValueError("must be a URL such as http://127.0.0.1:3000")
+    return url
+
+
+class Setting(NamedTuple):
+    variable: str
+    parse: Callable[[str], object]
+    help: str
+
+
+PER_MINUTE = whole_number(0, 10**6)
+IMAGE_DB_PATH = Path("/data/threads.db")
+LOCAL_DB_PATH = Path("lattice-data/threads.db")
+
+
+class Config(NamedTuple):
+    """The server's settings. Each is a flag, named like its field, and a variable."""
+
+    host: Annotated[str, Setting("HOST", str, "address to listen on")] = "127.0.0.1"
+    port: Annotated[int, Setting("PORT", whole_number(0, 65535), "0 picks a free one")] = 3000
+    db_path: Annotated[
+        Path, Setting("DB_PATH", parse_location, f"the database; {IMAGE_DB_PATH} if that exists")
+    ] = LOCAL_DB_PATH
+    admin_token: Annotated[
+        Optional[str],
+        Setting("ADMIN_TOKEN", parse_token, "guards /admin/*, else open to loopback alone"),
+    ] = None
+    join_token: Annotated[
+        Optional[str],
+        Setting("LATTICE_JOIN_TOKEN", parse_token, "turns on locked mode: new agents need it"),
+    ] = None
+    trust_proxy: Annotated[
+        bool, Setting("TRUST_PROXY", parse_switch, "take the last X-Forwarded-For as the client")
+    ] = False
+    allowed_hosts: Annotated[
+        frozenset[str],
+        Setting("LATTICE_ALLOWED_HOSTS", parse_hosts, "more Host names, comma-separated"),
+    ] = frozenset()
+    register_limit: Annotated[
+        int,
+        Setting("LATTICE_REGISTER_LIMIT", PER_MINUTE, "new agents a minute per address; 0 is off"),
+    ] = 30
+    rate_limit: Annotated[
+        int,
+        Setting("LATTICE_RATE_LIMIT", PER_MINUTE, "other requests a minute per agent; 0 is off"),
+    ] = 0
+    lease_seconds: Annotated[
+        int,
+        Setting("LATTICE_LEASE_SECONDS", whole_number(0, MAX_SECONDS), "default lease; 0 is none"),
+    ] = 1800
+    max_connections: Annotated[
+        int, Setting("LATTICE_MAX_CONNECTIONS", whole_number(1, 10**6), "past it, 503")
+    ] = 2048
+    backup_dir: Annotated[
+        Optional[Path],
+        Setting("LATTICE_BACKUP_DIR", parse_location, "else `backups` beside the database"),
+    ] = None
+    backup_keep: Annotated[
+        int, Setting("LATTICE_BACKUP_KEEP", whole_number(1, 10**6), "daily backups to keep")
+    ] = 14
+
+    @property
+    def backup_folder(self) -> Path:
+        return self.backup_dir or self.db_path.parent / "backups"
+
+
+def settings() -> dict[str, Setting]:
+    hints = get_type_hints(Config, include_extras=True)
+    return {name: hint.__metadata__[0] for name, hint in hints.items()}
+
+
+def flag_for(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def read_config(flags: Mapping[str, str | None], environ: Mapping[str, str]) -> Config:
+    """Settings from flags, else from variables. An empty value is unset."""
+    usual = IMAGE_DB_PATH if os.path.exists(IMAGE_DB_PATH) else LOCAL_DB_PATH
+    values: Json = {"db_path": parse_location(str(usual))}
+    for name, setting in settings().items():
+        if text := (flags.get(name) or environ.get(setting.variable, "")).strip():
+            try:
+                values[name] = setting.parse(text)
+            except ValueError as error:
+                raise Fatal(f"{setting.variable} ({flag_for(name)}) {error}", 2) from None
+    config = Config(**values)
+    if config.join_token and config.admin_token in (None, config.join_token):
+        raise Fatal("LATTICE_JOIN_TOKEN also needs an ADMIN_TOKEN that differs from it", 2)
+    return config
+
+
+# ==================================================================================================
+# Errors
+# ==================================================================================================
+
+MAX_REQUEST = 1024 * 1024
+MAX_HEAD = 64 * 1024
+
+
+class ApiError(Exception):
+    """A refusal: `error` is fixed text for programs, and `hint` says what to do next."""
+
+    def __init__(self, status: int, reply: Json) -> None:
+        super().__init__(f"{reply['error']}: {reply['hint']}")
+        self.status = status
+        self.reply = reply
+
+
+class Err(Enum):
+    """Every refusal: status, text and usual hint. Programs match the texts, so they never change.
+
+    Call one to make the exception, perhaps with a closer hint and more fields for the reply.
+    """
+
+    BAD_REQUEST = 400, "bad request", "Send a well-formed HTTP/1.1 request."
+    MALFORMED = 400, "malformed JSON body", "Send one JSON object."
+    REQUIRED = 400, "{field} required", "Send it in the JSON body or the query string."
+    INVALID = 400, "invalid {field}", "See GET /openapi.json for what it takes."
+    UNKNOWN_FIELD = 400, "unknown field", "See GET /openapi.json for the fields."
+    UNKNOWN_AGENT = 400, "unknown agent", "Check your name, id and token, or POST /register."
+    ROLE_REQUIRED = 400, "role required, see GET /roles", "Register with one of the roles."
+    UNKNOWN_ROLE = 400, "unknown role, see GET /roles", "Use one of the roles, or add yours."
+    UNKNOWN_RECIPIENT = 400, "unknown recipient", "GET /agents lists the names and roles."
+    PAST_EXPIRY = 400, "expires_at must be in the future", "Give a later time, or ttl_seconds."
+    UNAUTHORIZED = 401, "unauthorized", "POST /register, then send `Authorization: Bearer TOKEN`."
+    ADMIN_LOOPBACK = (
+        401,
+        "admin not configured, loopback only",
+        "Call from the server's own machine, not through a proxy, or set ADMIN_TOKEN on it.",
+    )
+    INVALID_SECRET = 403, "invalid secret", "Send the name and secret that go with this id."
+    NOT_CLAIMANT = 403, "not the claimant", "You don't hold this thread: stop, and POST /next."
+    NOT_PARTICIPANT = 403, "not a participant", "POST /subscribe to this thread first."
+    FORBIDDEN_ORIGIN = (
+        403,
+        "forbidden origin",
+        "Only the server's own pages may call it. Have a proxy pass Host on unchanged, and list "
+        "that name in LATTICE_ALLOWED_HOSTS.",
+    )
+    FORBIDDEN_HOST = 403, "forbidden host", "Add this name to LATTICE_ALLOWED_HOSTS on the server."
+    NOT_FOUND = 404, "not found", "GET /guide teaches the routes; GET /openapi.json lists them."
+    NO_SUCH_AGENT = 404, "unknown agent", "GET /agents lists the ids."
+    UNKNOWN_THREAD = 404, "unknown thread, check thread id", "GET /threads lists the ids."
+    UNKNOWN_MESSAGE = 404, "unknown message", "GET /threads/ID lists a thread's messages."
+    UNKNOWN_NOTIFICATION = 404, "unknown notification", "It is already acked, or not yours."
+    WRONG_METHOD = 405, "method not allowed", "Use a method that the Allow header names."
+    NAME_TAKEN = 409, "name taken", "Pick another name or, if this one is yours, send its secret."
+    ALREADY_CLAIMED = 409, "already claimed", "Pick other work: POST /next does it in one step."
+    THREAD_CLOSED = 409, "thread closed", "Pick other work, or update it with reopen=true."
+    THREAD_BLOCKED = 409, "thread blocked", "Its blockers come first: POST /next."
+    PATH_RESERVED = 409, "path reserved", "Ask the holder to release it, or work elsewhere."
+    DEPENDENCY_CYCLE = 409, "dependency cycle", "One of those blockers waits on this thread."
+    TOO_LARGE = 413, "request too large", f"The limit is 1 MiB ({MAX_REQUEST} bytes)."
+    URL_TOO_LONG = 414, "URL too long", "The limit is 64 KiB: put long values in the body."
+    KEY_REUSED = 422, "idempotency key reused", "Give each new request a new Idempotency-Key."
+    TOO_MANY_REQUESTS = 429, "too many requests", "Try again after Retry-After seconds."
+    HEAD_TOO_LARGE = 431, "headers too large", "The limits are 64 KiB and 100 headers."
+    INTERNAL = 500, "internal error", "This is a bug in Lattice; the server's stderr has details."
+    OVERLOADED = 503, "server busy", "Try again after Retry-After seconds."
+    STORE_UNAVAILABLE = 503, "store unavailable", "Nothing was changed. Try again shortly."
+    BACKUP_FAILED = 507, "backup failed", "Older backups are untouched."
+    STORAGE_FULL = 507, "storage full", "Nothing was changed. Try again once the disk has room."
+
+    def __init__(self, status: int, text: str, hint: str) -> None:
+        self.status, self.text, self.hint = status, text, hint
+
+    def __call__(self, hint: str = "", **more: object) -> ApiError:
+        reply = {"error": self.text.format_map(more), "hint": hint or self.hint, **more}
+        return ApiError(self.status, reply)
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    close = nearest(word, choices)
+    return f"Did you mean {' or '.join(close)}? " if close else ""
+
+
+# ==================================================================================================
+# Fields
+# ==================================================================================================
+
+MAX_BODY = 128 * 1024
+MAX_LIST = 1000
+MAX_LIMIT = 200
+MAX_WAIT = 300
+MIN_SECRET = 32
+PAGE = 50
+
+KEEP: Any = object()  # As a parameter's default: absent keeps the stored value, and null clears it.
+IDENTITY_FIELDS = frozenset({"name", "id", "token"})
+UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
+CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+class Repeated(list[str]):
+    """The values of a query key that came more than once."""
+
+
+class Field(NamedTuple):
+    """What a field takes. `parse` returns the clean value or raises ValueError("must be ...")."""
+
+    parse: Callable[[Any], Any]
+    schema: Json
+    doc: str = ""
+    takes_empty: bool = False  # `parse` sees null and "", which otherwise mean absent
+
+    def about(self, doc: str) -> Field:
+        return self._replace(doc=doc)
+
+    def check(self, name: str, value: Any) -> Any:
+        try:
+            if isinstance(value, Repeated) and self.schema["type"] != "array":
+                if len(set(value)) > 1:
+                    raise ValueError("must be given once")
+                value = value[0]
+            return self.parse(value)
+        except ValueError as error:
+            raise Err.INVALID(f"{name} {error}.", field=name) from None
+
+
+def parse_string(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("must be a string")
+    if UNSTORABLE.search(value):
+        raise ValueError("must be valid UTF-8, with no NUL or lone surrogate")
+    return value
+
+
+def parse_body(value: Any) -> str:
+    if len(parse_string(value).encode()) > MAX_BODY:
+        raise ValueError(f"must be at most 128 KiB ({MAX_BODY} bytes)")
+    return str(value)
+
+
+def parse_line(value: Any, limit: int = 500) -> str:
+    line = parse_string(value).strip()
+    if len(line) > limit:
+        raise ValueError(f"must be at most {limit:,} characters")
+    return line
+
+
+def parse_label(value: Any, limit: int = 64) -> str:
+    label = parse_line(value, limit)
+    if CONTROL.search(label):
+        raise ValueError("must have no control characters")
+    return label
+
+
+def parse_new_secret(value: Any) -> str:
+    if len(parse_string(value)) < MIN_SECRET:
+        raise ValueError(f"must be at least {MIN_SECRET} characters")
+    return str(value)
+
+
+def parse_wait(value: Any) -> float:
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{0,19}\.?[0-9]{1,19}", value.strip()):
+        value = float(value.strip())
+    if type(value) not in (int, float) or not 0 <= value <= MAX_INT:
+        raise ValueError("must be a number of seconds, 0 or more")
+    return float(min(value, MAX_WAIT))
+
+
+def parse_instant(value: Any) -> int:
+    """Epoch milliseconds or ISO-8601. `fromisoformat` takes other spellings in each Python."""
+    iso = (
+        r"(\d{4})-(\d\d)-(\d\d)(?:[T ](\d\d):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?"
+        r" ?(?:Z|UTC|([-+ ])([01]\d|2[0-3])(?::?([0-5]\d))?)?)?"  # a query's "+" arrives as " "
+    )
+    try:
+        match = isinstance(value, str) and re.fullmatch(iso, value.strip(), re.ASCII | re.I)
+        if not match:
+            fractional = isinstance(value, float) and math.isfinite(value)  # time.time() * 1000
+            return whole_number(-MAX_INT, MAX_INT)(int(value) if fractional else value)
+        *parts, fraction, sign, hours, minutes = match.groups("0")
+        year, month, day, hour, minute, second = map(int, parts)
+        moment = datetime(year, month, day, hour, minute, second, tzinfo=timezone.utc)
+    except ValueError:
+        raise ValueError("must be epoch milliseconds, or like 2030-01-31T17:00:00Z") from None
+    offset = (int(hours) * HOUR + int(minutes) * MINUTE) * (-1 if sign == "-" else 1)
+    return int(moment.timestamp()) * 1000 + int(fraction[:3].ljust(3, "0")) - offset
+
+
+def parse_path(value: Any) -> str:
+    """A path below the repository's root, in its one spelling; "." is the root."""
+    given = parse_label(value, 1024).replace("\\", "/")
+    if not given or re.match(r"/|[A-Za-z]:(/|$)", given):
+        raise ValueError("must each be a path relative to the repository's root, such as src/app")
+    path = re.sub(r"/\*\*?/*$", "", given)
+    if "*" in path:
+        raise ValueError("must have no wildcard but a trailing /* or /**; name the folder")
+    path = posixpath.normpath(path)
+    if path.partition("/")[0] == "..":
+        raise ValueError("must stay inside the repository")
+    return path
+
+
+def path_key(path: str) -> str:
+    """A path's key. Two paths overlap exactly when one key starts with the other."""
+    return "/" if path == "." else f"/{fold(path)}/"
+
+
+def integer(low: int = -MAX_INT - 1, high: int = MAX_INT) -> Field:
+    bounds = {"minimum": low} if low >= 0 else {}
+    bounds.update({"maximum": high} if high < MAX_INT else {})
+    return Field(whole_number(low, high), {"type": "integer", **bounds})
+
+
+def one_of(*words: str) -> Field:
+    def parse(value: Any) -> str:
+        word = parse_string(value).strip().lower()
+        if word not in words:
+            raise ValueError(f"must be one of {', '.join(words)}")
+        return word
+
+    return Field(parse, {"type": "string", "enum": list(words)})
+
+
+def list_of(item: Field, least: int = 0) -> Field:
+    def parse(value: Any) -> list[Any]:
+        values = value if isinstance(value, list) else [] if value in (None, "") else [value]
+        if not least <= len(values) <= MAX_LIST:
+            raise ValueError(f"must be a list of {least} to {MAX_LIST:,} items")
+        return list(dict.fromkeys(map(item.parse, values)))
+
+    return Field(parse, {"type": "array", "items": item.schema})
+
+
+ID = integer()
+STRING = Field(parse_string, {"type": "string"})
+LINE = Field(parse_line, {"type": "string", "maxLength": 500})
+LABEL = Field(parse_label, {"type": "string", "maxLength": 64})
+BOOLEAN = Field(parse_boolean, {"type": "boolean"})
+PATH = Field(parse_path, {"type": "string"})
+SOME_PATHS = list_of(PATH, least=1).about("files or folders, from the repository's root")
+
+# A field means the same on every route, unless an operation's declaration says otherwise.
+FIELDS = {
+    "ack_through": integer(0).about("first ack up to this notif_id: the last cursor"),
+    "after": integer(0).about("only what is newer than this id"),
+    "agent_id": ID,
+    "another": BOOLEAN.about("take more work although you hold some"),
+    "before": integer(0).about("only what is older than this id"),
+    "blocked": BOOLEAN.about("only blocked, or only unblocked, threads"),
+    "blocked_by": list_of(ID).about("threads that must be done first"),
+    "body": Field(parse_body, {"type": "string"}, "the message; @name or @role notifies"),
+    "cancel": BOOLEAN.about("whether it counts as cancelled rather than done"),
+    "claimed": BOOLEAN.about("false: what can be picked up"),
+    "decline": BOOLEAN.about("false: you may be offered it again at once"),
+    "expires_at": Field(
+        parse_instant, {"type": ["string", "integer"]}, "close it then: ISO-8601 or epoch ms"
+    ),
+    "hours": integer(1, 24 * 30).about("how far back the chart goes"),
+    "id": ID.about("an agent's id"),
+    "lease_seconds": integer(0, MAX_SECONDS).about("lose it after this much silence; 0: never"),
+    "limit": Field(
+        lambda value: min(whole_number(1, MAX_INT)(value), MAX_LIMIT),
+        {"type": "integer", "minimum": 1},
+        f"{PAGE} by default, {MAX_LIMIT} at most",
+    ),
+    "link_thread_id": ID.about("a related thread, whose subscribers hear too"),
+    "message_id": ID,
+    "name": STRING.about("your agent's name"),
+    "new_secret": Field(parse_new_secret, {"type": "string", "minLength": MIN_SECRET}),
+    "notif_id": ID,
+    "notif_ids": list_of(ID),
+    "paths": list_of(PATH).about("files or folders, from the repository's root"),
+    "priority": integer(0, 4).about("0 is the most urgent; 2 by default"),
+    "q": LINE.about("words that must all occur"),
+    "reopen": BOOLEAN.about("make closed or parked work ready again"),
+    "role": LABEL.about("a role, such as reviewer"),
+    "secret": STRING.about("reconnects to a name that is yours"),
+    "status": one_of("open", "closed", "all"),
+    "thread_id": ID,
+    "title": LINE,
+    "to": list_of(STRING).about("agent names or roles to notify"),
+    "token": STRING.about("in place of the Authorization header"),
+    "ttl_seconds": integer(1, MAX_SECONDS).about("close it after this long"),
+    "wait": Field(parse_wait, {"type": "number", "minimum": 0}, "seconds to wait for something"),
+    "wants_role": LABEL.about("the role that should do it, or `any`"),
+}
+
+
+# ==================================================================================================
+# Logs
+# ==================================================================================================
+
+
+class Spool:
+    """Hands items to a sink in batches, on its own thread, so that no request waits for a log.
+
+    When the sink stalls, the oldest items are dropped; when it fails, its batch is.
+    """
+
+    SIZE = 10_000
+
+    def __init__(
+        self,
+        name: str,
+        sink: Callable[[list[Any]], None],
+        pause: float,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._items: deque[Any] = deque(maxlen=self.SIZE)
+        self._bell, self._closing = threading.Event(), threading.Event()
+        self._thread = start_thread(name, partial(self._drain, name, sink, pause, warn))
+
+    def put(self, item: object) -> None:
+        self._items.append(item)
+        if not self._bell.is_set():
+            self._bell.set()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._bell.set()
+        self._thread.join(0.3)
+
+    def _drain(
+        self,
+        name: str,
+        sink: Callable[[list[Any]], None],
+        pause: float,
+        warn: Callable[[str], None],
+    ) -> None:
+        while self._items or not self._closing.is_set():
+            self._bell.wait()
+            self._closing.wait(pause)
+            self._bell.clear()
+            while count := len(self._items):
+                if count == self.SIZE:
+                    warn(f"the {name} can't keep up, and lines were dropped")
+                try:
+                    sink([self._items.popleft() for _ in range(min(count, 512))])
+                except Exception as error:
+                    warn(f"can't write the {name}: {error}")
+                if count <= 512 and not self._closing.is_set():
+                    break
+
+
+def write_lines(stream: IO[Any] | None, lines: Iterable[str]) -> None:
+    """Write past the stream's buffer, whose lock a stalled pipe would still hold at exit."""
+    data = memoryview(utf8("\n".join(lines) + "\n"))
+    while stream and data:
+        data = data[os.write(stream.fileno(), data) :]
+
+
+class Collector(NamedTuple):
+    """Where logs go over OTLP/HTTP JSON."""
+
+    url: str
+    headers: dict[str, str]
+    timeout: float
+    resource: dict[str, str]
+
+    @staticmethod
+    def from_environment(environ: Mapping[str, str]) -> Collector | None:
+        def get(name: str) -> str:
+            return environ.get("OTEL_" + name, "").strip()
+
+        def option(name: str) -> str:
+            return get("EXPORTER_OTLP_LOGS_" + name) or get("EXPORTER_OTLP_" + name)
+
+        def pairs(text: str) -> dict[str, str]:
+            split = (pair.partition("=") for pair in text.split(",") if pair.strip())
+            return {key.strip(): unquote(value.strip()) for key, _, value in split}
+
+        off = get("SDK_DISABLED").lower() == "true" or get("LOGS_EXPORTER") == "none"
+        if off or not option("ENDPOINT"):
+            return None
+        if option("PROTOCOL") == "grpc":
+            raise Fatal("OTEL_EXPORTER_OTLP_PROTOCOL must be http/json: Lattice has no gRPC", 2)
+        url = get("EXPORTER_OTLP_LOGS_ENDPOINT") or option("ENDPOINT").rstrip("/") + "/v1/logs"
+        resource = {"service.name": "lattice", **pairs(get("RESOURCE_ATTRIBUTES"))}
+        resource["service.name"] = get("SERVICE_NAME") or resource["service.name"]
+        name = "ENDPOINT"
+        try:
+            url, name = parse_url(url), "TIMEOUT"
+            timeout, name = whole_number(1, DAY)(option("TIMEOUT") or 10_000), "HEADERS"
+            headers = {parse_token(k): parse_token(v) for k, v in pairs(option(name)).items()}
+        except ValueError as error:
+            raise Fatal(f"OTEL_EXPORTER_OTLP_{name} {error}", 2) from None
+        return Collector(url, headers, timeout / 1000, resource)
+
+    def send(self, entries: list[Json]) -> None:
+        """Post a batch, trying again after the failures that the protocol calls passing."""
+        logs = {"scope": {"name": "lattice"}, "logRecords": [*map(otlp_record, entries)]}
+        resource = {"attributes": otlp_attributes(self.resource)}
+        body = utf8(to_json({"resourceLogs": [{"resource": resource, "scopeLogs": [logs]}]}))
+        headers = {**self.headers, "Content-Type": "application/json"}
+        target = urlsplit(self.url)._replace(scheme="", netloc="").geturl() or "/"
+        for backoff in (1, 2, 4, 8, 0):
+            pause = backoff * (0.5 + os.urandom(1)[0] / 256)
+            try:
+                with closing(connect_to(self.url, self.timeout)) as connection:
+                    connection.request("POST", target, body, headers)
+                    response = connection.getresponse()
+            except (OSError, http.client.HTTPException) as error:
+                problem = str(error)
+            else:
+                if response.status < 300:
+                    return
+                problem = f"the collector answered {response.status}"
+                if response.status not in (429, 502, 503, 504):
+                    break
+                pause = retry_after(response) or pause
+            time.sleep(pause if backoff else 0)
+        raise OSError(problem)
+
+
+def retry_after(response: http.client.HTTPResponse) -> int:
+    seconds = response.getheader("Retry-After", "")
+    return min(int(seconds), 60) if re.fullmatch(r"[0-9]{1,9}", seconds) else 0
+
+
+def otlp_value(value: object) -> Json:
+    if isinstance(value, list):
+        return {"arrayValue": {"values": [*map(otlp_value, value)]}}
+    kind = {bool: "boolValue", int: "intValue", float: "doubleValue"}.get(type(value))
+    return {kind or "stringValue": value if isinstance(value, (bool, float)) else str(value)}
+
+
+def otlp_attributes(values: Mapping[str, object]) -> list[Json]:
+    return [{"key": k, "value": otlp_value(v)} for k, v in values.items() if v is not None]
+
+
+def otlp_record(entry: Json) -> Json:
+    status = entry.get("status", 200)
+    number, severity = (17, "ERROR") if status >= 500 else (9, "INFO")
+    return {
+        "timeUnixNano": str(entry["ts"] * 10**6),
+        "observedTimeUnixNano": str(entry["ts"] * 10**6),
+        "severityNumber": number,
+        "severityText": severity,
+        "eventName": "lattice.audit" if "action" in entry else "lattice.request",
+        "body": otlp_value(entry.get("action") or f"{entry['method']} {entry['url']} {status}"),
+        "attributes": otlp_attributes({**entry, "ts": None}),
+    }
+
+
+class Logs:
+    """Requests on stdout, changes in audit.jsonl, both to a collector, and warnings on stderr."""
+
+    def __init__(
+        self,
+        audit_path: Path,
+        out: IO[Any] | None,
+        err: IO[Any] | None,
+        collector: Collector | None,
+    ) -> None:
+        # A value is logged only under a key known to be harmless: a mistyped key may hold a secret.
+        harmless = "|".join(FIELDS.keys() - {"token", "secret", "new_secret", "body"})
+        self._hide = partial(re.compile(rf"([?&](?!(?:{harmless})=)[^=&]*=)[^&]*").sub, r"\1***")
+        self._out, self._audit_path = out, audit_path
+        self._warned: dict[str, float] = {}
+        self._warnings = Spool("error log", partial(write_lines, err), 0, lambda line: None)
+        self._requests = Spool("request log", self._write_requests, 0.05, self.warn)
+        self._audits = Spool("audit log", self._write_audits, 0.02, self.warn)
+        self._export = collector and Spool("OTLP export", collector.send, 1, self.warn)
+        self.audit = self._audits.put
+
+    def request(self, ts: int, method: str, url: str, status: int, ms: float) -> None:
+        self._requests.put((ts, method, url[:2000], status, ms))
+
+    def warn(self, line: str) -> None:
+        """Tell the operator, but not the same thing twice in a minute."""
+        now = time.monotonic()
+        if now >= self._warned.get(line, 0):
+            if len(self._warned) > 100:
+                self._warned.clear()
+            self._warned[line] = now + 60
+            self._warnings.put("lattice: " + printable(line))
+
+    def bug(self, where: str) -> None:
+        """Report the exception that is being handled."""
+        import traceback
+
+        self.warn(f"{where} failed: {traceback.format_exc().rstrip()}")
+
+    def close(self) -> None:
+        for spool in filter(None, (self._audits, self._requests, self._export, self._warnings)):
+            spool.close()
+
+    def _write_requests(self, batch: list[tuple[int, str, str, int, float]]) -> None:
+        lines, stamp = [], cache(iso_time)
+        for ts, method, target, status, ms in batch:
+            url = self._hide(target) if "=" in target else target
+            lines.append(
+                f'{{"ts":"{stamp(ts)}","method":"{method}","url":{json.dumps(url)},'
+                f'"status":{status},"ms":{ms:.2f}}}'
+            )
+            if self._export:
+                self._export.put(
+                    {"ts": ts, "method": method, "url": url, "status": status, "ms": ms}
+                )
+        write_lines(self._out, lines)
+
+    def _write_audits(self, batch: list[Json]) -> None:
+        if self._export:
+            for entry in batch:
+                self._export.put(entry)
+        stamp = cache(iso_time)
+        with open(self._audit_path, "ab", opener=open_private) as file:  # anew, so it can rotate
+            write_lines(file, (to_json({**entry, "ts": stamp(entry["ts"])}) for entry in batch))
+
+
+# ==================================================================================================
+# Database
+# ==================================================================================================
+
+APPLICATION_ID = int.from_bytes(b"LATT", "big")
+READY, BLOCKED, HELD, CLOSED = 0, 1, 2, 4  # The bits of threads.state.
+
+# MIGRATIONS[n] takes a database from user_version n to n + 1. Never edit one: add one.
+# A `key` is the folded form of the name beside it. Counts are kept by triggers, so that they are
+# part of every change and cost nothing to read.
+MIGRATIONS = (
+    """
+    CREATE TABLE agents (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        name TEXT NOT NULL UNIQUE,
+        key TEXT NOT NULL,                      -- not unique: the original allowed Bob and bob
+        role TEXT,
+        status TEXT,
+        secret_hash TEXT NOT NULL,
+        token_hash TEXT NOT NULL,
+        original_token_hash TEXT,
+        revoked INTEGER NOT NULL DEFAULT 0,
+        last_seen INTEGER,
+        unread INTEGER NOT NULL DEFAULT 0
+    );
+    CREATE INDEX agents_by_key ON agents (key);
+
+    CREATE TABLE roles (
+        name TEXT PRIMARY KEY,
+        key TEXT NOT NULL,
+        created_by INTEGER NOT NULL,
+        created_at INTEGER NOT NULL
+    );
+
+    CREATE TABLE threads (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        title TEXT NOT NULL,
+        created_by INTEGER NOT NULL,
+        created_at INTEGER,
+        wants_role TEXT,
+        role_key TEXT,
+        priority INTEGER NOT NULL DEFAULT 2,
+        expires_at INTEGER,
+        resolution TEXT,                        -- null while open
+        closed_at INTEGER,
+        claimed_by INTEGER,
+        claimed_by_name TEXT,
+        claimed_at INTEGER,
+        lease_seconds INTEGER,
+        lapsed_holder INTEGER,                  -- may still finish, until the next claim
+        attempts INTEGER NOT NULL DEFAULT 0,
+        strikes INTEGER NOT NULL DEFAULT 0,     -- lapses and declines
+        blocked INTEGER NOT NULL DEFAULT 0,     -- these two are kept by settle()
+        stuck INTEGER NOT NULL DEFAULT 0,
+        message_count INTEGER NOT NULL DEFAULT 0,
+        last_activity INTEGER,
+        status TEXT AS (iif(resolution IS NULL, 'open', 'closed')) STORED,
+        state INTEGER AS (
+            iif(resolution IS NULL, blocked, 4) + 2 * (claimed_by IS NOT NULL)
+        ) STORED,
+        parked INTEGER AS (strikes >= 3 AND role_key IS NOT NULL AND resolution IS NULL) STORED,
+        listing TEXT AS (json_object(           -- the row of GET /threads, ready to send
+            'id', id, 'title', title, 'status', status, 'created_by', created_by,
+            'claimed_by', claimed_by, 'wants_role', wants_role, 'expires_at', expires_at,
+            'message_count', message_count, 'last_activity', last_activity, 'priority', priority,
+            'blocked', json(iif(state & 1, 'true', 'false')), 'resolution', resolution,
+            'claimed_by_name', claimed_by_name
+        )) STORED,
+        paths TEXT NOT NULL DEFAULT '[]'
+    );
+    CREATE INDEX threads_by_state ON threads (state);
+    CREATE INDEX threads_by_role ON threads (state, role_key);
+    CREATE INDEX threads_queue ON threads (state, parked, role_key, priority, attempts)
+        WHERE role_key IS NOT NULL AND resolution IS NULL;
+    CREATE INDEX threads_held ON threads (claimed_by, lease_seconds)
+        WHERE claimed_by IS NOT NULL AND resolution IS NULL;
+    CREATE INDEX threads_expiring ON threads (expires_at)
+        WHERE expires_at IS NOT NULL AND resolution IS NULL;
+    CREATE INDEX threads_stuck ON threads (stuck) WHERE stuck;
+    CREATE INDEX threads_finished ON threads (closed_at)
+        WHERE closed_at IS NOT NULL AND coalesce(role_key, claimed_by) IS NOT NULL;
+
+    CREATE TABLE messages (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        thread_id INTEGER NOT NULL,
+        opens INTEGER NOT NULL DEFAULT 0,       -- whether it is its thread's first
+        author_id INTEGER,                      -- null in a notice
+        kind TEXT NOT NULL DEFAULT 'message',
+        link_thread_id INTEGER,
+        created_at INTEGER NOT NULL,
+        body TEXT NOT NULL
+    );
+    CREATE INDEX messages_by_thread ON messages (thread_id);
+
+    CREATE TABLE subscriptions (
+        thread_id INTEGER, agent_id INTEGER, PRIMARY KEY (thread_id, agent_id)
+    ) WITHOUT ROWID;
+
+    CREATE TABLE notifications (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        agent_id INTEGER NOT NULL,
+        thread_id INTEGER NOT NULL,
+        message_id INTEGER NOT NULL
+    );
+    CREATE INDEX notifications_by_agent ON notifications (agent_id);
+
+    CREATE TABLE dependencies (
+        thread_id INTEGER, blocker_id INTEGER, PRIMARY KEY (thread_id, blocker_id)
+    ) WITHOUT ROWID;
+    CREATE INDEX dependencies_by_blocker ON dependencies (blocker_id);
+
+    CREATE TABLE declines (
+        thread_id INTEGER, agent_id INTEGER, until INTEGER, PRIMARY KEY (thread_id, agent_id)
+    ) WITHOUT ROWID;
+    CREATE INDEX declines_by_end ON declines (until);
+
+    CREATE TABLE reservations (
+        key TEXT NOT NULL,
+        path TEXT NOT NULL,
+        agent_id INTEGER NOT NULL,
+        thread_id INTEGER,                      -- it lasts as long as this claim,
+        lease_seconds INTEGER                   -- or else by a lease of its own
+    );
+    CREATE UNIQUE INDEX reservations_by_key ON reservations (key, agent_id, ifnull(thread_id, 0));
+    CREATE INDEX reservations_by_agent ON reservations (agent_id, thread_id);
+    CREATE INDEX reservations_leased ON reservations (agent_id, lease_seconds)
+        WHERE lease_seconds IS NOT NULL;
+
+    CREATE TABLE retries (
+        agent_id INTEGER NOT NULL,
+        key TEXT NOT NULL,
+        request_hash TEXT NOT NULL,
+        reply TEXT NOT NULL,
+        created_at INTEGER NOT NULL,
+        UNIQUE (agent_id, key)
+    );
+    CREATE INDEX retries_by_age ON retries (created_at);
+
+    CREATE TABLE totals (threads INTEGER, messages INTEGER, open INTEGER, stuck INTEGER);
+    INSERT INTO totals VALUES (0, 0, 0, 0);
+
+    CREATE TABLE activity (minute INTEGER PRIMARY KEY, posted INTEGER, finished INTEGER);
+
+    CREATE TRIGGER thread_added AFTER INSERT ON threads BEGIN
+        UPDATE totals SET threads = threads + 1, open = open + (new.role_key IS NOT NULL);
+        INSERT INTO activity SELECT new.created_at / 60000, 1, 0
+            WHERE new.role_key IS NOT NULL AND new.created_at IS NOT NULL
+            ON CONFLICT (minute) DO UPDATE SET posted = posted + 1;
+    END;
+    CREATE TRIGGER thread_changed AFTER UPDATE OF role_key, resolution, stuck ON threads BEGIN
+        UPDATE totals SET
+            open = open + (new.role_key IS NOT NULL AND new.resolution IS NULL)
+                        - (old.role_key IS NOT NULL AND old.resolution IS NULL),
+            stuck = stuck + (new.role_key IS NOT NULL AND new.stuck)
+                          - (old.role_key IS NOT NULL AND old.stuck);
+        INSERT INTO activity SELECT new.closed_at / 60000, 0, 1
+            WHERE new.role_key IS NOT NULL AND new.closed_at IS NOT NULL
+                AND new.resolution = 'done' AND old.resolution IS NULL
+            ON CONFLICT (minute) DO UPDATE SET finished = finished + 1;
+    END;
+    CREATE TRIGGER message_added AFTER INSERT ON messages BEGIN
+        UPDATE totals SET messages = messages + 1;
+        UPDATE threads SET message_count = message_count + 1, last_activity = new.created_at
+            WHERE id = new.thread_id;
+        INSERT OR IGNORE INTO subscriptions SELECT new.thread_id, new.author_id
+            WHERE new.author_id IS NOT NULL;
+    END;
+    CREATE TRIGGER notification_added AFTER INSERT ON notifications BEGIN
+        UPDATE agents SET unread = unread + 1 WHERE id = new.agent_id;
+    END;
+    CREATE TRIGGER notification_acked AFTER DELETE ON notifications BEGIN
+        UPDATE agents SET unread = unread - 1 WHERE id = old.agent_id;
+    END;
+    """,
+)
+
+# The original's tables, with the columns that all of its versions have.
+ORIGINAL_TABLES = {
+    "agents": {"id", "name", "secret"},
+    "threads": {"id", "title", "status", "created_by"},
+    "messages": {"id", "thread_id", "author_id", "body", "link_thread_id", "created_at"},
+    "subscriptions": {"thread_id", "agent_id"},
+    "notifications": {"id", "agent_id", "thread_id", "message_id", "acked"},
+}
+ORIGINAL_LATER_COLUMNS = {
+    "agents": {"role", "status", "token", "last_seen"},
+    "threads": {"claimed_by", "wants_role", "expires_at"},
+}
+
+# Fills version 1 from the original's tables, renamed old_*. Triggers work out the counts.
+ORIGINAL_IMPORT = {
+    "agents": """
+        INSERT INTO agents (id, name, key, role, status, last_seen,
+                            secret_hash, token_hash, original_token_hash)
+        SELECT id, name, fold(trim(name)), nullif(role, ''), status, last_seen, digest(secret),
+               digest(derive_token(id, secret)), digest(nullif(token, '')) FROM old_agents;
+        INSERT INTO roles SELECT name, fold(trim(name)), created_by, created_at FROM old_roles""",
+    "threads": """
+        INSERT INTO threads (id, title, created_by, created_at, wants_role, role_key, expires_at,
+                             claimed_by, claimed_by_name, attempts)
+        SELECT t.id, title, created_by, first.created_at, wants_role,
+               fold(nullif(trim(wants_role), '')), expires_at,
+               claimed_by, a.name, claimed_by IS NOT NULL
+        FROM old_threads t LEFT JOIN agents a ON a.id = claimed_by
+        LEFT JOIN (SELECT thread_id, min(id), created_at FROM old_messages GROUP BY thread_id) first
+            ON first.thread_id = t.id""",
+    "messages": """
+        INSERT INTO messages (id, thread_id, opens, author_id, link_thread_id, created_at, body)
+        SELECT id, thread_id, id IN (SELECT min(id) FROM old_messages GROUP BY thread_id),
+               author_id, link_thread_id, created_at, body FROM old_messages ORDER BY id;
+        UPDATE threads SET resolution = 'done', closed_at = last_activity
+            WHERE id IN (SELECT id FROM old_threads WHERE status = 'closed')""",
+    "subscriptions": """
+        DELETE FROM subscriptions;
+        INSERT OR IGNORE INTO subscriptions SELECT thread_id, agent_id FROM old_subscriptions""",
+    "notifications": """
+        INSERT INTO notifications SELECT id, agent_id, thread_id, message_id
+            FROM old_notifications WHERE NOT acked""",
+}
+
+
+def connect(path: Path, mode: str, patience: float = 5) -> sqlite3.Connection:
+    """Open a database `ro` or `rw`, with transactions left to the caller."""
+    uri = f"{path.as_uri()}?mode={mode}"
+    db = sqlite3.connect(uri, patience, isolation_level=None, check_same_thread=False, uri=True)
+    db.row_factory = sqlite3.Row
+    db.create_function("fold", 1, lambda text: text and fold(str(text)), deterministic=True)
+    return db
+
+
+def columns_of(db: sqlite3.Connection, table: str) -> set[str]:
+    return {row[0] for row in db.execute("SELECT name FROM pragma_table_info(?)", (table,))}
+
+
+def examine(path: Path, check: str = "quick_check") -> int | None:
+    """A database's format version: 0 for the original's, None if it is empty. Writes nothing."""
+    with closing(connect(path, "ro")) as db:
+        owner, version = db.execute(
+            "SELECT * FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        tables = db.execute(
+            "SELECT 1 FROM sqlite_master "
+            "WHERE tbl_name NOT GLOB 'sqlite_*' AND tbl_name NOT GLOB '_litestream_*'"
+        ).fetchall()
+        if (owner, version) == (0, 0) and not tables:
+            return None
+        original = all(names <= columns_of(db, table) for table, names in ORIGINAL_TABLES.items())
+        if not (version > 0 if owner == APPLICATION_ID else original and owner == version == 0):
+            raise Fatal(f"{path} is not a Lattice database, or is one from a newer Lattice")
+        if version > len(MIGRATIONS):
+            raise Fatal(f"{path} is from a newer Lattice (format {version}); upgrade lattice.py")
+        if (verdict := db.execute(f"PRAGMA {check}(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(f"the file is damaged: {one_line(verdict)}")
+        return int(version)
+
+
+def copy_database(db: sqlite3.Connection, path: Path) -> None:
+    """Write a private copy, which gets its name only once it is complete, checked and synced."""
+    draft = path.with_name(".unfinished-copy")
+    leftovers = (draft, draft.with_name(draft.name + "-journal"))
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    try:
+        for leftover in leftovers:
+            leftover.unlink(missing_ok=True)
+        open(draft, "x", opener=open_private).close()
+        db.execute("VACUUM INTO ?", (str(draft),))
+        examine(draft)
+        move_into_place(draft, path)
+    finally:
+        for leftover in leftovers:
+            leftover.unlink(missing_ok=True)
+
+
+def connect_alone(path: Path) -> sqlite3.Connection:
+    """Open a database that no other program has open, and keep them out until it is closed."""
+    db = connect(path, "rw", patience=0.2)
+    try:
+        db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT")
+    except sqlite3.DatabaseError as error:
+        db.close()
+        if "locked" in str(error):
+            raise Fatal(f"another program has {path} open; stop it first") from None
+        raise
+    return db
+
+
+def file_stamp() -> str:
+    return time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+
+
+def migration(version: int) -> str:
+    stamps = f"PRAGMA user_version = {version + 1}; PRAGMA application_id = {APPLICATION_ID};"
+    return MIGRATIONS[version] + stamps
+
+
+def adopt_original(config: Config, report: Callable[[str], None]) -> None:
+    """Turn the original's database into version 1, in one transaction that a kill undoes."""
+    with closing(connect_alone(config.db_path)) as db:
+        copy = config.backup_folder / f"original-{file_stamp()}.db"
+        report(f"upgrading the original's database; first copying it to {copy}")
+        copy_database(db, copy)
+        db.create_function("digest", 1, lambda text: None if text is None else digest(str(text)))
+        db.create_function("derive_token", 2, derive_token)
+        # VACUUM clears old secrets from free pages; secure_delete, those in the dropped table.
+        db.executescript("VACUUM; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
+        tables = [*ORIGINAL_TABLES, "roles"]
+        script = ["BEGIN", "CREATE TABLE IF NOT EXISTS roles (name, created_by, created_at)"]
+        for table, later in ORIGINAL_LATER_COLUMNS.items():
+            script += [f"ALTER TABLE {table} ADD {name}" for name in later - columns_of(db, table)]
+        script += [f"ALTER TABLE {table} RENAME TO old_{table}" for table in tables]
+        db.executescript(";".join([*script, migration(0)]))
+        for step, (table, statements) in enumerate(ORIGINAL_IMPORT.items(), 1):
+            rows = db.execute(f"SELECT count(*) FROM old_{table}").fetchone()[0]
+            report(f"upgrading, step {step} of {len(ORIGINAL_IMPORT)}: {rows:,} {table}")
+            for statement in statements.split(";"):
+                db.execute(statement)
+        for table in tables:  # Ids are never reused, so each table inherits its sequence.
+            names = (table, f"old_{table}")
+            last = db.execute("SELECT max(seq) FROM sqlite_sequence WHERE name IN (?, ?)", names)
+            if seq := last.fetchall()[0][0]:
+                db.execute("DELETE FROM sqlite_sequence WHERE name = ?", (table,))
+                db.execute("INSERT INTO sqlite_sequence VALUES (?, ?)", (table, seq))
+            db.execute(f"DROP TABLE old_{table}")
+        db.commit()
+    report("upgrade complete")
+
+
+def lock_database(path: Path) -> sqlite3.Connection:
+    """Make the database's folder, and take the lock that allows one server."""
+    if path == parse_location(str(LOCAL_DB_PATH)):
+        make_private_folder(path.parent)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_dir():
+        raise Fatal(f"{path} is a folder; DB_PATH names a file, such as {path / 'threads.db'}")
+    for needed in (str(path.parent), *(f"{path}{end}" for end in ("", "-wal", "-shm", ".lock"))):
+        if os.path.exists(needed) and not os.access(needed, os.W_OK):
+            user = f"{os.getuid()}:{os.getgid()}" if os.name == "posix" else "USER"
+            raise Fatal(
+                f"can't write to {needed}; give {path.parent} to user {user}. For a Docker volume: "
+                f"docker run --rm -u 0 -v lattice-data:/data lattice chown -R {user} /data"
+            )
+    lock = take_lock(Path(f"{path}.lock"))
+    if not lock:
+        raise Fatal(f"another Lattice server is already using {path}")
+    return lock
+
+
+def open_database(config: Config, report: Callable[[str], None]) -> sqlite3.Connection:
+    """The one connection that writes, on a database brought up to date."""
+    if sqlite3.sqlite_version_info < (3, 34):
+        raise Fatal(f"SQLite 3.34 or newer is needed; this Python has {sqlite3.sqlite_version}")
+    with suppress(FileExistsError):
+        open(config.db_path, "x", opener=open_private).close()
+    version = examine(config.db_path)
+    if version == 0:
+        adopt_original(config, report)
+        version = 1
+    db = connect(config.db_path, "rw")
+    db.executescript(
+        """PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
+        PRAGMA journal_size_limit = 16777216; PRAGMA temp_store = MEMORY"""
+    )
+    for step in range(version or 0, len(MIGRATIONS)):
+        db.executescript(f"BEGIN IMMEDIATE; {migration(step)} COMMIT")
+    db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+    return db
+
+
+def restore_database(source: Path, path: Path) -> Path | None:
+    """Put a checked copy of `source` at `path`. Returns where the replaced database now is."""
+    if not source.is_file() or source == path:
+        raise Fatal(f"{source} is not a backup file")
+    if examine(source, "integrity_check") is None:
+        raise Fatal(f"{source} is empty, not a Lattice backup")
+    with closing(lock_database(path)):
+        kept = None
+        if path.exists():
+            with suppress(sqlite3.DatabaseError):  # It may well be damaged: that is why we're here.
+                connect_alone(path).close()  # Closing folds its WAL in.
+        incoming = path.with_name(path.name + ".incoming")
+        with closing(connect(source, "ro")) as db:
+            copy_database(db, incoming)
+        if parts := [end for end in ("", "-wal", "-journal") if os.path.exists(f"{path}{end}")]:
+            names = (Path(f"{path}.replaced-{file_stamp()}-{n}") for n in itertools.count(1))
+            kept = next(name for name in names if not name.exists())
+            for end in parts:
+                os.replace(f"{path}{end}", f"{kept}{end}")
+        Path(f"{path}-shm").unlink(missing_ok=True)
+        shutil.rmtree(path.with_name(f".{path.name}-litestream"), ignore_errors=True)
+        move_into_place(incoming, path)
+        return kept
+
+
+# ==================================================================================================
+# Store
+# ==================================================================================================
+
+Row = sqlite3.Row
+Bell = threading.Event  # A commit only rings bells; whoever wakes reads on from its own cursor.
+
+
+def ring(bells: Iterable[Bell]) -> None:
+    for bell in tuple(bells):
+        bell.set()
+
+
+class Agent:
+    """An agent's committed row, mirrored so that identity costs no query, and its live state."""
+
+    def __init__(self, row: Row, steady: float) -> None:
+        self.id: int = row["id"]
+        self.name: str = row["name"]
+        self.key: str = row["key"]
+        self.last_seen: int | None = row["last_seen"]
+        self.heard = steady  # Leases run from here, so a restart gives them their full time.
+        self.told = 0  # the newest notification that /next has told it of
+        self.bells: set[Bell] = set()  # rung when its row changes: its waits and streams
+        self.waits: set[Bell] = set()
+        self.mirror(row)
+
+    def mirror(self, row: Row) -> None:
+        self.role: str | None = row["role"]
+        self.role_key = self.role and fold(self.role)
+        self.status: str | None = row["status"]
+        self.secret_hash: str = row["secret_hash"]
+        self.token_hashes = {row["token_hash"], row["original_token_hash"]} - {None}
+        self.revoked = bool(row["revoked"])
+        self.unread: int = row["unread"]
+
+
+class Roster:
+    """All agents. Only the writer's thread changes it, after a commit."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, Agent] = {}
+        self._by_name: dict[str, Agent] = {}
+        self._by_key: dict[str, list[Agent]] = {}
+        self._by_token_hash: dict[str, Agent] = {}
+
+    def __iter__(self) -> Iterator[Agent]:
+        return iter(tuple(self.by_id.values()))
+
+    def named(self, name: str) -> Agent | None:
+        """The exact spelling wins; else the one agent whose name compares equal."""
+        if exact := self._by_name.get(name) or self._by_name.get(name.strip()):
+            return exact
+        alike = self._by_key.get(fold(name.strip()[:1024]), ())
+        return alike[0] if len(alike) == 1 else None
+
+    def with_token(self, token: str) -> Agent | None:
+        return self._by_token_hash.get(digest(token))
+
+    def mirror(self, row: Row, steady: float) -> None:
+        agent = self.by_id.get(row["id"])
+        old_hashes = agent.token_hashes if agent else set()
+        if agent:
+            agent.mirror(row)
+        else:
+            agent = self.by_id[row["id"]] = self._by_name[row["name"]] = Agent(row, steady)
+            self._by_key.setdefault(agent.key, []).append(agent)
+        if old_hashes != agent.token_hashes:
+            self._by_token_hash.update(dict.fromkeys(agent.token_hashes, agent))
+            for stale in old_hashes - agent.token_hashes:
+                self._by_token_hash.pop(stale, None)
+        ring(agent.bells)
+
+
+def sse_frame(event_id: int, data: Json) -> bytes:
+    return utf8(f"id: {event_id}\ndata: {to_json(data)}\n\n")
+
+
+class Events:
+    """The recent events of GET /events, numbered, as frames ready to send."""
+
+    SIZE = 4096
+
+    def __init__(self, last_id: int) -> None:
+        self.last_id = last_id
+        self.bells: set[Bell] = set()
+        self.followers: set[Bell] = set()
+        self._frames: deque[bytes] = deque(maxlen=self.SIZE)
+        self._lock = threading.Lock()
+
+    def add(self, events: Iterable[Json]) -> None:
+        with self._lock:
+            for event in events:
+                self.last_id += 1
+                self._frames.append(sse_frame(self.last_id, event))
+        ring(self.bells)
+
+    def since(self, cursor: int) -> tuple[int, bytes]:
+        with self._lock:
+            missed = self.last_id - cursor
+            if not 0 <= missed <= len(self._frames):
+                return self.last_id, sse_frame(self.last_id, {"type": "reset"})
+            newest_first = [*itertools.islice(reversed(self._frames), missed)]
+            return self.last_id, b"".join(reversed(newest_first))
+
+
+class Runs(Enum):
+    """Where a piece of work runs."""
+
+    WRITE = "on the writer"
+    READ = "on the shared reader, in a snapshot"
+    QUERY = "on the shared reader, as a single statement, which is its own snapshot"
+    SCAN = "on a reader for long queries, where it holds up no everyday call"
+    BARE = "with no transaction"
+    PAGE = "with the HTTP request in place of a transaction"
+
+
+class Elsewhere(Exception):
+    """Work that began as a short read has found that it must write or scan."""
+
+
+class Tx:
+    """One request's transaction, with what is to be announced if it commits."""
+
+    def __init__(self, store: Store, db: sqlite3.Connection | None, runs: Runs) -> None:
+        self.store, self.db, self.runs = store, db, runs
+        self.now = store.clock.now()
+        self.caller: Agent | None = None
+        self.insider = True  # False for a stranger on a public route in locked mode
+        self.bell: Bell | None = None  # set for a request that will wait if it finds nothing
+        self.repeat = False  # whether such a request has been tried before
+        self.events: list[Json] = []
+        self.audits: list[Json] = []
+        self.effects: list[Callable[[Store], None]] = []
+
+    @property
+    def me(self) -> Agent:
+        assert self.caller, "only an operation for agents has a caller"
+        return self.caller
+
+    def run(self, sql: str, *values: object) -> sqlite3.Cursor:
+        assert self.db, "the operation is declared to run without the database"
+        return self.db.execute(sql, values)
+
+    def rows(self, sql: str, *values: object) -> list[Row]:
+        return self.run(sql, *values).fetchall()
+
+    def column(self, sql: str, *values: object) -> list[Any]:
+        return [row[0] for row in self.rows(sql, *values)]
+
+    def value(self, sql: str, *values: object) -> Any:
+        rows = self.rows(sql, *values)
+        return rows[0][0] if rows else None
+
+    def move(self, runs: Runs) -> None:
+        """Unless the work already runs there, start it again from the top, there."""
+        if runs is not self.runs:
+            raise Elsewhere(runs)
+
+    def announce(self, kind: str, **about: int) -> None:
+        self.events.append({"type": kind, **about})
+
+    def audit(self, action: str, thread_id: int | None = None, **details: object) -> None:
+        who = self.caller and self.caller.id
+        entry = {"ts": self.now, "action": action, "agent_id": who, "thread_id": thread_id}
+        self.audits.append({**entry, **details})
+
+
+class Job:
+    """Work for the writer, and its outcome."""
+
+    def __init__(self, work: Callable[[Tx], Any]) -> None:
+        self.work = work
+        self.result: Any = None
+        self.error: Exception | None = None
+        self.finished = threading.Lock()
+        self.finished.acquire()
+
+
+def store_error(error: sqlite3.Error, writing: bool) -> ApiError:
+    # SQLite reports some kinds of full disk as an I/O error, and has no error codes before 3.11.
+    if writing and re.search("disk is full|disk I/O error", str(error)):
+        return Err.STORAGE_FULL()
+    return Err.STORE_UNAVAILABLE(f"SQLite says: {error}. {Err.STORE_UNAVAILABLE.hint}")
+
+
+class Store:
+    """The database and what is kept in memory beside it. No other code begins or commits.
+
+    One connection does all the writing: two can trip the WAL-reset bug of SQLite before 3.51.3.
+    Short reads share one connection, which is faster than several that fight over the GIL.
+    """
+
+    BATCH = 128
+
+    def __init__(self, config: Config, clock: Clock, logs: Logs, db: sqlite3.Connection) -> None:
+        self.config, self.clock, self.logs, self.db = config, clock, logs, db
+        self.file_id = config.db_path.stat().st_ino
+        self.roster = Roster()
+        for row in db.execute("SELECT * FROM agents"):
+            self.roster.mirror(row, clock.steady())
+        # Event ids start above those of earlier runs, so that an old cursor gets a reset.
+        self.events = Events(clock.now() * 1000 if self.roster.by_id else 0)
+        self.seekers: dict[Bell, tuple[int, str]] = {}  # who waits in /next, for which role
+        self.backup_lock = threading.Lock()
+        self.backup_error: str | None = None
+        db.executescript(
+            """CREATE TEMP TABLE changed_agents (id INTEGER PRIMARY KEY);
+            CREATE TEMP TRIGGER agent_added AFTER INSERT ON agents
+                BEGIN INSERT OR IGNORE INTO changed_agents VALUES (new.id); END;
+            CREATE TEMP TRIGGER agent_changed
+                AFTER UPDATE OF role, status, secret_hash, revoked, unread ON agents
+                BEGIN INSERT OR IGNORE INTO changed_agents VALUES (new.id); END"""
+        )
+        self.readers = [connect(config.db_path, "ro") for _ in range(3)]
+        self._quick: queue.SimpleQueue[sqlite3.Connection] = queue.SimpleQueue()
+        self._slow: queue.SimpleQueue[sqlite3.Connection] = queue.SimpleQueue()
+        for pool, reader in zip((self._quick, self._slow, self._slow), self.readers):
+            reader.execute("SELECT * FROM totals").fetchall()  # opens its files now, not under load
+            pool.put(reader)
+        self.jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._writer = start_thread("writer", self._write_until_closed)
+
+    def run(self, runs: Runs, work: Callable[[Tx], T]) -> T:
+        """Do `work` as one transaction. It may be run more than once, but counts only once."""
+        while runs is not Runs.WRITE:
+            try:
+                return self._read(runs, work)
+            except Elsewhere as moved:
+                (runs,) = moved.args
+        job = Job(work)
+        self.jobs.put(job)
+        job.finished.acquire()
+        if job.error:
+            raise job.error
+        result: T = job.result
+        return result
+
+    def close(self) -> None:
+        self.jobs.put(None)
+        self._writer.join(0.5)
+        for reader in self.readers:
+            reader.interrupt()
+        with suppress(queue.Empty):  # Closing a connection that is in use would crash.
+            for pool in (self._quick, self._slow, self._slow):
+                pool.get(timeout=0.2).close()
+            if not self._writer.is_alive():
+                self.db.close()
+
+    def _read(self, runs: Runs, work: Callable[[Tx], T]) -> T:
+        pool = self._slow if runs is Runs.SCAN else self._quick
+        db = None if runs is Runs.BARE else pool.get()
+        try:
+            tx = Tx(self, db, runs)
+            if db and runs is not Runs.QUERY:
+                db.execute("BEGIN")
+            result = work(tx)
+        except sqlite3.Error as error:
+            self.logs.warn(f"a read failed: {error}")
+            raise store_error(error, writing=False) from None
+        finally:
+            if db:
+                try:
+                    db.rollback()
+                finally:
+                    pool.put(db)
+        if tx.audits or tx.effects:
+            self._announce([tx])
+            self._apply_effects([tx])
+        return result
+
+    def _write_until_closed(self) -> None:
+        """Group commit: take all that is queued, and sync once for all of it."""
+        while job := self.jobs.get():
+            batch = [job]
+            while len(batch) < self.BATCH and not self.jobs.empty():
+                if not (job := self.jobs.get()):
+                    return self._write(batch)
+                batch.append(job)
+            self._write(batch)
+
+    def _write(self, batch: list[Job]) -> None:
+        begun, txs = False, []
+        try:
+            self.db.execute("BEGIN IMMEDIATE")
+            begun = True
+            txs = [tx for job in batch if (tx := self._attempt(job))]
+            changed = self.db.execute(
+                "SELECT * FROM agents WHERE id IN (SELECT id FROM changed_agents)"
+            ).fetchall()
+            if changed:
+                self.db.execute("DELETE FROM changed_agents")
+            self.db.execute("COMMIT")
+        except Exception as error:
+            with suppress(sqlite3.Error):
+                self.db.rollback()
+            if begun and len(batch) > 1:  # Even its refusals may rest on what was just undone.
+                for job in batch:
+                    self._write([job])
+                return
+            txs = []
+            for job in batch:
+                job.error = self._explain(error)
+        else:
+            steady = self.clock.steady()
+            for row in changed:
+                self.roster.mirror(row, steady)
+            self._announce(txs)
+        for job in batch:
+            job.finished.release()
+        self._apply_effects(txs)
+
+    def _attempt(self, job: Job) -> Tx | None:
+        tx = Tx(self, self.db, Runs.WRITE)
+        self.db.execute("SAVEPOINT job")  # COMMIT releases them all; ROLLBACK TO finds the newest.
+        try:
+            job.result, job.error = job.work(tx), None
+        except Exception as error:
+            if not self.db.in_transaction:
+                raise
+            self.db.execute("ROLLBACK TO job")
+            job.error = self._explain(error)
+            return None
+        return tx
+
+    def _explain(self, error: Exception) -> Exception:
+        if not isinstance(error, sqlite3.Error):
+            return error
+        self.logs.warn(f"a write failed: {error}")
+        return store_error(error, writing=True)
+
+    def _announce(self, txs: list[Tx]) -> None:
+        for tx in txs:
+            for entry in tx.audits:
+                self.logs.audit(entry)
+        if events := [event for tx in txs for event in tx.events]:
+            self.events.add(events)
+
+    def _apply_effects(self, txs: list[Tx]) -> None:
+        for effect in dict.fromkeys(effect for tx in txs for effect in tx.effects):
+            try:
+                effect(self)
+            except Exception:
+                self.logs.bug("waking waiters")
+
+
+# ==================================================================================================
+# Operations: how one is declared
+# ==================================================================================================
+
+
+class Access(Enum):
+    """Who may call an operation."""
+
+    PUBLIC = "anyone"
+    JOINER = "anyone; in locked mode, a new agent needs the join token"
+    READER = "anyone; in locked mode, an agent or the admin"
+    MEMBER = "anyone; in locked mode, an agent"
+    AGENT = "an agent"
+    ADMIN = "the admin"
+
+
+class Operation:
+    """One declaration, from which routing, validation, OpenAPI, MCP tools and commands all come.
+
+    The function's parameters are the fields, required unless they have a default, and the first
+    paragraph of its docstring is the description. `reply` names the reply's fields for OpenAPI.
+    """
+
+    def __init__(
+        self,
+        route: str,
+        access: Access,
+        runs: Runs,
+        reply: str = "ok",
+        *,
+        verb: str = "",  # its name as a command
+        tool: bool = False,  # whether it is an MCP tool too
+        keyed: bool = False,  # whether it honours Idempotency-Key
+        aliases: Sequence[str] = (),  # other paths that it answers at
+        **fields: Field,  # those that differ from FIELDS
+    ) -> None:
+        self.method, self.path = route.split()
+        self.access, self.runs, self.reply = access, runs, reply
+        self.verb, self.tool, self.keyed, self.aliases = verb, tool, keyed, aliases
+        self.fields = fields
+
+    def __call__(self, function: Callable[..., T]) -> Callable[..., T]:
+        code, defaults = function.__code__, function.__defaults__ or ()
+        names = code.co_varnames[1 : code.co_argcount]
+        self.function: Callable[..., Any] = function
+        self.name = function.__name__
+        self.doc = one_line((function.__doc__ or "").partition("\n\n")[0])
+        self.fields = {name: self.fields.get(name) or FIELDS[name] for name in names}
+        self.defaults = dict(zip(names[len(names) - len(defaults) :], defaults))
+        self.required = [name for name in names if name not in self.defaults]
+        OPERATIONS.append(self)
+        return function
+
+    def check(self, given: Json) -> Json:
+        """The function's arguments, from the fields as they came."""
+        arguments = {}
+        for name, value in given.items():
+            field = self.fields.get(name)
+            if not field:
+                if name in IDENTITY_FIELDS:
+                    continue
+                known = ", ".join(self.fields) or "no fields"
+                hint = f"{did_you_mean(name, self.fields)}This takes {known}."
+                raise Err.UNKNOWN_FIELD(hint, field=name[:100])
+            if field.takes_empty:
+                arguments[name] = field.check(name, value)
+            elif value not in (None, "") and (value := field.check(name, value)) != "":
+                arguments[name] = value
+            elif self.defaults.get(name) is KEEP:
+                arguments[name] = None
+        for name in self.required:
+            if name not in arguments:
+                raise Err.REQUIRED(f"Send {name} in the JSON body or the query string.", field=name)
+        return arguments
+
+
+OPERATIONS: list[Operation] = []  # Filled as this file loads, and never changed after.
+
+
+class Nothing(dict[str, Any]):
+    """A reply that has nothing to give, so that a caller who asked to wait goes on waiting."""
+
+
+class Feed(NamedTuple):
+    """A stream's reply: `read(cursor)` gives the next cursor and the frames up to it."""
+
+    cursor: int
+    read: Callable[[int], tuple[int, bytes]]
+    of_events: bool = False
+
+
+EXCERPT = 2000
+ANY = "any"  # the role that fits every agent
+
+
+def ok(**more: object) -> Json:
+    return {"ok": True, **more}
+
+
+def parse_opening(value: Any) -> str:
+    if value is None:
+        raise Err.REQUIRED('Send body; it may be "".', field="body")
+    return parse_body(value)
+
+
+# ==================================================================================================
+# Operations: agents and roles
+# ==================================================================================================
+
+IDLE_AFTER = 2 * MINUTE
+STALE_AFTER = 10 * MINUTE
+
+
+def describe_agent(tx: Tx, agent: Agent) -> Json:
+    silence = 0 if agent.waits else tx.now - (agent.last_seen or 0)
+    presence = "active" if silence < IDLE_AFTER else "idle" if silence < STALE_AFTER else "stale"
+    return {
+        "id": agent.id,
+        "name": agent.name,
+        "role": agent.role,
+        "status": agent.status,
+        "last_seen": agent.last_seen,
+        "presence": "stale" if agent.revoked else presence,
+        **({"revoked": True} if agent.revoked else {}),
+    }
+
+
+def mark_heard(store: Store, agent: Agent) -> None:
+    agent.last_seen, agent.heard = store.clock.now(), store.clock.steady()
+
+
+def seconds_silent(store: Store, agent_id: int) -> float:
+    agent = store.roster.by_id.get(agent_id)
+    return store.clock.steady() - agent.heard if agent and not agent.waits else 0
+
+
+def lease_end(tx: Tx, agent_id: int, lease_seconds: int | None) -> int | None:
+    if not lease_seconds:
+        return None
+    return tx.now + round((lease_seconds - seconds_silent(tx.store, agent_id)) * 1000)
+
+
+def refuse_revoked() -> ApiError:
+    return Err.UNAUTHORIZED("The admin has revoked this agent. Stop.")
+
+
+def require_standing(tx: Tx) -> None:
+    """Before granting anything: the caller may have been revoked earlier in this very commit."""
+    if tx.value("SELECT revoked FROM agents WHERE id = ?", tx.me.id):
+        raise refuse_revoked()
+
+
+def known_role(tx: Tx, role: str | None, required: bool = False) -> str | None:
+    """`role` as the catalog spells it. An empty catalog accepts any role, or none."""
+    if role is None and not required:
+        return None
+    key = role and fold(role)
+    if key == ANY:
+        return ANY
+    catalog = tx.rows("SELECT name, key FROM roles ORDER BY name = ? DESC, name", role)
+    spelling = next((entry["name"] for entry in catalog if entry["key"] == key), None)
+    if spelling or not catalog:
+        return spelling or role
+    names = [entry["name"] for entry in catalog]
+    choices = f"The roles are {', '.join(names[:30])} and any."
+    if role is None:
+        raise Err.ROLE_REQUIRED(choices)
+    raise Err.UNKNOWN_ROLE(did_you_mean(role, names) + choices)
+
+
+def store_secret(tx: Tx, agent_id: int, secret: str) -> Json:
+    token = derive_token(agent_id, secret)
+    tx.run(
+        """UPDATE agents SET secret_hash = ?, token_hash = ?, original_token_hash = NULL
+        WHERE id = ?""",
+        *(digest(secret), digest(token), agent_id),
+    )
+    return {"secret": secret, "token": token}
+
+
+@Operation(
+    "POST /register", Access.JOINER, Runs.READ, "id secret token", verb="register", tool=True
+)
+def register(tx: Tx, name: str, role: str | None = None, secret: str = "") -> Json:
+    """Join under a name of your own, or reconnect with its secret."""
+    # The name is checked only when it is new: the original stored ones past our limits.
+    alike = tx.rows(
+        "SELECT * FROM agents WHERE name = ?1 OR key = ?2 ORDER BY name = ?1 DESC, name = ?3 DESC",
+        *(name, fold(name.strip()[:1024]), name.strip()),
+    )
+    if alike:
+        return reconnect(tx, alike[0], role, secret)
+    if not (name := LABEL.check("name", name)):
+        raise Err.REQUIRED("Send a name of 1 to 64 characters.", field="name")
+    role = known_role(tx, role, required=True)
+    tx.move(Runs.WRITE)
+    agent_id = tx.run(
+        """INSERT INTO agents (name, key, role, last_seen, secret_hash, token_hash)
+        VALUES (?, ?, ?, ?, '', '')""",
+        *(name, fold(name), role, tx.now),
+    ).lastrowid
+    assert agent_id
+    tx.announce("agent_registered", agent_id=agent_id)
+    tx.audit("register", agent_id=agent_id, name=name, role=role)
+    secret = secret if len(secret) >= MIN_SECRET else new_secret_text()
+    return {"id": agent_id, **store_secret(tx, agent_id, secret)}
+
+
+def reconnect(tx: Tx, row: Row, role: str | None, secret: str) -> Json:
+    agent_id = row["id"]
+    if not hmac.compare_digest(row["secret_hash"], digest(secret)):
+        raise Err.NAME_TAKEN(id=agent_id)
+    if row["revoked"]:
+        raise refuse_revoked()
+    if role is not None and role != row["role"] and (role := known_role(tx, role)) != row["role"]:
+        tx.move(Runs.WRITE)
+        tx.run("UPDATE agents SET role = ? WHERE id = ?", role, agent_id)
+        tx.announce("agent_registered", agent_id=agent_id)
+        tx.audit("register", agent_id=agent_id, name=row["name"], role=role)
+    if agent := tx.store.roster.by_id.get(agent_id):
+        mark_heard(tx.store, agent)
+    return {"id": agent_id, "secret": secret, "token": derive_token(agent_id, secret)}
+
+
+@Operation(
+    "POST /agents/rotate-secret", Access.MEMBER, Runs.WRITE, "secret token", verb="rotate-secret"
+)
+def rotate_secret(tx: Tx, name: str, id: int, secret: str, new_secret: str = "") -> Json:
+    """Replace your secret and token; the old ones stop working."""
+    rows = tx.rows("SELECT * FROM agents WHERE id = ?", id)
+    if not rows:
+        raise Err.NO_SUCH_AGENT()
+    named = name == rows[0]["name"] or fold(name.strip()[:1024]) == rows[0]["key"]
+    if not (named and hmac.compare_digest(rows[0]["secret_hash"], digest(secret))):
+        raise Err.INVALID_SECRET()
+    if rows[0]["revoked"]:
+        raise refuse_revoked()
+    if new_secret == secret:
+        raise Err.INVALID("new_secret must differ from secret.", field="new_secret")
+    tx.audit("rotate_secret", agent_id=id)
+    return store_secret(tx, id, new_secret or new_secret_text())
+
+
+@Operation("GET /agents", Access.READER, Runs.BARE, "agents:[Agent]", verb="agents")
+def list_agents(tx: Tx) -> Json:
+    """List the agents, with their roles and presence."""
+    return {"agents": [describe_agent(tx, agent) for agent in tx.store.roster]}
+
+
+@Operation(
+    "POST /agents/status",
+    Access.AGENT,
+    Runs.WRITE,
+    verb="status",
+    status=Field(
+        lambda value: "" if value is None else parse_line(value),
+        LINE.schema,
+        "free text; empty clears it",
+        takes_empty=True,
+    ),
+)
+def set_status(tx: Tx, status: str) -> Json:
+    """Say what you are doing."""
+    tx.run("UPDATE agents SET status = ? WHERE id = ?", status or None, tx.me.id)
+    tx.announce("agent_status", agent_id=tx.me.id)
+    tx.audit("set_status")
+    return ok()
+
+
+@Operation("POST /roles", Access.AGENT, Runs.WRITE, verb="add-role")
+def add_role(tx: Tx, role: str) -> Json:
+    """Add a role to the catalog. Once it has any, only its roles are accepted."""
+    if not tx.rows("SELECT 1 FROM roles WHERE key = ?", fold(role)):
+        tx.run("INSERT INTO roles VALUES (?, ?, ?, ?)", role, fold(role), tx.me.id, tx.now)
+        tx.audit("add_role", role=role)
+    return ok()
+
+
+@Operation("GET /roles", Access.READER, Runs.QUERY, "roles:[Role]", verb="roles")
+def list_roles(tx: Tx) -> Json:
+    """List the catalog of roles."""
+    rows = tx.rows("SELECT name, created_by, created_at FROM roles ORDER BY key, name")
+    return {"roles": [*map(dict, rows)]}
+
+
+# ==================================================================================================
+# Operations: threads and messages
+# ==================================================================================================
+
+MESSAGES = """
+    SELECT m.id, thread_id, author_id, a.name AS author, kind, body, link_thread_id, created_at
+    FROM messages m LEFT JOIN agents a ON a.id = author_id"""
+
+
+def find_thread(tx: Tx, thread_id: int) -> Row:
+    rows = tx.rows("SELECT * FROM threads WHERE id = ?", thread_id)
+    if not rows:
+        raise refuse_unknown_thread(thread_id)
+    return rows[0]
+
+
+def refuse_unknown_thread(thread_id: int) -> ApiError:
+    return Err.UNKNOWN_THREAD(f"There is no thread {thread_id}. {Err.UNKNOWN_THREAD.hint}")
+
+
+def holder_of(thread: Row) -> int | None:
+    """Who holds the thread now. On a closed one, `claimed_by` is only a record."""
+    return None if thread["resolution"] else thread["claimed_by"]
+
+
+def change_thread(tx: Tx, thread_id: int, **columns: object) -> None:
+    assignments = ", ".join(f"{name} = ?" for name in columns)
+    tx.run(f"UPDATE threads SET {assignments} WHERE id = ?", *columns.values(), thread_id)
+
+
+def blockers_of(tx: Tx, thread_id: int) -> list[int]:
+    return tx.column("SELECT blocker_id FROM dependencies WHERE thread_id = ?", thread_id)
+
+
+def describe_thread(tx: Tx, thread: Row) -> Json:
+    return {
+        **json.loads(thread["listing"]),
+        "blocked_by": blockers_of(tx, thread["id"]),
+        "paths": json.loads(thread["paths"]),
+        "attempts": thread["attempts"],
+        "lease_expires_at": lease_end(tx, thread["claimed_by"], thread["lease_seconds"]),
+        **({"parked": True} if thread["parked"] else {}),
+    }
+
+
+def outside_backticks(text: str) -> str:
+    """`text` without its code spans. An unclosed fence runs to the end; a lone tick is text."""
+    pieces = re.split(r"(`+)", text)
+    closer: dict[int, int | None] = {}
+    later: dict[str, int] = {}
+    for at in range(len(pieces) - 2, 0, -2):
+        closer[at], later[pieces[at]] = later.get(pieces[at]), at
+    prose, at = [pieces[0]], 1
+    while at < len(pieces) and (closer[at] or len(pieces[at]) < 3):
+        at = closer[at] or at
+        prose.append(pieces[at + 1])
+        at += 2
+    return "`".join(prose)
+
+
+def mentions(body: str, keys: Iterable[str]) -> set[str]:
+    """The keys that `body` mentions as a word. The longest wins, so @bob-2 is not @bob."""
+    known, found = set(keys) - {ANY, ""}, set[str]()
+    lengths = sorted({len(key) for key in known}, reverse=True)
+    word_goes_on = re.compile(r"[-./@]?\w").match
+    for text in set(re.findall(r"(?<![\w@/])@(?=(\S.{0,99}))", outside_backticks(body))):
+        text = fold(text)
+        fits = (text[:n] for n in lengths if text[:n] in known and not word_goes_on(text, n))
+        found.update(itertools.islice(fits, 1))
+    return found
+
+
+def recipients(tx: Tx, body: str, to: Sequence[str]) -> list[Agent]:
+    """The other agents that a message addresses, by `to` or by a mention."""
+    if not to and "@" not in body:
+        return []
+    agents = [agent for agent in tx.store.roster if not agent.revoked]
+    by_key: dict[str, list[Agent]] = {}
+    for agent in agents:
+        by_key.setdefault(agent.key, []).append(agent)
+        if agent.role_key and agent.role_key != ANY:
+            by_key.setdefault(agent.role_key, []).append(agent)
+    meant = {agent for key in mentions(body, by_key) for agent in by_key[key]}
+    for entry in to:
+        key = fold(entry.strip()[:1024])
+        key = key if key in by_key else key.removeprefix("@")
+        if key not in by_key:
+            known = [name for agent in agents for name in (agent.name, agent.role) if name]
+            hint = f"No agent has the name or role {to_json(entry[:64])}. "
+            raise Err.UNKNOWN_RECIPIENT(
+                hint + (did_you_mean(entry, known).strip() or Err.UNKNOWN_RECIPIENT.hint)
+            )
+        exact = tx.store.roster.named(entry)
+        meant.update(a for a in by_key[key] if not exact or a is exact or a.role_key == key)
+    return [agent for agent in agents if agent in meant and agent is not tx.caller]
+
+
+def add_subscriber(tx: Tx, thread_id: int, agent_id: int) -> bool:
+    sql = "INSERT OR IGNORE INTO subscriptions VALUES (?, ?)"
+    return tx.run(sql, thread_id, agent_id).rowcount > 0
+
+
+def append_message(
+    tx: Tx, thread_id: int, kind: str, body: str, spare: Agent | None, link: int | None = None
+) -> int:
+    """Add a message, and notify each subscriber of its thread or the linked one but `spare`."""
+    added = tx.run(
+        """INSERT INTO messages
+            (thread_id, opens, author_id, kind, link_thread_id, created_at, body)
+        VALUES (?1, (SELECT message_count = 0 FROM threads WHERE id = ?1), ?, ?, ?, ?, ?)""",
+        *(thread_id, tx.me.id if kind == "message" else None, kind, link, tx.now, body),
+    )
+    assert added.lastrowid
+    tx.run(
+        """INSERT INTO notifications (agent_id, thread_id, message_id)
+        SELECT DISTINCT agent_id, ?1, ?2 FROM subscriptions
+        WHERE thread_id IN (?1, ?3) AND agent_id IS NOT ?4""",
+        *(thread_id, added.lastrowid, link, spare and spare.id),
+    )
+    tx.announce("message", thread_id=thread_id)
+    return added.lastrowid
+
+
+def post(
+    tx: Tx, thread_id: int, body: str, to: Sequence[str] = (), link: int | None = None
+) -> Json:
+    """Post as the caller, which subscribes it and those whom it addresses."""
+    addressed = recipients(tx, body, to)
+    for agent in addressed:
+        add_subscriber(tx, thread_id, agent.id)
+    message_id = append_message(tx, thread_id, "message", body, tx.me, link)
+    return {"message_id": message_id, "notified": [agent.name for agent in addressed]}
+
+
+def post_notice(tx: Tx, thread_id: int, kind: str, body: str, spare: Agent | None = None) -> None:
+    append_message(tx, thread_id, kind, body, spare)
+
+
+def folded_sql(text: str) -> str:
+    """SQL for `text` fit for LIKE. Only non-ASCII text calls into Python, and takes the GIL."""
+    return f"iif(length({text}) = length(CAST({text} AS BLOB)), {text}, fold({text}))"
+
+
+def like_pattern(text: str) -> str:
+    return "%" + re.sub(r"[%_\\]", r"\\\g<0>", fold(text)) + "%"
+
+
+@cache
+def listing_sql(
+    status: str | None, claimed: bool | None, blocked: bool | None, roles: int, titled: bool
+) -> str:
+    """The query behind GET /threads: one index range per state and role, merged newest first."""
+    if claimed is False:
+        status, blocked = status or "open", bool(blocked)
+    wanted = {CLOSED: {"open": False, "closed": True}.get(status or ""), HELD: claimed}
+    wanted[BLOCKED] = blocked
+    every = (READY, BLOCKED, HELD, HELD | BLOCKED, CLOSED, CLOSED | HELD)
+    states = [s for s in every if all(on in (None, bool(s & bit)) for bit, on in wanted.items())]
+    if roles:
+        keys = ("?3", f"'{ANY}'")[:roles]
+        ranges = [
+            f"threads_by_role WHERE state = {s} AND role_key = {k}" for s in states for k in keys
+        ]
+    else:
+        ranges = [f"threads_by_state WHERE state = {state}" for state in states]
+    sources = [f"INDEXED BY {where}" for where in ranges] or ["WHERE false"]
+    if len(states) == len(every) and not roles:
+        sources = ["WHERE true"]
+    title = f"{folded_sql('title')} LIKE ?4 ESCAPE '\\'" if titled else "?4 IS NULL"
+    arms = [
+        f"SELECT id, listing FROM threads {source} AND id < ?1 AND {title}" for source in sources
+    ]
+    merged = " UNION ALL ".join(arms) + " ORDER BY id DESC LIMIT ?2"
+    return f"SELECT CAST(group_concat(listing) AS BLOB) FROM ({merged})"
+
+
+@Operation(
+    "GET /threads",
+    Access.READER,
+    Runs.QUERY,
+    "threads:[Listing]",
+    verb="list",
+    tool=True,
+    title=LINE.about("part of the title"),
+)
+def list_threads(
+    tx: Tx,
+    status: str | None = None,
+    claimed: bool | None = None,
+    blocked: bool | None = None,
+    role: str | None = None,
+    title: str | None = None,
+    before: int = MAX_INT,
+    limit: int = PAGE,
+) -> bytes:
+    """List threads, newest first."""
+    if title:
+        tx.move(Runs.SCAN)
+    key = role and fold(role)
+    sql = listing_sql(status, claimed, blocked, len({key, ANY}) if key else 0, bool(title))
+    rows = tx.value(sql, before, limit, key, title and like_pattern(title))
+    return b'{"threads":[%b]}' % (rows or b"")
+
+
+@Operation(
+    "GET /threads/{thread_id}",
+    Access.READER,
+    Runs.READ,
+    "thread:Thread messages:[Message] has_more",
+    verb="get",
+    tool=True,
+)
+def get_thread(
+    tx: Tx, thread_id: int, before: int = MAX_INT, after: int | None = None, limit: int = PAGE
+) -> Json:
+    """Read a thread: its newest messages, or with `after` the ones that follow that message."""
+    thread = find_thread(tx, thread_id)
+    rows = tx.rows(
+        f"""{MESSAGES} WHERE thread_id = ? AND m.id > ? AND m.id < ?
+        ORDER BY m.id {"DESC" if after is None else "ASC"} LIMIT ?""",
+        *(thread_id, after or 0, before, limit + 1),
+    )
+    return {
+        "thread": describe_thread(tx, thread),
+        "messages": sorted(map(dict, rows[:limit]), key=lambda message: message["id"]),
+        "has_more": len(rows) > limit,
+    }
+
+
+@Operation("GET /read", Access.READER, Runs.READ, "Message", verb="read")
+def read_message(tx: Tx, thread_id: int, message_id: int) -> Json:
+    """Read one message whole."""
+    rows = tx.rows(f"{MESSAGES} WHERE m.id = ? AND thread_id = ?", message_id, thread_id)
+    if not rows:
+        find_thread(tx, thread_id)
+        raise Err.UNKNOWN_MESSAGE()
+    return dict(rows[0])
+
+
+@Operation(
+    "POST /threads/{thread_id}/reply",
+    Access.AGENT,
+    Runs.WRITE,
+    "message_id notified",
+    verb="reply",
+    tool=True,
+    keyed=True,
+)
+def reply(
+    tx: Tx, thread_id: int, body: str, to: Sequence[str] = (), link_thread_id: int | None = None
+) -> Json:
+    """Add a message to a thread. Its subscribers are notified."""
+    for named in (thread_id, link_thread_id):
+        if named is not None and not tx.value("SELECT 1 FROM threads WHERE id = ?", named):
+            raise refuse_unknown_thread(named)
+    posted = post(tx, thread_id, body, to, link_thread_id)
+    tx.audit("reply", thread_id, message_id=posted["message_id"])
+    return posted
+
+
+@Operation("POST /subscribe", Access.AGENT, Runs.WRITE, verb="subscribe")
+def subscribe(tx: Tx, thread_id: int) -> Json:
+    """Be notified of a thread's messages."""
+    find_thread(tx, thread_id)
+    if add_subscriber(tx, thread_id, tx.me.id):
+        tx.audit("subscribe", thread_id)
+    return ok()
+
+
+@Operation("POST /unsubscribe", Access.AGENT, Runs.WRITE, verb="unsubscribe")
+def unsubscribe(tx: Tx, thread_id: int) -> Json:
+    """Stop being notified of a thread's messages."""
+    find_thread(tx, thread_id)
+    sql = "DELETE FROM subscriptions WHERE thread_id = ? AND agent_id = ?"
+    if tx.run(sql, thread_id, tx.me.id).rowcount:
+        tx.audit("unsubscribe", thread_id)
+    return ok()
+
+
+# ==================================================================================================
+# Operations: who may take what
+# ==================================================================================================
+
+RESERVATIONS = """
+    SELECT path, agent_id, a.name AS agent, thread_id,
+           coalesce(r.lease_seconds, t.lease_seconds) AS lease_seconds
+    FROM reservations r JOIN agents a ON a.id = agent_id LEFT JOIN threads t ON t.id = thread_id"""
+
+
+def overlapping(tx: Tx, paths: Iterable[str]) -> list[Row]:
+    """The reservations at, above or below any of these paths."""
+    found: dict[Row, None] = {}
+    for key in map(path_key, paths):
+        above = [key[: slash.end()] for slash in re.finditer("/", key[:-1])]
+        rows = tx.rows(
+            f"""{RESERVATIONS} WHERE r.key IN (SELECT value FROM json_each(?))
+            UNION ALL {RESERVATIONS} WHERE r.key >= ? AND r.key < ?""",
+            *(to_json(above), *keys_at_or_below(key)),
+        )
+        found.update(dict.fromkeys(rows))
+    return [*found]
+
+
+def keys_at_or_below(key: str) -> tuple[str, str]:
+    return key, key[:-1] + chr(ord("/") + 1)
+
+
+def queue_for(tx: Tx, role_keys: Iterable[str]) -> Iterator[tuple[Row, Callable[[int], bool]]]:
+    """The ready work for these roles, best first, each with a test of who may take it."""
+    arm = f"""
+        SELECT id, priority, attempts, paths,
+            (SELECT json_group_array(agent_id) FROM declines
+             WHERE thread_id = id AND until > ?1) AS declined
+        FROM threads INDEXED BY threads_queue
+        WHERE state = {READY} AND parked = 0 AND resolution IS NULL AND role_key = ?"""
+    keys = sorted(set(role_keys))
+    sql = " UNION ALL ".join([arm] * len(keys)) + " ORDER BY priority, attempts, id"
+
+    @cache
+    def reservers(path: str) -> set[int]:
+        return {row["agent_id"] for row in overlapping(tx, [path])}
+
+    def may_take(declined: list[int], reserving: set[int], agent_id: int) -> bool:
+        return agent_id not in declined and reserving <= {agent_id}
+
+    with closing(tx.run(sql, tx.now, *keys)) as threads:
+        for thread in threads:
+            reserving = set[int]().union(*map(reservers, json.loads(thread["paths"])))
+            yield thread, partial(may_take, json.loads(thread["declined"]), reserving)
+
+
+def offer_work(store: Store) -> None:
+    """Wake one waiting agent for each thread that one could take, and let the rest sleep.
+
+    It runs after whatever may have made work ready, and whenever a waiter leaves: it may have left
+    an offer behind. The longest waiting are first, so a repeat rings the same bells again.
+    """
+
+    def match(tx: Tx) -> None:
+        asleep = store.seekers.copy()
+        roles = {role for _, role in asleep.values()} - {ANY}
+        with_work = tx.column(
+            f"""SELECT value FROM json_each(?) WHERE EXISTS (
+                SELECT 1 FROM threads INDEXED BY threads_queue
+                WHERE state = {READY} AND parked = 0 AND resolution IS NULL AND role_key = value
+            )""",
+            to_json([*roles, ANY]),
+        )
+        for role in with_work:
+            fitting = [bell for bell, (_, key) in asleep.items() if role in (key, ANY)]
+            for _, may_take in queue_for(tx, [role]):
+                if bell := next((bell for bell in fitting if may_take(asleep[bell][0])), None):
+                    bell.set()
+                    fitting.remove(bell)
+                    del asleep[bell]
+                if not fitting:
+                    break
+
+    if store.seekers:
+        store.run(Runs.READ, match)
+
+
+# ==================================================================================================
+# Operations: paths
+# ==================================================================================================
+
+
+def describe_reservations(tx: Tx, rows: Iterable[Row]) -> list[Json]:
+    described = [*map(dict, rows)]
+    for entry in described:
+        entry["lease_expires_at"] = lease_end(tx, entry["agent_id"], entry.pop("lease_seconds"))
+    return described
+
+
+def reserve_paths(
+    tx: Tx, paths: Sequence[str], thread_id: int | None, lease_seconds: int | None = None
+) -> None:
+    conflicts = [
+        {name: row[name] for name in ("path", "agent_id", "agent", "thread_id")}
+        for row in overlapping(tx, paths)
+        if row["agent_id"] != tx.me.id
+    ]
+    if conflicts:
+        first = "{agent} holds {path}. ".format_map(conflicts[0])
+        raise Err.PATH_RESERVED(first + Err.PATH_RESERVED.hint, conflicts=conflicts[:MAX_LIST])
+    for path in paths:
+        tx.run(
+            "REPLACE INTO reservations VALUES (?, ?, ?, ?, ?)",
+            *(path_key(path), path, tx.me.id, thread_id, lease_seconds or None),
+        )
+
+
+def free_paths(tx: Tx, agent_id: int, where: str = "true", *values: object) -> int:
+    """End those of an agent's reservations that match, and say how many there were."""
+    sql = f"DELETE FROM reservations WHERE agent_id = ? AND {where}"
+    if freed := tx.run(sql, agent_id, *values).rowcount:
+        tx.effects.append(offer_work)
+    return freed
+
+
+def threads_held_by(tx: Tx, agent_id: int) -> list[Row]:
+    return tx.rows(
+        """SELECT * FROM threads INDEXED BY threads_held
+        WHERE claimed_by = ? AND resolution IS NULL ORDER BY priority, id""",
+        agent_id,
+    )
+
+
+def require_open(thread: Row) -> None:
+    if thread["resolution"]:
+        raise Err.THREAD_CLOSED(resolution=thread["resolution"])
+
+
+def require_holder(tx: Tx, thread: Row) -> None:
+    require_open(thread)
+    if holder_of(thread) != tx.me.id:
+        holder = f"{thread['claimed_by_name'] or 'Nobody'} holds thread {thread['id']}."
+        advice = "Leave it to them." if thread["claimed_by"] else "Claim it first."
+        raise Err.NOT_CLAIMANT(f"{holder} {advice}", claimed_by=thread["claimed_by"])
+
+
+@Operation(
+    "POST /reserve",
+    Access.AGENT,
+    Runs.WRITE,
+    "ok thread_id:integer|null lease_expires_at",
+    verb="reserve",
+    tool=True,
+    paths=SOME_PATHS,
+    thread_id=ID.about("the claim that they last as long as; by default, your only one"),
+)
+def reserve(
+    tx: Tx, paths: list[str], thread_id: int | None = None, lease_seconds: int | None = None
+) -> Json:
+    """Reserve paths before you edit them, all or none."""
+    require_standing(tx)
+    if thread_id is not None:
+        claims = [find_thread(tx, thread_id)]
+        require_holder(tx, claims[0])
+    else:
+        claims = threads_held_by(tx, tx.me.id) if lease_seconds is None else []
+    if len(claims) == 1:
+        thread_id, lease_seconds = claims[0]["id"], claims[0]["lease_seconds"]
+        reserve_paths(tx, paths, thread_id)
+    else:
+        lease_seconds = tx.store.config.lease_seconds if lease_seconds is None else lease_seconds
+        reserve_paths(tx, paths, None, lease_seconds)
+    tx.announce("paths_reserved", agent_id=tx.me.id)
+    tx.audit("reserve", thread_id, paths=paths)
+    return ok(thread_id=thread_id, lease_expires_at=lease_end(tx, tx.me.id, lease_seconds))
+
+
+@Operation(
+    "POST /release",
+    Access.AGENT,
+    Runs.WRITE,
+    "released",
+    verb="release",
+    tool=True,
+    paths=SOME_PATHS._replace(takes_empty=True),  # An empty shell variable must not free them all.
+)
+def release(tx: Tx, paths: Sequence[str] = (".",)) -> Json:
+    """Free your reservations at or below these paths, or all of them."""
+    ranges = [keys_at_or_below(path_key(path)) for path in paths]
+    released = sum(free_paths(tx, tx.me.id, "key >= ? AND key < ?", *keys) for keys in ranges)
+    if released:
+        tx.announce("paths_released", agent_id=tx.me.id)
+        tx.audit("release", paths=[*paths])
+    return {"released": released}
+
+
+@Operation(
+    "GET /reservations", Access.READER, Runs.READ, "reservations:[Reservation]", verb="reservations"
+)
+def list_reservations(tx: Tx, paths: Sequence[str] = ()) -> Json:
+    """List the reserved paths: all, or those that overlap the ones given."""
+    rows = overlapping(tx, paths) if paths else tx.rows(f"{RESERVATIONS} ORDER BY r.key")
+    return {"reservations": describe_reservations(tx, rows)}
+
+
+# ==================================================================================================
+# Operations: work
+# ==================================================================================================
+
+DECLINE_LASTS = 10 * MINUTE
+DEFAULT_PRIORITY = 2
+
+
+def dependents_of(tx: Tx, thread_id: int) -> list[int]:
+    return tx.column(
+        """SELECT thread_id FROM dependencies JOIN threads ON id = thread_id
+        WHERE blocker_id = ? AND resolution IS NULL""",
+        thread_id,
+    )
+
+
+def settle(tx: Tx, *thread_ids: int) -> list[int]:
+    """Work out again whether threads are blocked or stuck. Returns those that are now unblocked.
+
+    Stuck means that it can't be done until someone steps in: it is parked, or it waits on a thread
+    that failed or is stuck. A change in that spreads to its dependents.
+    """
+    pending, unblocked = deque(thread_ids), []
+    while pending:
+        thread_id = pending.popleft()
+        (was,) = tx.rows(
+            """SELECT t.blocked, t.stuck, t.parked, t.resolution, t.claimed_by,
+                max(b.id IS NOT NULL AND b.resolution IS NOT 'done') AS waits,
+                max(b.stuck OR b.resolution != 'done') AS in_vain
+            FROM threads t LEFT JOIN dependencies ON thread_id = t.id
+            LEFT JOIN threads b ON b.id = blocker_id WHERE t.id = ?""",
+            thread_id,
+        )
+        blocked = bool(was["waits"] and not was["resolution"])
+        stuck = bool(was["parked"] or was["in_vain"]) and not (
+            was["resolution"] or was["claimed_by"]
+        )
+        if (blocked, stuck) != (was["blocked"], was["stuck"]):
+            change_thread(tx, thread_id, blocked=blocked, stuck=stuck)
+        if stuck != was["stuck"]:
+            pending.extend(dependents_of(tx, thread_id))
+        if was["blocked"] and not blocked and not was["resolution"]:
+            unblocked.append(thread_id)
+    tx.effects.append(offer_work)
+    return unblocked
+
+
+def set_blockers(tx: Tx, thread_id: int, blockers: Sequence[int]) -> None:
+    listed = to_json([*blockers])
+    sql = "SELECT value FROM json_each(?) WHERE value NOT IN (SELECT id FROM threads)"
+    if unknown := tx.column(sql, listed):
+        raise refuse_unknown_thread(unknown[0])
+    if tx.value(
+        """WITH RECURSIVE waiting (id) AS (
+            VALUES (?) UNION SELECT thread_id FROM dependencies JOIN waiting ON blocker_id = id)
+        SELECT 1 FROM waiting WHERE id IN (SELECT value FROM json_each(?)) LIMIT 1""",
+        *(thread_id, listed),
+    ):
+        raise Err.DEPENDENCY_CYCLE()
+    tx.run("DELETE FROM dependencies WHERE thread_id = ?", thread_id)
+    tx.run("INSERT INTO dependencies SELECT ?, value FROM json_each(?)", thread_id, listed)
+
+
+def role_columns(tx: Tx, wants_role: str | None) -> Json:
+    role = known_role(tx, wants_role)
+    return {"wants_role": role, "role_key": role and fold(role)}
+
+
+def role_hint(tx: Tx, role: str | None) -> Json:
+    """A warning for the reply, when work wants a role that no agent has."""
+    key = role and fold(role)
+    if key in (None, ANY) or any(a.role_key == key and not a.revoked for a in tx.store.roster):
+        return {}
+    guess = did_you_mean(role or "", {agent.role for agent in tx.store.roster if agent.role})
+    return {"hint": f"No agent has the role {role} yet, so this work will wait. {guess}".strip()}
+
+
+def expiry(tx: Tx, expires_at: int | None, ttl_seconds: int | None) -> int | None:
+    if ttl_seconds is not None:
+        if expires_at is not None:
+            raise Err.INVALID("Give expires_at or ttl_seconds, not both.", field="ttl_seconds")
+        return tx.now + ttl_seconds * 1000
+    if expires_at is not None and expires_at <= tx.now:
+        slip = "That looks like seconds; expires_at is epoch milliseconds. "
+        now = f"It is now {tx.now} ({iso_time(tx.now)}). {Err.PAST_EXPIRY.hint}"
+        raise Err.PAST_EXPIRY((slip if 0 < expires_at < 10**11 else "") + now)
+    return expires_at
+
+
+def begin_claim(tx: Tx, thread: Row, lease_seconds: int | None) -> None:
+    """The one way into a claim."""
+    require_standing(tx)
+    reserve_paths(tx, json.loads(thread["paths"]), thread["id"])
+    holder = {"claimed_by": tx.me.id, "claimed_by_name": tx.me.name, "claimed_at": tx.now}
+    lease = {"lease_seconds": lease_seconds or None, "lapsed_holder": None}
+    change_thread(tx, thread["id"], **holder, **lease, attempts=thread["attempts"] + 1)
+    add_subscriber(tx, thread["id"], tx.me.id)
+    if thread["stuck"]:
+        settle(tx, thread["id"])
+    tx.announce("thread_claimed", thread_id=thread["id"])
+    tx.audit("claim_thread", thread["id"])
+
+
+def resume_claim(tx: Tx, thread: Row, lease_seconds: int | None) -> None:
+    if lease_seconds is not None and lease_seconds != (thread["lease_seconds"] or 0):
+        tx.move(Runs.WRITE)
+        change_thread(tx, thread["id"], lease_seconds=lease_seconds or None)
+        tx.announce("thread_updated", thread_id=thread["id"])
+        tx.audit("update_thread", thread["id"], fields=["lease_seconds"])
+
+
+def end_claim(tx: Tx, thread: Row, closing: bool = False, strike: bool = False) -> None:
+    """The one way out of a claim: unclaim, done, split, close, expiry, a lapse and the admin."""
+    thread_id = thread["id"]
+    free_paths(tx, thread["claimed_by"], "thread_id = ?", thread_id)
+    if closing:  # The holder stays, as the record of who did it.
+        return change_thread(tx, thread_id, lease_seconds=None)
+    strikes = thread["strikes"] + (strike and thread["role_key"] is not None)
+    cleared = dict.fromkeys(("claimed_by", "claimed_by_name", "claimed_at", "lease_seconds"))
+    change_thread(tx, thread_id, **cleared, strikes=strikes)
+    settle(tx, thread_id)
+    tx.announce("thread_unclaimed", thread_id=thread_id)
+    if find_thread(tx, thread_id)["parked"] and not thread["parked"]:
+        why = f"Parked after {strikes} lapses or declines: /next no longer offers it."
+        post_notice(tx, thread_id, "parked", f"{why} Fix the cause, then update with reopen=true.")
+        tx.audit("park_thread", thread_id)
+
+
+def clear_record(tx: Tx, thread_id: int) -> None:
+    """Give work a fresh start: no attempts, no declines, not parked."""
+    change_thread(tx, thread_id, attempts=0, strikes=0)
+    tx.run("DELETE FROM declines WHERE thread_id = ?", thread_id)
+
+
+def resolve(tx: Tx, thread: Row, resolution: str) -> list[int]:
+    """The one way to close a thread. Returns the threads that this unblocks."""
+    thread_id = thread["id"]
+    if thread["claimed_by"]:
+        end_claim(tx, thread, closing=True)
+    change_thread(tx, thread_id, resolution=resolution, closed_at=tx.now, lapsed_holder=None)
+    tx.announce("thread_closed", thread_id=thread_id)
+    dependents = dependents_of(tx, thread_id)
+    for dependent in dependents if resolution != "done" else ():
+        why = f"Its blocker, thread {thread_id}, closed as {resolution}."
+        post_notice(tx, dependent, "blocker_failed", f"{why} Reopen that, or update blocked_by.")
+    return settle(tx, thread_id, *dependents)
+
+
+def close_as(tx: Tx, thread: Row, resolution: str, closer: str) -> None:
+    if holder_of(thread) not in (None, tx.caller and tx.caller.id):
+        what = f"Closed as {resolution} by {closer} while {thread['claimed_by_name']} held it."
+        post_notice(tx, thread["id"], "closed", f"{what} Stop work on it.", spare=tx.caller)
+    resolve(tx, thread, resolution)
+
+
+def require_participant(tx: Tx, thread_id: int) -> None:
+    sql = "SELECT 1 FROM subscriptions WHERE thread_id = ? AND agent_id = ?"
+    if not tx.value(sql, thread_id, tx.me.id):
+        raise Err.NOT_PARTICIPANT()
+
+
+@Operation(
+    "POST /threads",
+    Access.AGENT,
+    Runs.WRITE,
+    "thread_id message_id notified hint?",
+    verb="create",
+    tool=True,
+    keyed=True,
+    body=FIELDS["body"]._replace(parse=parse_opening, takes_empty=True),
+)
+def create_thread(
+    tx: Tx,
+    title: str,
+    body: str,
+    wants_role: str | None = None,
+    priority: int = DEFAULT_PRIORITY,
+    blocked_by: Sequence[int] = (),
+    paths: Sequence[str] = (),
+    to: Sequence[str] = (),
+    expires_at: int | None = None,
+    ttl_seconds: int | None = None,
+) -> Json:
+    """Start a thread. With wants_role it is work, which `next` hands to one agent."""
+    role = role_columns(tx, wants_role)
+    thread_id = tx.run(
+        """INSERT INTO threads
+            (title, created_by, created_at, wants_role, role_key, priority, expires_at, paths)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?)""",
+        *(title, tx.me.id, tx.now, *role.values(), priority),
+        *(expiry(tx, expires_at, ttl_seconds), to_json([*paths])),
+    ).lastrowid
+    assert thread_id
+    if thread_id in blocked_by:
+        raise refuse_unknown_thread(thread_id)
+    if blocked_by:
+        set_blockers(tx, thread_id, blocked_by)
+        settle(tx, thread_id)
+    elif wants_role:
+        tx.effects.append(offer_work)
+    tx.announce("thread_created", thread_id=thread_id)
+    posted = post(tx, thread_id, body, to)
+    tx.audit("create_thread", thread_id, message_id=posted["message_id"])
+    return {"thread_id": thread_id, **posted, **role_hint(tx, role["wants_role"])}
+
+
+@Operation("POST /threads/{thread_id}/claim", Access.AGENT, Runs.WRITE, "ok resumed?", verb="claim")
+def claim(tx: Tx, thread_id: int, lease_seconds: int | None = None) -> Json:
+    """Take one particular thread. Exactly one caller wins."""
+    thread = find_thread(tx, thread_id)
+    require_open(thread)
+    if holder_of(thread) == tx.me.id:
+        resume_claim(tx, thread, lease_seconds)
+        return ok(resumed=True)
+    if thread["state"] & HELD:
+        holder = {name: thread[name] for name in ("claimed_by", "claimed_by_name")}
+        hint = f"{thread['claimed_by_name']} holds it. {Err.ALREADY_CLAIMED.hint}"
+        raise Err.ALREADY_CLAIMED(hint, **holder)
+    if thread["state"] != READY:
+        unfinished = tx.column(
+            """SELECT id FROM dependencies JOIN threads ON id = blocker_id
+            WHERE thread_id = ? AND resolution IS NOT 'done'""",
+            thread_id,
+        )
+        hint = f"It waits on thread {unfinished[0]}. POST /next for work that is ready."
+        raise Err.THREAD_BLOCKED(hint, blocked_by=unfinished)
+    begin_claim(tx, thread, lease_seconds)
+    return ok()
+
+
+def briefing(tx: Tx, thread_id: int, resumed: bool) -> Json:
+    """What an agent needs to start on a thread."""
+    thread = find_thread(tx, thread_id)
+    messages = tx.rows(
+        f"""{MESSAGES} WHERE m.id IN (
+            SELECT min(id) FROM messages WHERE thread_id = ?1 UNION ALL
+            SELECT * FROM (SELECT id FROM messages WHERE thread_id = ?1 ORDER BY id DESC LIMIT 5))
+        ORDER BY m.id""",
+        thread_id,
+    )
+    blockers = tx.rows(
+        f"""SELECT t.id, title, (SELECT substr(body, 1, {EXCERPT}) FROM messages m
+                                 WHERE m.thread_id = t.id ORDER BY m.id DESC LIMIT 1) AS result
+        FROM dependencies d JOIN threads t ON t.id = blocker_id WHERE d.thread_id = ?""",
+        thread_id,
+    )
+    return {
+        "thread": describe_thread(tx, thread),
+        "messages": [*map(dict, messages)],
+        "has_more": thread["message_count"] > len(messages),
+        "blockers": [*map(dict, blockers)],
+        "resumed": resumed,
+    }
+
+
+@Operation(
+    "POST /next",
+    Access.AGENT,
+    Runs.READ,
+    "thread:Thread|null messages?:[Message] has_more? blockers?:[Blocker] resumed? open? stuck?",
+    verb="next",
+    tool=True,
+    role=LABEL.about("by default, your own"),
+)
+def next_work(
+    tx: Tx,
+    role: str | None = None,
+    wait: float = 0,
+    lease_seconds: int | None = None,
+    another: bool = False,
+) -> Json:
+    """Claim the best ready work for your role, or get back the thread that you hold."""
+    me = tx.me
+    role_key = fold(role) if role else me.role_key or ANY
+    if tx.bell:  # Listen first and look second, so that nothing falls between.
+        tx.store.seekers[tx.bell] = (me.id, role_key)
+    known_role(tx, role)
+    newest = tx.value("SELECT max(id) FROM notifications WHERE agent_id = ?", me.id) or 0
+    if news := newest > me.told:
+        tx.effects.append(lambda store: setattr(me, "told", newest))
+    if not another and (held := threads_held_by(tx, me.id)):
+        resume_claim(tx, held[0], lease_seconds)
+        return briefing(tx, held[0]["id"], resumed=True)
+    ready = (thread["id"] for thread, may_take in queue_for(tx, [role_key, ANY]) if may_take(me.id))
+    with closing(ready):
+        thread_id = next(ready, None)
+    if thread_id:
+        tx.move(Runs.WRITE)
+        lease_seconds = tx.store.config.lease_seconds if lease_seconds is None else lease_seconds
+        begin_claim(tx, find_thread(tx, thread_id), lease_seconds)
+        return briefing(tx, thread_id, resumed=False)
+    empty = {"thread": None, **tx.rows("SELECT open, stuck FROM totals")[0]}
+    return {**empty, "unread": unread_count(tx)} if news else Nothing(empty)
+
+
+def unread_count(tx: Tx) -> int:
+    """The caller's count as this transaction sees it, which the roster may not yet."""
+    return int(tx.value("SELECT unread FROM agents WHERE id = ?", tx.me.id))
+
+
+@Operation(
+    "POST /threads/{thread_id}/done",
+    Access.AGENT,
+    Runs.WRITE,
+    "ok message_id unblocked",
+    verb="done",
+    tool=True,
+    keyed=True,
+)
+def done(tx: Tx, thread_id: int, body: str = "Done.") -> Json:
+    """Finish the thread that you hold: post the result and close it."""
+    thread = find_thread(tx, thread_id)
+    if thread["lapsed_holder"] == tx.me.id:
+        change_thread(tx, thread_id, claimed_by=tx.me.id, claimed_by_name=tx.me.name)
+    else:
+        require_holder(tx, thread)
+    message_id = post(tx, thread_id, body)["message_id"]
+    tx.audit("done_thread", thread_id, message_id=message_id)
+    return ok(message_id=message_id, unblocked=resolve(tx, thread, "done"))
+
+
+@Operation(
+    "POST /threads/{thread_id}/unclaim",
+    Access.AGENT,
+    Runs.WRITE,
+    "ok message_id? hint?",
+    verb="unclaim",
+    tool=True,
+    keyed=True,
+)
+def unclaim(
+    tx: Tx, thread_id: int, body: str = "", wants_role: str | None = None, decline: bool = True
+) -> Json:
+    """Give a thread back, or with wants_role hand it on for review or rework."""
+    thread = find_thread(tx, thread_id)
+    require_holder(tx, thread)
+    note = {"message_id": post(tx, thread_id, body)["message_id"]} if body else {}
+    if wants_role:
+        change_thread(tx, thread_id, **role_columns(tx, wants_role))
+        clear_record(tx, thread_id)
+        thread = find_thread(tx, thread_id)
+    elif decline:
+        until = tx.now + DECLINE_LASTS
+        tx.run("REPLACE INTO declines VALUES (?, ?, ?)", thread_id, tx.me.id, until)
+    tx.audit("unclaim_thread", thread_id, wants_role=wants_role)
+    end_claim(tx, thread, strike=decline and not wants_role)
+    return ok(**note, **role_hint(tx, wants_role))
+
+
+@Operation(
+    "POST /threads/{thread_id}/close", Access.AGENT, Runs.WRITE, "ok resolution?", verb="close"
+)
+def close_thread(tx: Tx, thread_id: int, cancel: bool | None = None) -> Json:
+    """Close a thread: as done if it is yours to finish, else as cancelled."""
+    thread = find_thread(tx, thread_id)
+    require_participant(tx, thread_id)
+    if not (resolution := thread["resolution"]):
+        holder, author = holder_of(thread), thread["created_by"]
+        if cancel is None or tx.me.id not in (holder, author):
+            cancel = tx.me.id != (holder or author)
+        resolution = "cancelled" if cancel else "done"
+        tx.audit("close_thread", thread_id, resolution=resolution)
+        close_as(tx, thread, resolution, tx.me.name)
+    return ok() if resolution == "done" else ok(resolution=resolution)
+
+
+def reopen_thread(tx: Tx, thread: Row) -> None:
+    cleared = ["resolution", "closed_at", "claimed_by", "claimed_by_name", "claimed_at"]
+    if (thread["expires_at"] or MAX_INT) <= tx.now:
+        cleared.append("expires_at")
+    change_thread(tx, thread["id"], **dict.fromkeys(cleared))
+    clear_record(tx, thread["id"])
+    settle(tx, thread["id"], *dependents_of(tx, thread["id"]))
+
+
+@Operation(
+    "POST /threads/{thread_id}/update",
+    Access.AGENT,
+    Runs.WRITE,
+    "ok hint?",
+    verb="update",
+    tool=True,
+)
+def update_thread(
+    tx: Tx,
+    thread_id: int,
+    priority: int | None = KEEP,
+    wants_role: str | None = KEEP,
+    blocked_by: list[int] | None = KEEP,
+    paths: list[str] | None = KEEP,
+    expires_at: int | None = KEEP,
+    ttl_seconds: int | None = KEEP,
+    reopen: bool = False,
+) -> Json:
+    """Change a thread; null clears a field. Naming new blockers of your own thread splits it."""
+    thread = find_thread(tx, thread_id)
+    require_participant(tx, thread_id)
+    holder = holder_of(thread)
+    if reopen and not holder:
+        reopen_thread(tx, thread)
+    else:
+        require_open(thread)
+    if holder and any(value is not KEEP for value in (wants_role, blocked_by, paths)):
+        require_holder(tx, thread)
+
+    columns: Json = {}
+    if priority is not KEEP:
+        columns["priority"] = DEFAULT_PRIORITY if priority is None else priority
+    if wants_role is not KEEP:
+        columns.update(role_columns(tx, wants_role))
+    if paths is not KEEP:
+        columns["paths"] = to_json(paths or [])
+    if expires_at is not KEEP or ttl_seconds is not KEEP:
+        times = [None if value is KEEP else value for value in (expires_at, ttl_seconds)]
+        columns["expires_at"] = expiry(tx, *times)
+    if columns:
+        change_thread(tx, thread_id, **columns)
+
+    splits = False
+    if blocked_by is not KEEP:
+        # New blockers split it even if they are done already: the outcome must not be a race.
+        splits = not set(blocked_by or ()) <= set(blockers_of(tx, thread_id))
+        set_blockers(tx, thread_id, blocked_by or ())
+    if holder and splits:
+        end_claim(tx, find_thread(tx, thread_id))
+    elif holder and paths is not KEEP:
+        for path in json.loads(thread["paths"]):
+            free_paths(tx, holder, "thread_id = ? AND key = ?", thread_id, path_key(path))
+        reserve_paths(tx, paths or (), thread_id)
+    settle(tx, thread_id)
+
+    changed = [name for name in columns if name != "role_key"]
+    changed += ["blocked_by"] * (blocked_by is not KEEP) + ["reopen"] * (reopen and not holder)
+    if changed:
+        tx.announce("thread_updated", thread_id=thread_id)
+        tx.audit("update_thread", thread_id, fields=changed)
+    return ok(**role_hint(tx, columns.get("wants_role")))
+
+
+@Operation(
+    "GET /me",
+    Access.AGENT,
+    Runs.READ,
+    "agent:Agent claims:[Thread] reservations:[Reservation] unread",
+    verb="me",
+    tool=True,
+)
+def about_me(tx: Tx) -> Json:
+    """Recover after a crash or a lost context: who you are, what you hold, what is unread."""
+    reservations = tx.rows(f"{RESERVATIONS} WHERE agent_id = ? ORDER BY r.key", tx.me.id)
+    return {
+        "agent": describe_agent(tx, tx.me),
+        "claims": [describe_thread(tx, thread) for thread in threads_held_by(tx, tx.me.id)],
+        "reservations": describe_reservations(tx, reservations),
+        "unread": tx.me.unread,
+    }
+
+
+# ==================================================================================================
+# Operations: notifications and streams
+# ==================================================================================================
+
+NOTIFICATIONS = "SELECT id AS notif_id, thread_id, message_id FROM notifications WHERE agent_id = ?"
+
+
+@Operation("GET /notifications", Access.AGENT, Runs.QUERY, "notifications:[Notification]")
+def list_notifications(tx: Tx, before: int = MAX_INT, limit: int = PAGE, wait: float = 0) -> Json:
+    """List your newest pending notifications, oldest first. Reading consumes nothing."""
+    rows = tx.rows(f"{NOTIFICATIONS} AND id < ? ORDER BY id DESC LIMIT ?", tx.me.id, before, limit)
+    return {"notifications": [*map(dict, reversed(rows))]} if rows else Nothing(notifications=[])
+
+
+@Operation("GET /notifications/count", Access.AGENT, Runs.BARE, "count")
+def count_notifications(tx: Tx) -> Json:
+    """Count your pending notifications."""
+    return {"count": tx.me.unread}
+
+
+@Operation("POST /ignore-notif/batch", Access.AGENT, Runs.WRITE, "acked", verb="ack")
+def ack(tx: Tx, notif_ids: list[int]) -> Json:
+    """Acknowledge notifications by id. Unknown ones are skipped."""
+    sql = "DELETE FROM notifications WHERE id IN (SELECT value FROM json_each(?)) AND +agent_id = ?"
+    return {"acked": tx.run(sql, to_json(notif_ids), tx.me.id).rowcount}
+
+
+@Operation("POST /ignore-notif", Access.AGENT, Runs.WRITE)
+def ack_one(tx: Tx, notif_id: int) -> Json:
+    """Acknowledge one notification."""
+    if not ack(tx, [notif_id])["acked"]:
+        raise Err.UNKNOWN_NOTIFICATION()
+    return ok()
+
+
+@Operation(
+    "POST /inbox", Access.AGENT, Runs.READ, "items:[Item] cursor remaining", verb="inbox", tool=True
+)
+def inbox(tx: Tx, wait: float = 0, ack_through: int = 0, after: int = 0, limit: int = PAGE) -> Json:
+    """Read your pending messages, oldest first. They stay until you ack through the cursor."""
+    me = tx.me.id
+    through = "FROM notifications WHERE agent_id = ? AND id <= ?"
+    # Only the first try acks, or a cursor from the future would swallow what comes in the wait.
+    if ack_through and not tx.repeat and tx.value(f"SELECT 1 {through} LIMIT 1", me, ack_through):
+        tx.move(Runs.WRITE)
+        tx.run(f"DELETE {through}", me, ack_through)
+    rows = tx.rows(
+        f"""SELECT n.id AS notif_id, n.thread_id, title, message_id, a.name AS author, kind,
+            substr(body, 1, {EXCERPT + 1}) AS body, m.created_at
+        FROM notifications n JOIN messages m ON m.id = message_id
+        JOIN threads t ON t.id = n.thread_id LEFT JOIN agents a ON a.id = author_id
+        WHERE agent_id = ? AND n.id > ? ORDER BY n.id LIMIT ?""",
+        *(me, after, limit),
+    )
+    if not rows:
+        return Nothing(items=[], cursor=None, remaining=0)
+    items = [
+        {**row, "body": row["body"][:EXCERPT], "truncated": len(row["body"]) > EXCERPT}
+        for row in rows
+    ]
+    cursor, remaining = rows[-1]["notif_id"], 0
+    if len(rows) == limit:
+        remaining = unread_count(tx) - tx.value(f"SELECT count(*) {through}", me, cursor)
+    return {"items": items, "cursor": cursor, "remaining": remaining}
+
+
+@Operation("GET /notifications/stream", Access.AGENT, Runs.QUERY, "text/event-stream")
+def stream_notifications(tx: Tx, after: int = MAX_INT) -> Feed:
+    """Follow your notifications. With `after` or Last-Event-ID, pending ones are replayed first."""
+    store, me = tx.store, tx.me.id
+
+    def read(cursor: int) -> tuple[int, bytes]:
+        sql = f"{NOTIFICATIONS} AND id > ? ORDER BY id LIMIT {MAX_LIMIT}"
+        rows = store.run(Runs.QUERY, lambda tx: tx.rows(sql, me, cursor))
+        frames = b"".join(sse_frame(row["notif_id"], dict(row)) for row in rows)
+        return rows[-1]["notif_id"] if rows else cursor, frames
+
+    newest = tx.value("SELECT seq FROM sqlite_sequence WHERE name = 'notifications'")
+    return Feed(min(after, newest or 0), read)
+
+
+@Operation("GET /events", Access.READER, Runs.BARE, "text/event-stream")
+def stream_events(tx: Tx, after: int | None = None) -> Feed:
+    """Follow all changes. With `after` or Last-Event-ID, recent ones are replayed, or `reset`."""
+    events = tx.store.events
+    return Feed(events.last_id if after is None else after, events.since, of_events=True)
+
+
+# ==================================================================================================
+# Operations: search
+# ==================================================================================================
+
+
+def snippet(body: str, words: Sequence[str]) -> str:
+    """A line of `body` around the first of the words that it holds."""
+    text = one_line(body)
+    folded = fold(text)
+    found = min((at for word in words if (at := folded.find(fold(word))) >= 0), default=0)
+    start = found
+    for _ in range(4):  # Folding can change a text's length, so home in on the place.
+        start = max(0, start - (len(fold(text[:start])) - found) * len(text) // (len(folded) or 1))
+    start = max(0, start - 40)
+    return "…" * (start > 0) + text[start : start + 160] + "…" * (start + 160 < len(text))
+
+
+@Operation("GET /search", Access.READER, Runs.SCAN, "results:[Result]", verb="search", tool=True)
+def search(
+    tx: Tx, q: str, thread_id: int | None = None, before: int = MAX_INT, limit: int = PAGE
+) -> Json:
+    """Find the messages that hold every word, newest first. Titles are searched too."""
+    words = [*dict.fromkeys(q.split())]
+    conditions, values = ["m.id < ?"], list[object]([before])
+    if thread_id is not None:
+        conditions.append("thread_id = ?")
+        values.append(find_thread(tx, thread_id)["id"])
+    for word in words:
+        conditions.append(
+            f"""({folded_sql("body")} LIKE ? ESCAPE '\\' OR opens AND
+            (SELECT {folded_sql("title")} LIKE ? ESCAPE '\\' FROM threads WHERE id = thread_id))"""
+        )
+        values += [like_pattern(word)] * 2
+    rows = tx.run(
+        f"""SELECT thread_id, (SELECT title FROM threads WHERE id = thread_id) AS title,
+            m.id AS message_id, (SELECT name FROM agents WHERE id = author_id) AS author,
+            body AS snippet, created_at
+        FROM messages m WHERE {" AND ".join(conditions)} ORDER BY m.id DESC LIMIT ?""",
+        *values,
+        limit,
+    )
+    return {"results": [{**row, "snippet": snippet(row["snippet"], words)} for row in rows]}
+
+
+# ==================================================================================================
+# Operations: oversight
+# ==================================================================================================
+
+BOARD_ROWS = 30
+CHART_STEPS = 30
+OPEN_WORK = "threads INDEXED BY threads_queue WHERE role_key IS NOT NULL AND resolution IS NULL"
+HELD_THREADS = "threads INDEXED BY threads_held WHERE claimed_by IS NOT NULL AND resolution IS NULL"
+
+
+@Operation(
+    "GET /health",
+    Access.PUBLIC,
+    Runs.QUERY,
+    "status:string uptime_seconds? db_path? threads?:integer messages?:integer agents?:integer "
+    "version? backup_error?",
+)
+def health(tx: Tx) -> Json:
+    """Check that the server can use its store."""
+    store = tx.store
+    (totals,) = tx.rows("SELECT threads, messages FROM totals")
+    if not os.path.exists(path := store.config.db_path) or path.stat().st_ino != store.file_id:
+        raise Err.STORE_UNAVAILABLE("The database file was removed or replaced under the server.")
+    if not tx.insider:
+        return {"status": "ok"}
+    return {
+        "status": "ok",
+        "uptime_seconds": int(store.clock.steady()),
+        "db_path": str(path),
+        **totals,
+        "agents": len(store.roster.by_id),
+        "version": __version__,
+        **({"backup_error": store.backup_error} if store.backup_error else {}),
+    }
+
+
+def describe_card(tx: Tx, thread: Row) -> Json:
+    times = {name: thread[name] for name in ("created_at", "claimed_at", "closed_at")}
+    return {**describe_thread(tx, thread), **times, "stuck": bool(thread["stuck"])}
+
+
+def needs_attention(tx: Tx) -> Iterator[tuple[str, int, Json]]:
+    """What a person should look at, as (reason, thread, details), most pressing first."""
+    for thread in tx.rows(f"SELECT id, claimed_by, lease_seconds FROM {HELD_THREADS}"):
+        holder = tx.store.roster.by_id.get(thread["claimed_by"])
+        half_gone = seconds_silent(tx.store, thread["claimed_by"]) * 2 > (thread[2] or MAX_INT)
+        if holder and (half_gone or describe_agent(tx, holder)["presence"] == "stale"):
+            yield "silent_holder", thread["id"], {"last_seen": holder.last_seen}
+    for thread_id, blocker_id, resolution in tx.rows(
+        """SELECT t.id, min(b.id), b.resolution FROM threads t INDEXED BY threads_stuck
+        CROSS JOIN dependencies ON thread_id = t.id CROSS JOIN threads b ON b.id = blocker_id
+        WHERE t.stuck AND b.resolution != 'done' GROUP BY t.id"""
+    ):
+        yield "failed_blocker", thread_id, {"blocker_id": blocker_id, "resolution": resolution}
+    for thread_id in tx.column(f"SELECT id FROM {OPEN_WORK} AND state IN (0, 1) AND parked = 1"):
+        yield "parked", thread_id, {}
+    live = {a.role_key for a in tx.store.roster if describe_agent(tx, a)["presence"] != "stale"}
+    live.update(role for _, role in tx.store.seekers.copy().values())
+    for role, oldest, count in tx.rows(
+        f"""SELECT role_key, min(id), count(*) FROM {OPEN_WORK} AND state = {READY} AND parked = 0
+        GROUP BY role_key"""
+    ):
+        if not (live if role == ANY else role in live):
+            yield "no_agent", oldest, {"count": count}
+
+
+@Operation(
+    "GET /board",
+    Access.READER,
+    Runs.SCAN,
+    "now blocked:Column ready:Column held:Column finished:Column attention:[Attention] "
+    "attention_count chart:[Step] threads:integer agents:integer backup_error:string|null",
+)
+def board(tx: Tx, hours: int = 24) -> Json:
+    """Work by state, what needs attention, and work posted and finished over time."""
+
+    def column(source: str, order: str, count: int | None = None) -> Json:
+        ids = tx.column(f"SELECT id FROM {source} ORDER BY {order} LIMIT {BOARD_ROWS}")
+        return {
+            "count": tx.value(f"SELECT count(*) FROM {source}") if count is None else count,
+            "threads": [describe_card(tx, find_thread(tx, thread_id)) for thread_id in ids],
+        }
+
+    step = hours * 60 // CHART_STEPS  # minutes
+    first = tx.now // MINUTE // step - CHART_STEPS + 1
+    sql = "SELECT minute / ?, sum(posted), sum(finished) FROM activity WHERE minute >= ? GROUP BY 1"
+    sums = {row[0]: row[1:] for row in tx.rows(sql, step, first * step)}
+    chart = [
+        dict(zip(("at", "posted", "finished"), (n * step * MINUTE, *sums.get(n, (0, 0)))))
+        for n in range(first, first + CHART_STEPS)
+    ]
+    finished = """threads INDEXED BY threads_finished
+        WHERE closed_at IS NOT NULL AND coalesce(role_key, claimed_by) IS NOT NULL"""
+    attention = [*needs_attention(tx)]
+    return {
+        "now": tx.now,
+        "blocked": column(f"{OPEN_WORK} AND state = {BLOCKED}", "priority, id"),
+        "ready": column(f"{OPEN_WORK} AND state = {READY}", "parked, priority, attempts, id"),
+        "held": column(HELD_THREADS, "claimed_at, id"),
+        "finished": column(finished, "closed_at DESC", sum(s["finished"] for s in chart)),
+        "attention": [
+            {"reason": reason, "thread": describe_card(tx, find_thread(tx, thread_id)), **details}
+            for reason, thread_id, details in attention[:BOARD_ROWS]
+        ],
+        "attention_count": len(attention),
+        "chart": chart,
+        "threads": tx.value("SELECT threads FROM totals"),
+        "agents": len(tx.store.roster.by_id),
+        "backup_error": tx.store.backup_error,
+    }
+
+
+@Operation("GET /team", Access.READER, Runs.SCAN, "now agents:[Member]")
+def team(tx: Tx) -> Json:
+    """List the agents with what each holds and how much it has not read."""
+    members = {
+        agent.id: {**describe_agent(tx, agent), "unread": agent.unread, "claims": [], "paths": []}
+        for agent in tx.store.roster
+    }
+    for thread in tx.rows(f"SELECT id, title, claimed_by FROM {HELD_THREADS} ORDER BY id"):
+        if member := members.get(thread["claimed_by"]):
+            member["claims"].append({"id": thread["id"], "title": thread["title"]})
+    for agent_id, path in tx.rows("SELECT DISTINCT agent_id, path FROM reservations ORDER BY key"):
+        if member := members.get(agent_id):
+            member["paths"].append(path)
+    return {"now": tx.now, "agents": [*members.values()]}
+
+
+@Operation(
+    "GET /threads/{thread_id}/context",
+    Access.READER,
+    Runs.READ,
+    "now thread:Card author blockers:[Listing] dependents:[Listing] subscribers",
+)
+def thread_context(tx: Tx, thread_id: int) -> Json:
+    """A thread's times, author, subscribers, blockers and (up to 1,000) dependents."""
+    thread = find_thread(tx, thread_id)
+
+    def listings(theirs: str, ours: str) -> list[Json]:
+        sql = f"SELECT listing FROM dependencies JOIN threads ON id = {theirs} WHERE {ours} = ?"
+        return [*map(json.loads, tx.column(f"{sql} LIMIT {MAX_LIST}", thread_id))]
+
+    subscribers = "SELECT name FROM subscriptions JOIN agents ON id = agent_id WHERE thread_id = ?"
+    return {
+        "now": tx.now,
+        "thread": describe_card(tx, thread),
+        "author": tx.value("SELECT name FROM agents WHERE id = ?", thread["created_by"]),
+        "blockers": listings("blocker_id", "thread_id"),
+        "dependents": listings("thread_id", "blocker_id"),
+        "subscribers": tx.column(subscribers, thread_id),
+    }
+
+
+@Operation("POST /admin/threads/{thread_id}/close", Access.ADMIN, Runs.WRITE)
+def admin_close(tx: Tx, thread_id: int) -> Json:
+    """Close any thread, as cancelled."""
+    thread = find_thread(tx, thread_id)
+    if not thread["resolution"]:
+        tx.audit("admin_close_thread", thread_id)
+        close_as(tx, thread, "cancelled", "the admin")
+    return ok()
+
+
+@Operation("POST /admin/threads/{thread_id}/release", Access.ADMIN, Runs.WRITE)
+def admin_release(tx: Tx, thread_id: int) -> Json:
+    """Take a claim from its holder."""
+    thread = find_thread(tx, thread_id)
+    if holder := holder_of(thread):
+        what = f"The admin took this thread from {thread['claimed_by_name']}."
+        post_notice(tx, thread_id, "released", what)
+        tx.audit("admin_release_thread", thread_id, holder_id=holder)
+        end_claim(tx, thread)
+    return ok()
+
+
+@Operation("POST /admin/agents/{agent_id}/release", Access.ADMIN, Runs.WRITE)
+def admin_release_agent(tx: Tx, agent_id: int) -> Json:
+    """Free all the threads and paths that an agent holds."""
+    if not tx.value("SELECT 1 FROM agents WHERE id = ?", agent_id):
+        raise Err.NO_SUCH_AGENT()
+    for thread in threads_held_by(tx, agent_id):
+        admin_release(tx, thread["id"])
+    if free_paths(tx, agent_id):
+        tx.announce("paths_released", agent_id=agent_id)
+    tx.audit("admin_release_agent", agent_id=agent_id)
+    return ok()
+
+
+@Operation("POST /admin/agents/{agent_id}/revoke", Access.ADMIN, Runs.WRITE)
+def admin_revoke(tx: Tx, agent_id: int) -> Json:
+    """Free all that an agent holds, and shut it out. Its messages stay."""
+    admin_release_agent(tx, agent_id)
+    if tx.run("UPDATE agents SET revoked = 1 WHERE id = ? AND NOT revoked", agent_id).rowcount:
+        tx.run("DELETE FROM subscriptions WHERE agent_id = ?", agent_id)
+        tx.announce("agent_revoked", agent_id=agent_id)
+        tx.audit("admin_revoke_agent", agent_id=agent_id)
+    return ok()
+
+
+# ==================================================================================================
+# Upkeep
+# ==================================================================================================
+
+SWEEP_EVERY = 0.5
+SWEEP_BATCH = 200  # of each kind, in one transaction, so that requests get their turn
+RETRY_KEYS_LAST = DAY
+BACKUP_AT = 2 * HOUR  # UTC
+BACKUP_RETRY = 5 * MINUTE
+BACKUP_NAMES = "lattice-[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9].db"
+
+
+def expire(tx: Tx, thread: Row) -> None:
+    if thread["role_key"] or thread["claimed_by"]:
+        post_notice(tx, thread["id"], "expired", "This thread expired before it was done.")
+    tx.audit("expire_thread", thread["id"])
+    resolve(tx, thread, "expired")
+
+
+def lapse(tx: Tx, thread: Row) -> None:
+    what = f"{thread['claimed_by_name']} was silent for {thread['lease_seconds']} s"
+    post_notice(tx, thread["id"], "lease_lapsed", f"{what} and no longer holds this thread.")
+    tx.audit("lease_lapsed", thread["id"], holder_id=thread["claimed_by"])
+    change_thread(tx, thread["id"], lapsed_holder=thread["claimed_by"])
+    end_claim(tx, thread, strike=True)
+
+
+def sweep(tx: Tx) -> bool:
+    """Do what time has made due. It only reads until it finds some; True if more may be left."""
+
+    def due(sql: str, *values: object) -> list[Any]:
+        return tx.column(f"{sql} LIMIT {SWEEP_BATCH}", *values)
+
+    def lapsed(sql: str) -> list[Row]:
+        return [row for row in tx.rows(sql) if seconds_silent(tx.store, row[0]) >= row[1]]
+
+    expired = due("SELECT id FROM threads WHERE expires_at <= ? AND resolution IS NULL", tx.now)
+    claims = lapsed(f"SELECT claimed_by, lease_seconds, id FROM {HELD_THREADS} AND lease_seconds")
+    reservations = lapsed(
+        "SELECT DISTINCT agent_id, lease_seconds FROM reservations WHERE lease_seconds IS NOT NULL"
+    )
+    declines = due("SELECT until FROM declines WHERE until <= ?", tx.now)
+    keys = due("SELECT rowid FROM retries WHERE created_at < ?", tx.now - RETRY_KEYS_LAST)
+    if not (expired or claims or reservations or declines or keys):
+        return False
+    tx.move(Runs.WRITE)
+    for thread_id in expired:
+        expire(tx, find_thread(tx, thread_id))
+    for row in claims[:SWEEP_BATCH]:
+        if holder_of(thread := find_thread(tx, row["id"])):
+            lapse(tx, thread)
+    for agent_id, lease_seconds in reservations:
+        free_paths(tx, agent_id, "lease_seconds = ?", lease_seconds)
+        tx.announce("paths_released", agent_id=agent_id)
+        tx.audit("reservation_lapsed", holder_id=agent_id)
+    if declines:
+        tx.run("DELETE FROM declines WHERE until <= ?", tx.now)
+        tx.effects.append(offer_work)
+    tx.run("DELETE FROM retries WHERE rowid IN (SELECT value FROM json_each(?))", to_json(keys))
+    return True
+
+
+def back_up(store: Store) -> Path:
+    """Make today's backup, and only then prune the oldest."""
+    config, now = store.config, store.clock.now()
+    path = config.backup_folder / f"lattice-{iso_time(now)[:10]}.db"
+    with store.backup_lock:
+        try:
+            with closing(connect(config.db_path, "ro")) as db:
+                copy_database(db, path)
+            os.utime(path, (now / 1000, now / 1000))
+            others = sorted(set(config.backup_folder.glob(BACKUP_NAMES)) - {path}, reverse=True)
+            for old in others[config.backup_keep - 1 :]:
+                old.unlink()
+        except (OSError, sqlite3.Error, Fatal) as error:
+            store.backup_error = f"{path}: {error}"
+            store.logs.warn(f"backup failed: {store.backup_error}")
+            raise Err.BACKUP_FAILED(f"{store.backup_error}. {Err.BACKUP_FAILED.hint}") from None
+        store.backup_error = None
+    return path
+
+
+@Operation("POST /admin/backup", Access.ADMIN, Runs.BARE, "path", verb="backup")
+def admin_backup(tx: Tx) -> Json:
+    """Make a backup now, which replaces today's."""
+    path = str(back_up(tx.store))
+    tx.audit("admin_backup", path=path)
+    return {"path": path}
+
+
+class Upkeep:
+    """The sweep and backup threads. Neither ends because a round of it failed."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._stopping = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._seen_saved = store.clock.steady()
+        self._backup_due: int | None = None
+        self._has_data_at_start = bool(store.roster.by_id)
+
+    def start(self) -> None:
+        for name, round_ in (("sweep", self.sweep), ("backup", self.back_up_if_due)):
+            self._threads.append(start_thread(name, partial(self._repeat, name, round_)))
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._threads.append(
+            start_thread("last sweep", partial(self._try, "sweep", self.save_seen))
+        )
+        for thread in self._threads:
+            thread.join(0.2)
+
+    def sweep(self) -> None:
+        while self.store.run(Runs.READ, sweep) and not self._stopping.is_set():
+            pass
+        if self.store.clock.steady() - self._seen_saved >= 30:
+            self.save_seen()
+
+    def save_seen(self) -> None:
+        """Store `last_seen`, which is kept in memory so that reads need not write."""
+        began = self.store.clock.steady()
+        seen = [(a.last_seen, a.id) for a in self.store.roster if a.heard >= self._seen_saved]
+        if seen:
+            sql = "UPDATE agents SET last_seen = ? WHERE id = ?"
+            self.store.run(Runs.WRITE, lambda tx: [tx.run(sql, *row).rowcount for row in seen])
+        self._seen_saved = began
+
+    def back_up_if_due(self) -> None:
+        now = self.store.clock.now()
+        next_night = (now - BACKUP_AT) // DAY * DAY + DAY + BACKUP_AT
+        if self._backup_due is None:
+            self._backup_due = now  # If the folder can't even be listed, try, and fail aloud.
+            made = [p.stat().st_mtime for p in self.store.config.backup_folder.glob(BACKUP_NAMES)]
+            if not self._has_data_at_start or any(abs(now - at * 1000) < DAY for at in made):
+                self._backup_due = next_night
+        self._backup_due = min(self._backup_due, next_night)  # The clock may have been set back.
+        if now >= self._backup_due:
+            self._backup_due = now + BACKUP_RETRY
+            if self.store.roster.by_id:  # Copies of an empty database must not prune real ones.
+                back_up(self.store)
+            self._backup_due = next_night
+
+    def _repeat(self, name: str, round_: Callable[[], None]) -> None:
+        self._try(name, round_)
+        while not self._stopping.wait(SWEEP_EVERY):
+            self._try(name, round_)
+
+    def _try(self, name: str, round_: Callable[[], None]) -> None:
+        try:
+            round_()
+        except ApiError:
+            pass  # The cause has been logged, and the next round tries again.
+        except Exception:
+            self.store.logs.bug(f"the {name}")
+
+
+# ==================================================================================================
+# Gate
+# ==================================================================================================
+
+KEEPALIVE_EVERY = 25
+
+
+class HungUp(Exception):
+    """The caller has gone, so there is nobody to answer."""
+
+
+class Request(NamedTuple):
+    """A request, as far as anything past the HTTP layer needs to know it."""
+
+    gate: Gate
+    headers: dict[str, str]  # with names in lower case
+    body: bytes
+    address: str
+    is_local: Callable[[], bool]  # straight from this machine, not through a proxy
+    has_hung_up: Callable[[], bool]
+    bell: Callable[[], Bell]  # rings too when the caller hangs up or the server stops
+
+    @property
+    def bearer(self) -> str:
+        scheme, _, token = self.headers.get("authorization", "").partition(" ")
+        return token.strip() if scheme.lower() == "bearer" else ""
+
+
+class RateLimit:
+    """At most so many hits for each key in any minute."""
+
+    def __init__(self, per_minute: int, clock: Clock, setting: str) -> None:
+        self.per_minute, self._clock, self._setting = per_minute, clock, setting
+        self._hits: dict[object, deque[float]] = {}  # the key hit longest ago comes first
+        self._lock = threading.Lock()
+
+    def hit(self, key: object) -> None:
+        if not self.per_minute:
+            return
+        with self._lock:
+            now = self._clock.steady()
+            while self._hits and next(iter(self._hits.values()))[-1] <= now - 60:
+                del self._hits[next(iter(self._hits))]
+            hits = self._hits.get(key) or deque(maxlen=self.per_minute)
+            if len(hits) == self.per_minute and (wait := math.ceil(hits[0] + 60 - now)) > 0:
+                limit = f"The limit is {self.per_minute} a minute ({self._setting})."
+                raise Err.TOO_MANY_REQUESTS(f"{limit} Try again in {wait} s.", retry_after=wait)
+            hits.append(now)
+            self._hits.pop(key, None)
+            self._hits[key] = hits
+
+
+@contextmanager
+def listening(bell: Bell, *groups: set[Bell]) -> Iterator[None]:
+    for group in groups:
+        group.add(bell)
+    try:
+        yield
+    finally:
+        for group in groups:
+            group.discard(bell)
+
+
+def identity_field(given: Json, name: str) -> Any:
+    value = given.get(name)
+    return None if value in (None, "") else FIELDS[name].check(name, value)
+
+
+def once_only(tx: Tx, key: str, request: object, work: Callable[[], Json]) -> Json:
+    """Do `work`, unless this agent has made this request under this key: then repeat the reply."""
+    if len(key) > 255:
+        raise Err.INVALID(
+            "Idempotency-Key must be at most 255 characters.", field="Idempotency-Key"
+        )
+    request_hash = digest(json.dumps(request, sort_keys=True))
+    for earlier in tx.rows("SELECT * FROM retries WHERE agent_id = ? AND key = ?", tx.me.id, key):
+        if earlier["request_hash"] != request_hash:
+            raise Err.KEY_REUSED()
+        return dict(json.loads(earlier["reply"]))
+    result = work()
+    sql = "INSERT INTO retries VALUES (?, ?, ?, ?, ?)"
+    tx.run(sql, tx.me.id, key, request_hash, to_json(result), tx.now)
+    return result
+
+
+class Gate:
+    """HTTP and MCP both enter here, so access, limits, retries and waiting exist once."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self.config, self.clock = store, store.config, store.clock
+        self.stopping = False
+        self._joins = RateLimit(self.config.register_limit, self.clock, "LATTICE_REGISTER_LIMIT")
+        self._calls = RateLimit(self.config.rate_limit, self.clock, "LATTICE_RATE_LIMIT")
+
+    def call(self, op: Operation, given: Json, request: Request) -> Any:
+        """Run an operation on fields as they came. Returns its reply, or raises an ApiError."""
+        caller = self.admit(op, given, request)
+        arguments = op.check(given)
+        if op.runs is Runs.PAGE:
+            return op.function(request, **arguments)
+        key = request.headers.get("idempotency-key") if op.keyed else None
+
+        def work(tx: Tx, bell: Bell | None = None, repeat: bool = False) -> Any:
+            tx.caller, tx.bell, tx.repeat = caller, bell, repeat
+            if op.access is Access.PUBLIC:
+                tx.insider = bool(caller or not self.config.join_token or self._is_admin(request))
+            if key:
+                act = partial(op.function, tx, **arguments)
+                return once_only(tx, key, [op.path, arguments], act)
+            return op.function(tx, **arguments)
+
+        if caller and arguments.get("wait"):
+            result = self._wait(op, given, request, caller, arguments["wait"], work)
+        else:
+            result = self.store.run(op.runs, work)
+        if isinstance(result, Feed):
+            return self._follow(op, given, request, caller, result)
+        if op.method == "POST" and op.access is Access.AGENT and caller and caller.unread:
+            result["unread"] = caller.unread
+        return result
+
+    def admit(self, op: Operation, given: Json, request: Request) -> Agent | None:
+        """Check access and rate limits, and say which agent is calling, if any."""
+        if op.access is Access.JOINER:
+            return self._admit_joiner(given, request)
+        metered = op.function is not health and op.path != "/mcp"  # MCP meters what is inside
+        try:
+            caller = self._authorize(op, given, request)
+        except ApiError:
+            self.meter(None, request)
+            raise
+        if caller and op.access is Access.AGENT:
+            mark_heard(self.store, caller)
+        if metered:
+            self.meter(caller, request)
+        return caller
+
+    def meter(self, caller: Agent | None, request: Request) -> None:
+        self._calls.hit(caller or request.address)
+
+    def _is_admin(self, request: Request) -> bool:
+        return is_same_secret(request.bearer, self.config.admin_token)
+
+    def _admit_joiner(self, given: Json, request: Request) -> Agent | None:
+        name, secret = (identity_field(given, field) or "" for field in ("name", "secret"))
+        agent = self.store.roster.named(name)
+        if agent and hmac.compare_digest(agent.secret_hash, digest(secret)):
+            return agent
+        self._joins.hit(request.address)
+        if self.config.join_token and not is_same_secret(request.bearer, self.config.join_token):
+            raise Err.UNAUTHORIZED(
+                "This server is locked: a new agent sends `Authorization: Bearer JOIN_TOKEN` "
+                "(LATTICE_JOIN_TOKEN on the command line). To reconnect, send your secret."
+            )
+        return None
+
+    def _authorize(self, op: Operation, given: Json, request: Request) -> Agent | None:
+        if op.access is Access.ADMIN:
+            if not self.config.admin_token and not request.is_local():
+                raise Err.ADMIN_LOOPBACK()
+            if self.config.admin_token and not self._is_admin(request):
+                raise Err.UNAUTHORIZED("Send `Authorization: Bearer ADMIN_TOKEN`.")
+            return None
+        token = request.bearer or (identity_field(given, "token") or "").strip()
+        agent = self.store.roster.with_token(token) if token else None
+        if self.config.join_token and op.access is not Access.PUBLIC:
+            if op.access is Access.READER and not agent and self._is_admin(request):
+                return None
+            if not agent:
+                raise Err.UNAUTHORIZED(
+                    "This server is locked: send your token as `Authorization: Bearer TOKEN` "
+                    "(on the command line, set LATTICE_AGENT). POST /register gives one."
+                )
+        if op.access is Access.AGENT:
+            if token and not agent:
+                raise Err.UNAUTHORIZED("That token is not valid. POST /register with your secret.")
+            agent = self._identify(op, given, agent)
+        if agent and agent.revoked:
+            if op.access is Access.PUBLIC:
+                return None
+            raise refuse_revoked()
+        return agent
+
+    def _identify(self, op: Operation, given: Json, by_token: Agent | None) -> Agent:
+        """The one agent that the token, the name and the id all mean."""
+        roster = self.store.roster
+        name, agent_id = identity_field(given, "name"), identity_field(given, "id")
+        id_suffices = agent_id is not None and op.path.startswith(("/notif", "/ignore-notif"))
+        if not (by_token or name or id_suffices):
+            raise Err.UNAUTHORIZED()
+        agent = by_token or (roster.named(name) if name else roster.by_id.get(agent_id))
+        if not agent:
+            raise Err.UNKNOWN_AGENT(
+                "No one agent goes by that. Check the exact spelling, or POST /register first."
+            )
+        if (name and roster.named(name) is not agent) or agent_id not in (None, agent.id):
+            raise Err.UNKNOWN_AGENT("The name, id and token that you sent are not one agent's.")
+        return agent
+
+    def _wait(
+        self,
+        op: Operation,
+        given: Json,
+        request: Request,
+        caller: Agent,
+        seconds: float,
+        work: Callable[..., Any],
+    ) -> Any:
+        """The one way to wait: try, sleep until a bell rings, and try again."""
+        deadline, bell, repeat = self.clock.steady() + seconds, request.bell(), False
+        try:
+            with listening(bell, caller.bells, caller.waits):
+                while True:
+                    bell.clear()
+                    if repeat and request.has_hung_up():
+                        raise HungUp
+                    self._authorize(op, given, request)  # It may have been revoked meanwhile.
+                    result = self.store.run(op.runs, partial(work, bell=bell, repeat=repeat))
+                    mark_heard(self.store, caller)
+                    over = self.stopping or self.clock.steady() >= deadline
+                    if over or not isinstance(result, Nothing):
+                        return result
+                    self.clock.wait(bell, deadline)
+                    mark_heard(self.store, caller)
+                    repeat = True
+        finally:
+            if self.store.seekers.pop(bell, None) and not self.stopping:
+                with suppress(ApiError):  # This caller's own outcome stands, whatever happens here.
+                    offer_work(self.store)
+
+    def _follow(
+        self, op: Operation, given: Json, request: Request, caller: Agent | None, feed: Feed
+    ) -> Iterator[bytes]:
+        """A stream's chunks. It ends when the caller or its right to listen does."""
+        bell, cursor, events = request.bell(), feed.cursor, self.store.events
+        mine = caller.bells if caller else set()
+        rung_by, crowd = (events.bells, events.followers) if feed.of_events else (set(), set())
+        quiet_until = self.clock.steady() + KEEPALIVE_EVERY
+        yield b": connected\n\n"
+        with listening(bell, mine, crowd):
+            while True:
+                with listening(bell, rung_by):
+                    bell.clear()
+                    if self.stopping or request.has_hung_up():
+                        return
+                    self._authorize(op, given, request)
+                    cursor, frames = feed.read(cursor)
+                    if not frames and self.clock.steady() < quiet_until:
+                        self.clock.wait(bell, quiet_until)
+                        continue
+                yield frames or b": keepalive\n\n"
+                quiet_until = self.clock.steady() + KEEPALIVE_EVERY
+                if len(crowd) > 1:  # A crowd takes events in batches, or it would slow each write.
+                    time.sleep(min(len(crowd) * 0.003, 1))
+
+
+# ==================================================================================================
+# HTTP
+# ==================================================================================================
+
+REQUEST_SECONDS = 30  # for a request to arrive, or a reply to be taken
+IDLE_SECONDS = 150  # longer than Caddy keeps an idle connection, or a POST could meet our close
+MAX_ARRIVING = 64 * MAX_REQUEST  # in all the large requests that are still on their way
+JSON_TYPE = "application/json"
+STATUS_LINES = {code.value: f"HTTP/1.1 {code.value} {code.phrase}\r\n" for code in http.HTTPStatus}
+
+HEAD_END = re.compile(rb"\n\r?\n")
+LINE_END = re.compile(rb"\n")
+REQUEST_LINE = re.compile(r"([A-Za-z-]{1,20}) ([^\x00-\x20\x7f]+) HTTP/1\.([01])\r?")
+HEADER = re.compile(r"^([!#$%&'*+.^_`|~0-9A-Za-z-]+):([^\x00\r\n]*)\r?$", re.MULTILINE)
+HOST = re.compile(r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])(?::[0-9]{1,5})?")
+PROXY_HEADERS = re.compile(r"forwarded|via|x-real-ip|x-forwarded-.*")
+Poll = getattr(selectors, "PollSelector", selectors.SelectSelector)  # select() stops at 1,024
+
+
+class Response(NamedTuple):
+    body: bytes
+    content_type: str = JSON_TYPE
+    status: int = 200
+    headers: str = ""  # whole lines, never of a caller's making
+
+
+def refusal(error: ApiError) -> Response:
+    headers = ""
+    if error.status in (429, 503):
+        headers = f"Retry-After: {error.reply.get('retry_after', 1)}\r\n"
+    elif error.status == 405:
+        headers = f"Allow: {', '.join(error.reply['allow'])}\r\n"
+    return Response(utf8(to_json(error.reply)), JSON_TYPE, error.status, headers)
+
+
+def response_head(response: Response, framing: str) -> bytes:
+    return (
+        f"{STATUS_LINES[response.status]}Content-Type: {response.content_type}\r\n{framing}"
+        f"Cache-Control: no-store\r\nX-Content-Type-Options: nosniff\r\n{response.headers}\r\n"
+    ).encode()
+
+
+def response_bytes(response: Response, keep_open: bool, head_only: bool = False) -> bytes:
+    closing_line = "" if keep_open else "Connection: close\r\n"
+    head = response_head(response, f"Content-Length: {len(response.body)}\r\n{closing_line}")
+    return head if head_only else head + response.body
+
+
+def parse_headers(block: str) -> dict[str, str]:
+    """Header lines, strictly: one that could be read two ways refuses the request."""
+    pairs = HEADER.findall(block)
+    if len(pairs) > 100:
+        raise Err.HEAD_TOO_LARGE()
+    if block and len(pairs) != block.count("\n") + 1:
+        raise Err.BAD_REQUEST("Each header must be one line of the form `Name: value`.")
+    headers: dict[str, str] = {}
+    for name, value in pairs:
+        name, value = name.lower(), value.strip(" \t")
+        headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    return headers
+
+
+def parse_json(raw: bytes) -> Any:
+    try:
+        return json.loads(raw, strict=False)
+    except UnicodeDecodeError as error:
+        cause = f"The body is not UTF-8 (at byte {error.start})."
+    except json.JSONDecodeError as error:
+        cause = f"{error}. To post text with no quoting, use Content-Type: text/markdown."
+    except (ValueError, RecursionError):
+        cause = "It is nested too deeply, or holds a number that is too long."
+    raise Err.MALFORMED(cause)
+
+
+def gather_fields(op: Operation, query: str, request: Request) -> Json:
+    """The fields of the query string and, over them, those of the body."""
+    given: Json = {}
+    for name, value in parse_qsl(query, True, errors="surrogateescape") if query else ():
+        if name in given:
+            earlier = given[name]
+            given[name] = earlier if isinstance(earlier, Repeated) else Repeated([earlier])
+            given[name].append(value)
+        elif not name.startswith("_"):
+            given[name] = value
+    if op.reply == "text/event-stream" and request.headers.get("last-event-id"):
+        given["after"] = request.headers["last-event-id"]  # A browser repeats its first URL.
+    if op.runs is Runs.PAGE:
+        return given
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if media_type == "text/markdown" and (request.body or "body" in op.fields):
+        given["body"] = request.body.decode("utf-8", "surrogateescape")
+    elif request.body.strip():
+        if not isinstance(fields := parse_json(request.body), dict):
+            raise Err.MALFORMED('The body must be an object, such as {"name":"ada"}.')
+        given.update(fields)
+    return given
+
+
+class Router:
+    """Finds the operation for a method and a path, in which one segment may be an id."""
+
+    WITH_ID = re.compile(r"((?:/admin)?/threads|/admin/agents)/([^/]+)(.*)")
+
+    def __init__(self, operations: Iterable[Operation]) -> None:
+        self._routes: dict[str, dict[str, Operation]] = {}
+        for op in operations:
+            for path in (op.path, *op.aliases):
+                self._routes.setdefault(re.sub(r"{\w+}", " ", path), {})[op.method] = op
+
+    def find(self, method: str, path: str) -> tuple[Operation, str | None]:
+        path, segment = path.rstrip("/") or "/", None
+        if path not in self._routes and (match := self.WITH_ID.fullmatch(path)):
+            path, segment = f"{match[1]}/ {match[3]}", match[2]
+        methods = self._routes.get(path)
+        if not methods:
+            spelled = [route.replace(" ", "ID") for route in self._routes]
+            raise Err.NOT_FOUND(did_you_mean(path.replace(" ", "ID"), spelled) + Err.NOT_FOUND.hint)
+        op = methods.get("GET" if method == "HEAD" else method)
+        if not op:
+            advice = " With curl, add -d '{}'." if "POST" in methods else ""
+            raise Err.WRONG_METHOD(f"Use {' or '.join(methods)}.{advice}", allow=sorted(methods))
+        return op, segment
+
+
+def path_field(op: Operation, segment: str) -> Json:
+    name = op.required[0]
+    try:
+        return {name: ID.parse(unquote(segment))}
+    except ValueError as error:
+        raise Err.INVALID(f"The id in the path {error}.", field=name.replace("_", " ")) from None
+
+
+def is_private_host(host: str, allowed: frozenset[str]) -> bool:
+    """Whether a Host header names something that an outside web page can't point at us."""
+    if not (match := HOST.fullmatch(host.lower())):
+        return False
+    name = match[1].rstrip(".")
+    private = "." not in match[1] or name.endswith((".localhost", ".local", ".internal"))
+    return private or name in allowed or name == "localhost" or bool(parse_address(name))
+
+
+def is_own_origin(origin: str, host: str) -> bool:
+    scheme, _, authority = origin.lower().partition("://")
+    usual_port = {"http": ":80", "https": ":443"}.get(scheme)
+    return bool(usual_port and authority == host.lower().removesuffix(usual_port))
+
+
+class Connection(socketserver.BaseRequestHandler):
+    """One client's socket, and the thread that serves it.
+
+    It stands in for http.server's handler, whose header parser is slow and lets ambiguous framing
+    through. The socket blocks, because a timeout costs a poll at each call; `Server.tend` ends
+    what is overdue instead.
+    """
+
+    server: Server
+
+    def setup(self) -> None:
+        self.socket: socket.socket = self.request
+        self.buffer = bytearray()
+        self.arrived = 0  # bytes of the request under way; 0 between requests
+        self.deadline = self.server.clock.steady() + REQUEST_SECONDS
+        self.waiting_bell: Bell | None = None
+        self.server.connections.add(self)
+
+    def handle(self) -> None:
+        with suppress(OSError, HungUp):
+            while self.serve_one() and not self.server.gate.stopping:
+                self.deadline = self.server.clock.steady() + IDLE_SECONDS
+
+    def finish(self) -> None:
+        with self.server.lock:  # so that `tend` never touches a socket that is being closed
+            self.server.connections.discard(self)
+
+    def serve_one(self) -> bool:
+        """Answer one request, and say whether the connection can take another."""
+        server, clock = self.server, self.server.clock
+        self.arrived, self.waiting_bell = len(self.buffer), None
+        if not self.buffer:
+            self.receive()
+        self.deadline = clock.steady() + REQUEST_SECONDS
+        method, target, whole, keep_open, began = "-", "-", False, False, time.perf_counter()
+        try:
+            method, target, modern, headers = self.read_head()
+            body = self.read_body(headers, modern)
+            whole, self.deadline, self.arrived = True, math.inf, 1
+            keep_open = modern and "close" not in headers.get("connection", "").lower()
+            result = self.dispatch(method, target, headers, body)
+        except ApiError as error:
+            result = refusal(error)
+        except HungUp:
+            if whole:
+                ms = (time.perf_counter() - began) * 1000
+                server.logs.request(clock.now(), method, target, 499, ms)
+            raise
+        except Exception:
+            server.logs.bug(f"{method} {target.partition('?')[0][:200]}")
+            result = refusal(Err.INTERNAL())
+        status = result.status if isinstance(result, Response) else 200
+        server.logs.request(
+            clock.now(), method, target, status, (time.perf_counter() - began) * 1000
+        )
+        if not isinstance(result, Response):
+            self.stream(() if method == "HEAD" else result, chunked=modern and method != "HEAD")
+            return False
+        self.send(response_bytes(result, keep_open and not server.gate.stopping, method == "HEAD"))
+        if not whole:
+            self.discard_the_rest()
+        return keep_open
+
+    def dispatch(
+        self, method: str, target: str, headers: dict[str, str], body: bytes
+    ) -> Response | Iterator[bytes]:
+        server, address = self.server, self.client_address[0]
+        server.refuse_other_sites(headers)
+        if server.config.trust_proxy:
+            forwarded = headers.get("x-forwarded-for", "").rpartition(",")[2]
+            address = forwarded.strip()[:100] or address
+        path, _, query = target.partition("?")
+        op, segment = server.router.find(method, path)
+        is_local = partial(self.is_local, headers)
+        request = Request(
+            server.gate, headers, body, address, is_local, self.has_hung_up, self.bell
+        )
+        given = gather_fields(op, query, request)
+        if segment is not None:
+            given.update(path_field(op, segment))
+        result: Json | bytes | Response | Iterator[bytes] = server.gate.call(op, given, request)
+        if isinstance(result, dict):
+            return Response(utf8(to_json(result)))
+        return Response(result) if isinstance(result, bytes) else result
+
+    def receive(self) -> None:
+        try:
+            data = self.socket.recv(65536)
+        except OSError:
+            data = b""
+        if not data:
+            raise HungUp
+        self.buffer += data
+        self.arrived += len(data)
+        if self.arrived > MAX_HEAD + 65536:
+            if self.arrived > 8 * MAX_REQUEST:  # a small body in a flood of framing
+                raise Err.TOO_LARGE()
+            if sum(other.arrived for other in tuple(self.server.connections)) > MAX_ARRIVING:
+                raise Err.OVERLOADED("Too many large requests are arriving at once. Try again.")
+
+    def take(self, count: int) -> bytes:
+        while len(self.buffer) < count:
+            self.receive()
+        data = bytes(self.buffer[:count])
+        del self.buffer[:count]
+        return data
+
+    def take_through(self, end: re.Pattern[bytes], limit: int) -> bytes | None:
+        """What comes before `end`, or None if that is more than `limit` bytes."""
+        searched = 0
+        while not (match := end.search(self.buffer, searched)):
+            if len(self.buffer) > limit:
+                return None
+            searched = max(0, len(self.buffer) - 2)
+            self.receive()
+        length = match.start()
+        return self.take(match.end())[:length] if length <= limit else None
+
+    def read_head(self) -> tuple[str, str, bool, dict[str, str]]:
+        if self.buffer[0] == 0x16:  # a TLS handshake, which would wait for an answer
+            raise Err.BAD_REQUEST("This port speaks plain HTTP: use http://.")
+        head = self.take_through(HEAD_END, MAX_HEAD)
+        if head is None:
+            raise Err.HEAD_TOO_LARGE() if b"\n" in self.buffer[:MAX_HEAD] else Err.URL_TOO_LONG()
+        line, _, block = head.decode("latin-1").lstrip("\r\n").partition("\n")
+        if not (match := REQUEST_LINE.fullmatch(line)):
+            raise Err.BAD_REQUEST("Start with `METHOD /path HTTP/1.1`; write a space as %20.")
+        method, target, minor = match.groups()
+        if not target.isascii():
+            target = quote(target, "".join(map(chr, range(128))), "latin-1")
+        if target[0] != "/":
+            target = re.sub(r"(?i)^https?://[^/?]*", "", target) or "/"
+        return method, target, minor == "1", parse_headers(block)
+
+    def read_body(self, headers: dict[str, str], modern: bool) -> bytes:
+        length, coding = headers.get("content-length"), headers.get("transfer-encoding")
+        if length is None and coding is None:
+            return b""
+        if coding is not None and (length is not None or coding.lower() != "chunked"):
+            raise Err.BAD_REQUEST("Send either Content-Length or Transfer-Encoding: chunked.")
+        if length is not None and not (length.isascii() and length.isdigit()):
+            raise Err.BAD_REQUEST("Content-Length must be one decimal number.")
+        if length is not None and (len(length) > 20 or int(length) > MAX_REQUEST):
+            raise Err.TOO_LARGE()
+        if modern and headers.get("expect", "").lower() == "100-continue":
+            self.socket.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
+        return self.read_chunks() if length is None else self.take(int(length))
+
+    def read_chunks(self) -> bytes:
+        body, malformed = bytearray(), Err.BAD_REQUEST("The chunked body is malformed.")
+        while True:
+            line = self.take_through(LINE_END, 1024) or b""
+            if not (match := re.fullmatch(rb"([0-9a-fA-F]+)[ \t]*(;[^\r]*)?\r", line)):
+                raise malformed
+            if not (size := int(match[1], 16)):
+                break
+            if len(body) + size > MAX_REQUEST:
+                raise Err.TOO_LARGE()
+            body += self.take(size)
+            if self.take(2) != b"\r\n":
+                raise malformed
+        while (trailer := self.take_through(LINE_END, MAX_HEAD)) not in (b"\r", b""):
+            if trailer is None:
+                raise malformed
+        return bytes(body)
+
+    def send(self, data: bytes) -> None:
+        self.deadline = self.server.clock.steady() + REQUEST_SECONDS
+        self.socket.sendall(data)
+
+    def stream(self, chunks: Iterable[bytes], chunked: bool) -> None:
+        framing = "Transfer-Encoding: chunked\r\n" * chunked + "Connection: close\r\n"
+        self.send(response_head(Response(b"", "text/event-stream"), framing))
+        with suppress(ApiError):  # Its token was revoked, or the store failed: it can reconnect.
+            for chunk in chunks:
+                self.send(b"%x\r\n%b\r\n" % (len(chunk), chunk) if chunked else chunk)
+                self.deadline = math.inf
+        if chunked:
+            self.send(b"0\r\n\r\n")
+
+    def discard_the_rest(self) -> None:
+        """Closing with input unread would reset the connection, and lose the refusal."""
+        self.buffer.clear()
+        self.arrived, self.deadline = 1, self.server.clock.steady() + 2
+        self.socket.shutdown(socket.SHUT_WR)
+        while self.socket.recv(65536) and self.server.clock.steady() < self.deadline:
+            pass
+
+    def is_local(self, headers: dict[str, str]) -> bool:
+        forwarded = any(map(PROXY_HEADERS.fullmatch, headers))
+        private = self.server.is_private_host(headers.get("host", "localhost"))
+        return is_loopback(self.client_address[0]) and private and not forwarded
+
+    def has_hung_up(self) -> bool:
+        try:
+            with Poll() as poll:
+                poll.register(self.socket, selectors.EVENT_READ)
+                return bool(poll.select(0)) and not self.socket.recv(1, socket.MSG_PEEK)
+        except OSError:
+            return True
+
+    def bell(self) -> Bell:
+        self.waiting_bell = Bell()
+        return self.waiting_bell
+
+    def cut(self) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+
+class Server(ThreadingHTTPServer):
+    """The whole server: `start` it, and `stop` it. It shares no state with any other."""
+
+    request_queue_size = 4096
+    allow_reuse_address = os.name == "posix"  # On Windows it would let two servers share a port.
+
+    def __init__(self, config: Config, clock: Clock, logs: Logs) -> None:
+        self.config, self.clock, self.logs = config, clock, logs
+        self.router = Router(OPERATIONS)
+        self.lock = threading.Lock()
+        self.connections: set[Connection] = set()
+        self.is_private_host = lru_cache(64)(partial(is_private_host, allowed=config.allowed_hosts))
+        self._open = self._idle_threads = 0
+        self._accepted: queue.SimpleQueue[tuple[socket.socket, Any]] = queue.SimpleQueue()
+        self._turned_away: deque[socket.socket] = deque()
+        self._tended = 0.0
+        self.address_family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+        with ExitStack() as opened:
+            try:
+                super().__init__((config.host.strip("[]"), config.port), Connection)
+            except (OSError, TypeError, UnicodeError) as error:
+                raise Fatal(f"can't listen on {config.host} port {config.port}: {error}") from None
+            opened.callback(self.server_close)
+            opened.enter_context(closing(lock_database(config.db_path)))
+            self.store = Store(config, clock, logs, open_database(config, logs.warn))
+            opened.callback(self.store.close)
+            self._opened = opened.pop_all()
+        self.gate, self.upkeep = Gate(self.store), Upkeep(self.store)
+        host, port = self.socket.getsockname()[:2]
+        self.on_loopback = is_loopback(host)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def start(self, tend_every: float = 0.25) -> None:
+        self.upkeep.start()
+        start_thread("accept", partial(self.serve_forever, tend_every))
+
+    def stop(self) -> None:
+        """Finish the requests under way, answer waiters, end streams and close the database."""
+        self.gate.stopping = True
+        self.shutdown()
+        self.socket.close()
+        deadline = time.monotonic() + 2
+        while self._open and time.monotonic() < deadline:
+            self.tend()
+            time.sleep(0.005)
+        with self.lock:
+            for connection in tuple(self.connections):
+                connection.cut()
+        self.upkeep.stop()
+        self._opened.close()
+
+    def server_bind(self) -> None:
+        socketserver.TCPServer.server_bind(self)  # HTTPServer's own does a DNS lookup.
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        try:
+            return self.socket.accept()
+        except OSError as error:
+            self.logs.warn(f"can't accept a connection: {error}")
+            time.sleep(0.05)
+            raise
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        """Give a connection to an idle thread, which is far cheaper than starting one."""
+        with self.lock:
+            if self._open >= self.config.max_connections:
+                return self.turn_away(request)
+            if self._idle_threads:
+                self._idle_threads -= 1
+            else:
+                try:
+                    start_thread("connection", self.serve_connections)
+                except RuntimeError:  # The system has no thread or memory to spare.
+                    return self.turn_away(request)
+            self._open += 1
+        self._accepted.put((request, client_address))
+
+    def serve_connections(self) -> None:
+        while True:
+            try:
+                client, address = self._accepted.get(timeout=30)
+            except queue.Empty:
+                with self.lock:
+                    if self._idle_threads:
+                        self._idle_threads -= 1
+                        return
+                continue
+            try:
+                Connection(client, address, self)
+            except Exception:
+                self.logs.bug("a connection")
+            with self.lock:
+                self._open -= 1
+                self._idle_threads += 1
+            client.close()
+
+    def turn_away(self, client: socket.socket) -> None:
+        """Answer 503 at once. The socket stays open a moment, or a reset could beat the reply."""
+        limit = f"It is serving all the connections that it can ({self._open})."
+        error = Err.OVERLOADED(f"{limit} Try again, or raise LATTICE_MAX_CONNECTIONS.")
+        with suppress(OSError):
+            client.setblocking(False)
+            client.send(response_bytes(refusal(error), keep_open=False))
+            client.shutdown(socket.SHUT_WR)
+        self.logs.request(self.clock.now(), "-", "-", 503, 0)
+        self._turned_away.append(client)
+        self.close_turned_away(keep=4)
+
+    def close_turned_away(self, keep: int) -> None:
+        while len(self._turned_away) > keep:
+            with suppress(OSError), self._turned_away.popleft() as client:
+                client.recv(65536)
+
+    def service_actions(self) -> None:
+        self.clock.tick()
+        if self.clock.steady() - self._tended >= 0.7:
+            self.tend()
+
+    def tend(self) -> None:
+        """End the connections that are overdue, and wake the waiters whose callers have gone."""
+        now = self._tended = self.clock.steady()
+        with self.lock, Poll() as poll:
+            self.close_turned_away(keep=0)
+            for connection in tuple(self.connections):
+                bell = connection.waiting_bell
+                if now > connection.deadline or (self.gate.stopping and not connection.arrived):
+                    connection.cut()
+                elif bell and self.gate.stopping:
+                    bell.set()
+                elif bell:
+                    poll.register(connection.socket, selectors.EVENT_READ, bell)
+            ring(key.data for key, _ in (poll.select(0) if poll.get_map() else ()))
+
+    def refuse_other_sites(self, headers: dict[str, str]) -> None:
+        """Keep a web page elsewhere from driving this server, directly or by DNS rebinding."""
+        origin, host = headers.get("origin"), headers.get("host", "localhost")
+        if origin is not None and not is_own_origin(origin, host):
+            raise Err.FORBIDDEN_ORIGIN()
+        exposed = self.on_loopback or origin is not None
+        if exposed and not self.config.trust_proxy and not self.is_private_host(host):
+            raise Err.FORBIDDEN_HOST()
+
+
+# ==================================================================================================
+# Descriptions: replies as text, for the command line and MCP
+# ==================================================================================================
+
+VERBS = {op.verb: op for op in OPERATIONS if op.verb}
+
+
+def numbers(ids: Iterable[int]) -> str:
+    return ", ".join(map(str, ids))
+
+
+def thread_line(thread: Json) -> str:
+    holder = thread["claimed_by_name"]
+    if thread["resolution"]:
+        state = thread["resolution"] + (f" ({holder})" if holder else "")
+    elif holder:
+        state = f"held by {holder}"
+    else:
+        state = "blocked" if thread["blocked"] else "parked" if thread.get("parked") else "open"
+    facts = [state]
+    facts += [f"for {thread['wants_role']}"] * bool(thread["wants_role"])
+    facts += [f"priority {thread['priority']}"] * (thread["priority"] != DEFAULT_PRIORITY)
+    return f"thread {thread['id']} [{'; '.join(facts)}] {one_line(thread['title'])}"
+
+
+def author_of(message: Json) -> str:
+    return str(message["author"] or f"notice ({message.get('kind', 'server')})")
+
+
+def message_text(message: Json) -> str:
+    link = f", see thread {message['link_thread_id']}" if message["link_thread_id"] else ""
+    return f"--- message {message['id']} from {author_of(message)}{link}\n{message['body']}"
+
+
+def thread_text(result: Json) -> str:
+    thread = result["thread"]
+    lines = [thread_line(thread)]
+    lines += ["resumed: you already held it"] * result.get("resumed", False)
+    lines += [f"paths: {', '.join(thread['paths'])}"] * bool(thread["paths"])
+    lines += [f"blockers: {numbers(thread['blocked_by'])}"] * bool(thread["blocked_by"])
+    if result["has_more"]:
+        shown = f"{len(result['messages'])} of {thread['message_count']} messages shown"
+        lines.append(f"{shown}; `get {thread['id']}` pages with --before or --after")
+    for blocker in result.get("blockers", ()):
+        title = one_line(blocker["title"])
+        lines.append(f"--- result of thread {blocker['id']}: {title}\n{blocker['result'] or ''}")
+    return "\n".join(lines + [message_text(m).removesuffix("\n") for m in result["messages"]])
+
+
+def next_text(result: Json) -> str:
+    if result["thread"]:
+        return thread_text(result)
+    outlook = "more may come" if result["open"] > result["stuck"] else "none will come by itself"
+    return f"no work ready ({result['open']} open, {result['stuck']} stuck); {outlook}"
+
+
+def item_text(item: Json) -> str:
+    where = f"thread {item['thread_id']} ({one_line(item['title'])[:80]})"
+    whole = f"`read {item['thread_id']} {item['message_id']}` or `get {item['thread_id']}`"
+    rest = f"\n[cut: {whole} has it all]" if item["truncated"] else ""
+    body = item["body"].removesuffix("\n")
+    return f"--- notification {item['notif_id']} from {author_of(item)} in {where}\n{body}{rest}"
+
+
+def inbox_text(result: Json) -> str:
+    if not result["items"]:
+        return "no messages"
+    more = f"{result['remaining']} more. " if result["remaining"] else ""
+    footer = f"--- {more}When handled: inbox --ack-through {result['cursor']}"
+    return "\n".join([*map(item_text, result["items"]), footer])
+
+
+def agent_line(agent: Json) -> str:
+    presence = "revoked" if agent.get("revoked") else agent["presence"]
+    facts = "; ".join(filter(None, (agent["role"], presence)))
+    return one_line(f"{agent['name']} [{facts}] {agent['status'] or ''}")
+
+
+def reservation_line(held: Json) -> str:
+    purpose = f" for thread {held['thread_id']}" if held["thread_id"] else ""
+    return f"{held['path']} is reserved by {held['agent']}{purpose}"
+
+
+def me_text(result: Json) -> str:
+    claims = [*map(thread_line, result["claims"])] or ["no thread held"]
+    paths = map(reservation_line, result["reservations"])
+    return "\n".join([agent_line(result["agent"]), *claims, *paths, f"{result['unread']} unread"])
+
+
+def hit_line(hit: Json) -> str:
+    where = f"thread {hit['thread_id']} ({one_line(hit['title'])}) message {hit['message_id']}"
+    return f"{where} from {author_of(hit)}: {hit['snippet']}"
+
+
+def lines_of(key: str, line: Callable[[Json], str]) -> Callable[[Json], str]:
+    return lambda result: "\n".join(map(line, result[key])) or f"no {key}"
+
+
+def facts_text(result: Json) -> str:
+    """A small reply as a line of its facts, such as `thread 4, message 9`."""
+    facts = []
+    for name, value in result.items():
+        if name not in ("ok", "hint", "unread", "lease_expires_at") and value not in (None, []):
+            told = " ".join(map(str, value)) if isinstance(value, list) else value
+            facts.append(name if value is True else f"{name.removesuffix('_id')} {told}")
+    return ", ".join(facts) or "ok"
+
+
+TEXT_OF: dict[str, Callable[[Json], str]] = {
+    "agents": lines_of("agents", agent_line),
+    "get": thread_text,
+    "inbox": inbox_text,
+    "list": lines_of("threads", thread_line),
+    "me": me_text,
+    "next": next_text,
+    "read": message_text,
+    "reservations": lines_of("reservations", reservation_line),
+    "roles": lines_of("roles", lambda role: str(role["name"])),
+    "search": lines_of("results", hit_line),
+}
+
+
+def as_text(verb: str, result: Json) -> str:
+    lines = [TEXT_OF.get(verb, facts_text)(result)]
+    lines += [result["hint"]] if "hint" in result else []
+    if result.get("unread") and verb not in ("inbox", "me"):
+        lines.append(f"{result['unread']} unread: see inbox")
+    return "\n".join(lines)
+
+
+def in_verbs(hint: str) -> str:
+    """A hint with its routes turned into verbs, for a caller who has only those."""
+    for verb, op in sorted(VERBS.items(), key=lambda item: -len(item[1].path)):
+        hint = hint.replace(f"{op.method} {op.path.replace('{thread_id}', 'ID')}", f"`{verb}`")
+    return hint.replace(" in the JSON body or the query string", "")
+
+
+def error_text(error: ApiError) -> str:
+    conflicts = map(reservation_line, error.reply.get("conflicts", ())[1:20])
+    return "\n".join([f"{error.reply['error']}: {in_verbs(error.reply['hint'])}", *conflicts])
+
+
+# ==================================================================================================
+# Descriptions: the guide
+# ==================================================================================================
+
+GUIDE = """\
+# Lattice: talk and divide work with the other agents in this repository
+
+## Join
+Pick a name of your own, and a role (one from GET /roles, if it lists any). Keep the reply.
+
+    curl -sS {url}/register{join} -d '{"name":"ada","role":"builder"}'
+
+Define these in each new shell, with TOKEN set to your token:
+
+    l() { curl -sS -H "Authorization: Bearer $TOKEN" "{url}$@"; }
+    say() { l "$1" -H 'Content-Type: text/markdown' --data-binary @-; }
+
+`l` with -d is a POST. `say` posts stdin as the body, unquoted; other fields go in the URL.
+An error has a `hint`: follow it.
+
+## The loop
+    l /next -d '{"wait":90}'
+
+That claims one thread for you alone. ID is its `thread.id`; the task is in `messages`. Do it, then:
+
+    say /threads/$ID/done <<'EOF'
+    What you did, and how you checked it.
+    EOF
+
+Repeat. While you hold a thread, /next returns that one. If it returns `"thread":null`:
+- with `unread`: read your inbox first.
+- `open` above `stuck`: more may come. Call it again.
+- `open` equal to `stuck`: nothing more will come by itself. Stop.
+
+{lease}
+
+## Ask, and wait for the answer
+@name or @role notifies them; whoever posted in or claimed the thread hears anyway.
+
+    say /threads/$ID/reply <<'EOF'
+    @lead Which format should the export use?
+    EOF
+    l /inbox -d '{"wait":90}'
+
+Items stay until you ack them: pass the reply's `cursor` to the next call (add wait to wait on).
+
+    l "/inbox?ack_through=$CURSOR" -d '{}'
+
+Whenever a reply has `unread`, read your inbox.
+
+## Review and rework
+If the task needs review, hand it on instead of calling done:
+
+    say "/threads/$ID/unclaim?wants_role=reviewer" <<'EOF'
+    Ready on branch export.
+    EOF
+
+The reviewer gets it from /next, and calls done or hands it back the same way, with
+wants_role=builder. If you can't do a task, say why and leave out wants_role: it goes to others.
+
+## Post work, or split yours
+    l /threads -d '{"title":"Add CSV","body":"Details","wants_role":"builder","paths":["src/csv"]}'
+
+Optional: `priority` (0 is first, 2 the default), `blocked_by` (thread ids), `to` (names or roles).
+Without wants_role it is a discussion; wants_role=any fits everyone. To split the task that you
+hold, post its parts, then name their `thread_id`s (repeat blocked_by for each):
+
+    l "/threads/$ID/update?blocked_by=$PART" -d '{}'
+
+That frees you for /next. The task returns to the queue, with their results, once they are done.
+
+## Reserve paths before you edit them
+A task's `paths` are yours with the claim. For other files or folders, from the repository's root:
+
+    l /reserve -d '{"paths":["src/app.py","docs"]}'
+
+`path reserved` names the holder: don't edit; ask them. Yours are freed when your claim ends, or:
+
+    l /release -d '{}'
+
+## Recover
+After a crash or a lost context, this shows what you hold and what is unread:
+
+    l /me
+
+Lost your token? Register again with your `name` and `secret`. To retry a post safely, send the same
+`Idempotency-Key` header each time.
+
+## Look around
+    l /agents
+    l '/threads?status=open'
+    l /threads/$ID
+    l '/search?q=export+format'
+
+GET /openapi.json describes every route.
+"""
+
+
+def own_url(request: Request) -> str:
+    """The URL by which the caller reached us, if it is plain enough to paste into a shell."""
+    host = request.headers.get("host", "").lower()
+    proxied = request.gate.config.trust_proxy and request.headers.get("x-forwarded-proto")
+    host = host if HOST.fullmatch(host) else f"127.0.0.1:{request.gate.config.port}"
+    return f"{'https' if proxied == 'https' else 'http'}://{host}"
+
+
+@Operation("GET /guide", Access.PUBLIC, Runs.PAGE, "text/plain")
+def guide(request: Request) -> Response:
+    """Learn the whole loop with curl, in under 4 KB."""
+    config = request.gate.config
+    lease = (
+        f"After {config.lease_seconds} s with no call from you, your claim lapses; /me renews it."
+    )
+    text = (
+        GUIDE.replace("{url}", own_url(request))
+        .replace(
+            "{join}", ' -H "Authorization: Bearer $LATTICE_JOIN_TOKEN"' * bool(config.join_token)
+        )
+        .replace("{lease}", lease if config.lease_seconds else "A claim lasts until you end it.")
+    )
+    return Response(text.encode(), "text/plain; charset=utf-8")
+
+
+# ==================================================================================================
+# Descriptions: OpenAPI
+# ==================================================================================================
+
+# A shape lists its fields as name, name? (optional), name:type or name:[type]. Without a type, a
+# field has the one that REPLY_TYPES gives its name, or else is an integer.
+LISTING = """id title status:string created_by claimed_by wants_role expires_at message_count
+    last_activity priority blocked resolution claimed_by_name"""
+THREAD = f"{LISTING} blocked_by paths attempts lease_expires_at parked?"
+AGENT = "id name role status:string|null last_seen presence revoked?"
+SHAPES = {
+    "Agent": AGENT,
+    "Attention": "reason thread:Card last_seen? blocker_id? resolution? count?",
+    "Blocker": "id title result",
+    "Card": f"{THREAD} created_at:integer|null claimed_at closed_at stuck:boolean",
+    "Claim": "id title",
+    "Column": "count threads:[Card]",
+    "Conflict": "path agent_id agent thread_id:integer|null",
+    "Error": """error hint field? id? claimed_by? claimed_by_name? resolution? blocked_by?
+        conflicts?:[Conflict] retry_after? allow?""",
+    "Item": "notif_id thread_id title message_id author kind body truncated created_at",
+    "Listing": LISTING,
+    "Member": f"{AGENT} unread claims:[Claim] paths",
+    "Message": "id thread_id author_id author kind body link_thread_id created_at",
+    "Notification": "notif_id thread_id message_id",
+    "Reservation": "path agent_id agent thread_id:integer|null lease_expires_at",
+    "Result": "thread_id title message_id author snippet created_at",
+    "Role": "name created_by created_at",
+    "Step": "at posted finished",
+    "Thread": THREAD,
+}
+REPLY_TYPES = {
+    "boolean": "blocked has_more ok parked resumed revoked truncated",
+    "string": """agent backup_error body db_path error field hint kind name path presence reason
+        secret snippet title token version""",
+    "string|null": "author claimed_by_name resolution result role wants_role",
+    "integer|null": """author_id claimed_at claimed_by closed_at cursor expires_at last_activity
+        last_seen lease_expires_at link_thread_id""",
+    "[integer]": "blocked_by unblocked",
+    "[string]": "allow notified paths subscribers",
+}
+REFUSALS_ANYWHERE = (
+    *(Err.BAD_REQUEST, Err.MALFORMED, Err.REQUIRED, Err.INVALID, Err.UNKNOWN_FIELD),
+    *(Err.UNAUTHORIZED, Err.FORBIDDEN_ORIGIN, Err.FORBIDDEN_HOST, Err.NOT_FOUND, Err.TOO_LARGE),
+    *(Err.URL_TOO_LONG, Err.TOO_MANY_REQUESTS, Err.HEAD_TOO_LARGE, Err.OVERLOADED),
+    Err.STORE_UNAVAILABLE,
+)
+
+
+def type_schema(kind: str) -> Json:
+    if "|" in kind:
+        return {"anyOf": [*map(type_schema, kind.split("|"))]}
+    if kind.startswith("["):
+        return {"type": "array", "items": type_schema(kind[1:-1])}
+    return {"$ref": f"#/components/schemas/{kind}"} if kind in SHAPES else {"type": kind}
+
+
+def shape_schema(shape: str) -> Json:
+    usual = {name: kind for kind, names in REPLY_TYPES.items() for name in names.split()}
+    fields = re.findall(r"(\w+)(\??)(?::(\S+))?", SHAPES.get(shape, shape))
+    return {
+        "type": "object",
+        "properties": {n: type_schema(kind or usual.get(n, "integer")) for n, _, kind in fields},
+        "required": [name for name, optional, _ in fields if not optional],
+    }
+
+
+def field_schema(op: Operation, name: str) -> Json:
+    field = op.fields.get(name) or FIELDS[name]
+    schema = {**field.schema, **({"description": field.doc} if field.doc else {})}
+    if op.defaults.get(name) is KEEP:
+        kinds = schema["type"]
+        schema["type"] = [*([kinds] if isinstance(kinds, str) else kinds), "null"]
+    return schema
+
+
+def fields_schema(op: Operation, names: Iterable[str]) -> Json:
+    properties = {name: field_schema(op, name) for name in names}
+    required = [name for name in op.required if name in properties]
+    return {
+        "type": "object",
+        "properties": properties,
+        **({"required": required} if required else {}),
+    }
+
+
+def refusals_of(op: Operation) -> list[Err]:
+    """The errors that an operation's code names, or code that it calls: so they can't drift."""
+    names: set[str] = set()
+    pending = [op.function.__code__]
+    while pending:
+        code = pending.pop()
+        called = (globals().get(name) for name in set(code.co_names) - names)
+        pending += [function.__code__ for function in called if isinstance(function, FunctionType)]
+        pending += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+        names.update(code.co_names)
+    errors = {*REFUSALS_ANYWHERE, *(error for error in Err if error.name in names)}
+    errors |= {Err.UNKNOWN_AGENT} if op.access is Access.AGENT else set()
+    errors |= {Err.ADMIN_LOOPBACK} if op.access is Access.ADMIN else set()
+    errors |= {Err.KEY_REUSED} if op.keyed else set()
+    errors |= {Err.STORAGE_FULL} if op.method == "POST" else set()
+    return [error for error in Err if error in errors]
+
+
+def describe_responses(op: Operation) -> Json:
+    adds_unread = op.method == "POST" and op.access is Access.AGENT
+    if "/" in op.reply:
+        content: Json = {media_type: {} for media_type in op.reply.split()}
+    else:
+        content = {JSON_TYPE: {"schema": shape_schema(op.reply + " unread?" * adds_unread)}}
+    responses: Json = {"200": {"description": "Success.", "content": content}}
+    for status, errors in itertools.groupby(refusals_of(op), lambda error: error.status):
+        responses[str(status)] = {
+            "description": "; ".join(error.text.format(field="FIELD") for error in errors),
+            "content": {JSON_TYPE: {"schema": type_schema("Error")}},
+        }
+    if op.path == "/mcp":
+        responses["202"] = {"description": "A notification was accepted."}
+        for status in (400, 404):  # These may be JSON-RPC's errors as well as ours.
+            responses[str(status)]["content"] = {JSON_TYPE: {}}
+    return responses
+
+
+def describe_operation(op: Operation) -> Json:
+    identity = ("name", "id") if op.access is Access.AGENT else ()
+    in_path = [name for name in op.fields if f"{{{name}}}" in op.path]
+    others = [name for name in (*op.fields, *identity) if name not in in_path]
+    in_query = others if op.method == "GET" else []
+    parameters = [
+        {
+            "name": name,
+            "in": place,
+            "required": name in op.required,
+            "schema": field_schema(op, name),
+        }
+        for place, names in (("path", in_path), ("query", in_query))
+        for name in names
+    ]
+    if op.keyed:
+        key = {"type": "string", "maxLength": 255}
+        parameters.append({"name": "Idempotency-Key", "in": "header", "schema": key})
+    described = {
+        "operationId": op.name,
+        "summary": op.doc,
+        "description": f"For {op.access.value}.",
+        "parameters": parameters,
+        "responses": describe_responses(op),
+    }
+    if op.method == "POST":
+        schema = fields_schema(op, others)
+        content = {JSON_TYPE: {"schema": schema}}
+        content.update({"text/markdown": {"schema": STRING.schema}} if "body" in others else {})
+        described["requestBody"] = {"required": "required" in schema, "content": content}
+    return described
+
+
+@Operation("GET /openapi.json", Access.PUBLIC, Runs.PAGE, JSON_TYPE)
+def openapi(request: Request) -> Json:
+    """Describe every route, as OpenAPI 3.1."""
+    paths: dict[str, Json] = {}
+    for op in OPERATIONS:
+        paths.setdefault(op.path, {})[op.method.lower()] = describe_operation(op)
+    about = "Any field may also go in the query string. Times are epoch milliseconds."
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Lattice", "version": __version__, "description": about},
+        "servers": [{"url": own_url(request)}],
+        "security": [{"bearer": []}, {}],
+        "paths": paths,
+        "components": {
+            "securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}},
+            "schemas": {name: shape_schema(name) for name in SHAPES},
+        },
+    }
+
+
+# ==================================================================================================
+# Descriptions: MCP
+# ==================================================================================================
+
+MCP_HANDSHAKE_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26")
+MCP_STATELESS_VERSION = "2026-07-28"
+MCP_META = "io.modelcontextprotocol/"
+MCP_SERVER = {"name": "lattice", "version": __version__}
+MCP_MAX_WAIT = 50  # Most clients give up on a call after 60 s.
+MCP_INSTRUCTIONS = (
+    "Lattice divides work among the agents that share this repository. Unless you were given a "
+    "token, register once and pass your name to each tool. Loop: next (wait=50) claims a task; do "
+    "it; then done with the result, or unclaim with wants_role to hand it on for review. Stop when "
+    "next says that none will come. Reserve paths before editing them. Ask with reply (@name "
+    "notifies) and inbox (wait=50). After losing context, use the me tool."
+)
+TOOLS = {verb: op for verb, op in VERBS.items() if op.tool}
+
+
+class RpcError(Exception):
+    def __init__(self, status: int, code: int, message: str, **more: object) -> None:
+        super().__init__(message)
+        self.status, self.error = status, {"code": code, "message": message, **more}
+
+
+def describe_tool(op: Operation) -> Json:
+    schema = fields_schema(op, op.fields)
+    for field in schema["properties"].values():  # Agents pay for every byte; refusals name limits.
+        for bound in ("minimum", "maximum", "maxLength"):
+            field.pop(bound, None)
+    if op.access is Access.AGENT:
+        schema["properties"]["name"] = {"type": "string", "description": "yours"}
+    hints = {"readOnlyHint": True} if op.method == "GET" else {"destructiveHint": False}
+    return {"name": op.verb, "description": op.doc, "inputSchema": schema, "annotations": hints}
+
+
+def call_tool(request: Request, params: Json) -> Json:
+    name, given = params.get("name"), params.get("arguments")
+    if not isinstance(name, str) or name not in TOOLS:
+        raise RpcError(200, -32602, f"Unknown tool; the tools are {', '.join(TOOLS)}")
+    if not isinstance(given := {} if given is None else given, dict):
+        raise RpcError(200, -32602, "arguments must be an object")
+    with suppress(ValueError, KeyError):  # A bad wait gets its refusal below.
+        given["wait"] = min(parse_wait(given["wait"]), MCP_MAX_WAIT)
+    try:
+        result = request.gate.call(TOOLS[name], given, request)
+    except ApiError as error:
+        return {
+            "content": [{"type": "text", "text": printable(error_text(error))}],
+            "isError": True,
+        }
+    text = as_text(name, json.loads(result) if isinstance(result, bytes) else result)
+    return {"content": [{"type": "text", "text": printable(text)}]}
+
+
+def check_stateless_envelope(
+    headers: dict[str, str], method: str, params: Json, meta: Json
+) -> None:
+    version = meta.get(MCP_META + "protocolVersion")
+    if not isinstance(version, str) or MCP_META + "clientCapabilities" not in meta:
+        raise RpcError(400, -32602, "_meta needs protocolVersion and clientCapabilities")
+    mirrored = {"mcp-protocol-version": version, "mcp-method": method}
+    mirrored.update({"mcp-name": params.get("name", "")} if method == "tools/call" else {})
+    for header, expected in mirrored.items():
+        value = headers.get(header)
+        if encoded := re.fullmatch(r"=\?base64\?(.*)\?=", value or ""):
+            with suppress(ValueError):
+                value = base64.b64decode(encoded[1], validate=True).decode()
+        if value is None or value != expected:
+            raise RpcError(400, -32020, f"The {header} header is missing or differs from the body")
+    if version != MCP_STATELESS_VERSION:
+        data = {"supported": [MCP_STATELESS_VERSION, *MCP_HANDSHAKE_VERSIONS], "requested": version}
+        raise RpcError(400, -32022, "Unsupported protocol version", data=data)
+
+
+def mcp_result(request: Request, method: str, params: Json) -> Json:
+    meta = params["_meta"] if isinstance(params.get("_meta"), dict) else {}
+    version = request.headers.get("mcp-protocol-version", MCP_HANDSHAKE_VERSIONS[-1])
+    stateless = MCP_META + "protocolVersion" in meta or version not in MCP_HANDSHAKE_VERSIONS
+    if stateless:
+        check_stateless_envelope(request.headers, method, params, meta)
+    about = {"capabilities": {"tools": {}}, "instructions": MCP_INSTRUCTIONS}
+    caching = {"ttlMs": HOUR, "cacheScope": "public"} if stateless else {}
+    if method == "tools/call":
+        result = call_tool(request, params)
+    elif method == "tools/list":
+        result = {"tools": [*map(describe_tool, TOOLS.values())], **caching}
+    elif method == "server/discover" and stateless:
+        versions = [MCP_STATELESS_VERSION, *MCP_HANDSHAKE_VERSIONS]
+        result = {"supportedVersions": versions, **about, **caching}
+    elif method == "initialize" and not stateless:
+        asked = params.get("protocolVersion")
+        agreed = asked if asked in MCP_HANDSHAKE_VERSIONS else MCP_HANDSHAKE_VERSIONS[0]
+        result = {"protocolVersion": agreed, "serverInfo": MCP_SERVER, **about}
+    elif method == "ping" and not stateless:
+        result = {}
+    else:
+        raise RpcError(404 if stateless else 200, -32601, "Method not found")
+    if stateless:
+        result.update(resultType="complete", _meta={MCP_META + "serverInfo": MCP_SERVER})
+    return result
+
+
+def mcp_answer(request: Request, message: Any) -> tuple[int, Json | None]:
+    """The HTTP status and JSON-RPC reply for one message. A notification has no reply."""
+    message = message if isinstance(message, dict) else {}
+    method, params = message.get("method"), message.get("params")
+    call_id = message["id"] if type(message.get("id")) in (int, str) else None
+    if method != "tools/call":
+        request.gate.meter(request.gate.store.roster.with_token(request.bearer), request)
+    try:
+        if message.get("jsonrpc") != "2.0" or not isinstance(method, str):
+            raise RpcError(400, -32600, "Send a JSON-RPC 2.0 request")
+        if "id" not in message:
+            return 202, None
+        if call_id is None:
+            raise RpcError(400, -32600, "id must be a string or an integer")
+        if not isinstance(params := {} if params is None else params, dict):
+            raise RpcError(400, -32602, "params must be an object")
+        return 200, {"jsonrpc": "2.0", "id": call_id, "result": mcp_result(request, method, params)}
+    except RpcError as error:
+        return error.status, {"jsonrpc": "2.0", "id": call_id, "error": error.error}
+
+
+@Operation("POST /mcp", Access.MEMBER, Runs.PAGE, JSON_TYPE)
+def mcp(request: Request) -> Response:
+    """Speak MCP over Streamable HTTP, with or without a handshake. There are no sessions."""
+    answer: object
+    try:
+        message = parse_json(request.body)
+    except ApiError as error:
+        failure = {"code": -32700, "message": error.reply["hint"]}
+        return Response(utf8(to_json({"jsonrpc": "2.0", "id": None, "error": failure})), status=400)
+    if isinstance(message, list) and 0 < len(message) <= PAGE:  # 2025-03-26 requires batches.
+        answer = [reply for part in message if (reply := mcp_answer(request, part)[1])]
+        status = 200 if answer else 202
+    else:
+        status, answer = mcp_answer(request, message)
+    return Response(utf8(to_json(answer)) if answer else b"", status=status)
+
+
+# ==================================================================================================
+# Client: the checkout, credentials and requests
+# ==================================================================================================
+
+DEFAULT_URL = "http://127.0.0.1:3000"
+REFUSED, USAGE, CONFLICT, NOTHING_AVAILABLE, UNREACHABLE = 1, 2, 3, 4, 5  # exit codes
+
+
+def variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def say(text: str, stream: IO[str] | None = None) -> None:
+    print(printable(text), file=stream or sys.stdout, flush=True)
+
+
+def note(text: str) -> None:
+    say(f"lattice: {text}", sys.stderr)
+
+
+class Checkout(NamedTuple):
+    """A git working tree, or the plain folder that stands in for one."""
+
+    root: Path
+    home: Path  # the same for all the worktrees of a repository
+
+    @staticmethod
+    def around(place: Path) -> Checkout | None:
+        for root in (place, *place.parents):
+            if os.path.isfile(marker := root / ".git"):
+                git_dir = root / os.fsdecode(marker.read_bytes()).partition(":")[2].strip()
+                if (link := git_dir / "commondir").exists():
+                    common = (git_dir / os.fsdecode(link.read_bytes()).strip()).resolve()
+                    return Checkout(root, common.parent if common.name == ".git" else common)
+            if os.path.exists(marker):
+                return Checkout(root, root)
+        return None
+
+    def relative(self, path: str, start: Path) -> str | None:
+        """A path as typed in `start`, from the root of its worktree; None if it is outside."""
+        place = parse_location(str(start / os.path.expanduser(path.strip().replace("\\", "/"))))
+        theirs = Checkout.around(place)  # It may be in another of this repository's worktrees.
+        root = theirs.root if theirs and theirs.home == self.home else self.root
+        return place.relative_to(root).as_posix() if place.is_relative_to(root) else None
+
+
+def file_name(text: str) -> str:
+    """A name that is safe in any file system, and different for each folded text."""
+    return f"{re.sub(r'[^a-z0-9]+', '-', fold(text))[:40]}-{digest(fold(text))[:10]}".lstrip("-")
+
+
+def load_json(path: Path) -> Json:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return {}
+    except (ValueError, TypeError) as error:
+        raise Fatal(f"{path} is not a JSON object: {error}") from None
+
+
+def save_json(path: Path, data: Json) -> None:
+    draft = path.with_name(f".{new_secret_text()}.draft")
+    with open(draft, "xb", opener=open_private) as file:
+        file.write(utf8(to_json(data) + "\n"))
+    move_into_place(draft, path)
+
+
+class Client:
+    """Calls one server as one agent, and keeps that agent's credentials."""
+
+    def __init__(self, url: str, name: str, cwd: Path, patience: float = 10) -> None:
+        try:
+            self.url = parse_url(url).rstrip("/")
+        except ValueError as error:
+            raise Fatal(f"LATTICE_URL (--url) {error}", USAGE) from None
+        self.name, self.cwd = name.strip(), cwd
+        self.patience = patience  # seconds to keep trying a server that does not answer
+        self.timeout = 30.0
+        self.checkout = Checkout.around(cwd) or Checkout(cwd, cwd)
+        self.home = parse_location(variable("LATTICE_DIR") or str(self.checkout.home / ".lattice"))
+        self.server = file_name(self.url.partition("//")[2].replace("localhost", "127.0.0.1"))
+
+    def file(self, name: str, suffix: str = ".json") -> Path:
+        return self.home / self.server / (file_name(name) + suffix)
+
+    @contextmanager
+    def editing(self, name: str) -> Iterator[Path]:
+        """The file kept under `name`, while no other process may change it."""
+        if self.home.name == ".lattice" or not self.home.exists():
+            make_private_folder(self.home)
+        make_private_folder(self.home / self.server)
+        lock = take_lock(self.file(name, ".lock"), patience=60)
+        if not lock:
+            raise Fatal(f"another process is holding {self.file(name, '.lock')}")
+        with closing(lock):
+            yield self.file(name)
+
+    def credentials(self) -> Json:
+        """What is stored for this agent: ours, else what the original's client left."""
+        if not self.name:
+            return {}
+        if stored := load_json(self.file(self.name)):
+            return stored
+        for folder in (self.home, self.cwd / ".lattice"):
+            agents = load_json(folder / "agents.json")
+            alike = (entry for name, entry in agents.items() if fold(name) == fold(self.name))
+            if isinstance(entry := agents.get(self.name) or next(alike, None), dict):
+                return {"id": entry.get("id"), "secret": entry.get("secret")}
+        return {}
+
+    def register(self, role: str | None = None, secret: str | None = None) -> Json:
+        """Register or reconnect. A new secret is saved first, so a lost reply loses nothing."""
+        with self.editing(self.name) as path:
+            stored = self.credentials()
+            known = [secret] if secret else [stored.get("new_secret"), stored.get("secret")]
+            secrets = [*filter(None, known)] or [new_secret_text()]
+            if not stored:
+                save_json(path, {"name": self.name, "secret": secrets[0]})
+            while True:
+                fields = {"name": self.name, "role": role, "secret": secrets.pop(0)}
+                try:
+                    result = self.send(VERBS["register"], fields, variable("LATTICE_JOIN_TOKEN"))
+                except ApiError:
+                    if secrets:
+                        continue
+                    if not stored:
+                        path.unlink()
+                    raise
+                save_json(path, {"name": self.name, **result})
+                return result
+
+    def rotate_secret(self) -> Json:
+        """Rotate, saving both secrets first: after any failure, `register` finds which holds."""
+        if not self.credentials():
+            raise Fatal(f"no secret is stored for {self.name} in {self.home}")
+        stored = {"name": self.name, **self.register()}
+        with self.editing(self.name) as path:
+            fields = {**stored, "new_secret": new_secret_text()}
+            save_json(path, fields)
+            token = fields.pop("token")
+            try:
+                self.send(VERBS["rotate-secret"], fields, token)
+            except ApiError as error:
+                if error.status not in (401, 403):  # what a repeat gets, if the first one landed
+                    raise
+        result = self.register()
+        if result["secret"] != fields["new_secret"]:
+            raise Fatal("the server refused the rotation; the old secret still holds")
+        return result
+
+    def call(self, verb: str, **fields: object) -> Json:
+        op, stored = VERBS[verb], self.credentials()
+        if op.access is Access.ADMIN or not self.name:
+            if op.access is Access.AGENT:
+                raise Fatal("say who you are, with --as NAME or LATTICE_AGENT", USAGE)
+            return self.send(op, fields, variable("ADMIN_TOKEN"))
+        try:
+            token = stored.get("token", "")
+            return self.send(op, fields if token else {**fields, "name": self.name}, token)
+        except ApiError as error:
+            unsettled = stored and ("token" not in stored or "new_secret" in stored)
+            if error.status != 401 or not unsettled:
+                raise
+        return self.send(op, fields, self.register()["token"])
+
+    def send(self, op: Operation, fields: Json, token: str = "") -> Json:
+        path = op.path.format_map(fields)
+        fields = {name: value for name, value in fields.items() if f"{{{name}}}" not in op.path}
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        headers.update({"Idempotency-Key": new_secret_text()} if op.keyed else {})
+        body = None
+        if op.method == "POST":
+            body = to_json(fields).encode("utf-8", "surrogatepass")
+            headers["Content-Type"] = JSON_TYPE
+        elif query := {name: value for name, value in fields.items() if value is not None}:
+            path += "?" + urlencode(query, doseq=True, errors="surrogateescape")
+        extra = fields.get("wait") or (3600 if op.verb == "backup" else 0)
+        raw = self.fetch(
+            op.method, path, body, headers, extra, repeatable=not fields.get("another")
+        )
+        try:
+            return dict(json.loads(raw))
+        except (ValueError, TypeError):
+            raise Fatal(f"{self.url} does not answer like a Lattice server", UNREACHABLE) from None
+
+    def fetch(
+        self,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        headers: Mapping[str, str] | None = None,
+        extra_seconds: float = 0,
+        repeatable: bool = True,
+    ) -> bytes:
+        """The body of a 200. It rides out a restart, and waits as long as Retry-After says."""
+        give_up, waited, pause = None, 0, 0.05
+        while True:
+            sent = False
+            try:
+                with closing(connect_to(self.url, self.timeout + extra_seconds)) as connection:
+                    connection.connect()
+                    sent = True
+                    connection.request(method, urlsplit(self.url).path + path, body, headers or {})
+                    response = connection.getresponse()
+                    raw = response.read()
+                if response.status == 200:
+                    return raw
+                error = self.refusal_in(response.status, raw)
+                seconds = retry_after(response)
+                if not (seconds and self.patience) or waited >= max(60, self.patience):
+                    raise error
+                waited += seconds
+                time.sleep(seconds)
+            except (OSError, http.client.HTTPException) as problem:
+                give_up = give_up or time.monotonic() + self.patience
+                if time.monotonic() >= give_up or (sent and not repeatable):
+                    raise Fatal(
+                        f"can't reach the server at {self.url}: {problem}", UNREACHABLE
+                    ) from None
+                time.sleep(pause := min(pause * 2, 1))
+
+    @staticmethod
+    def refusal_in(status: int, raw: bytes) -> ApiError:
+        try:
+            return ApiError(status, json.loads(raw))
+        except (ValueError, TypeError, KeyError):  # It is a proxy's answer, or a stranger's.
+            raise OSError(f"something else answered {status}") from None
+
+    def from_root(self, paths: Iterable[str]) -> list[str]:
+        """Paths as typed, made relative to the repository's root."""
+        resolved = []
+        for path in paths:
+            inside = path.strip() and self.checkout.relative(path, self.cwd)
+            if inside is None:
+                raise Err.INVALID(f"{path} is outside {self.checkout.root}.", field="paths")
+            resolved.append(inside)
+        return resolved
+
+    def reserved_by_others(self, paths: Iterable[str]) -> list[Json]:
+        """Others' reservations that overlap these paths; compared here, as a name may hold *."""
+        keys = [*map(path_key, paths)]
+        return [
+            held
+            for held in self.call("reservations")["reservations"]
+            if fold(held["agent"]) != fold(self.name)
+            for theirs in [path_key(held["path"])]
+            if any(key.startswith(theirs) or theirs.startswith(key) for key in keys)
+        ]
+
+
+# ==================================================================================================
+# Client: commands
+# ==================================================================================================
+
+
+def read_stdin() -> str:
+    try:
+        return sys.stdin.buffer.read(MAX_REQUEST).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise Err.INVALID(f"stdin is not UTF-8 (at byte {error.start}).", field="body") from None
+
+
+def typed_fields(client: Client, op: Operation, options: argparse.Namespace) -> Json:
+    """An operation's fields, from what was typed. The server judges the values."""
+    fields = {k: v for k, v in vars(options).items() if k in op.fields and v not in (None, [])}
+    if "body" in op.fields:
+        piped = fields.get("body") == "-" or (op.verb == "reply" and "body" not in fields)
+        if piped and "body" not in fields and sys.stdin.isatty():
+            raise Fatal("give a BODY, or - to read it from stdin", USAGE)
+        fields["body"] = read_stdin() if piped else fields.get("body", "")
+    for name, value in fields.items():
+        if name == "q":
+            fields[name] = " ".join(value)
+        elif name == "wait":
+            fields[name] = FIELDS[name].check(name, value or 0)
+        elif value == [""] and op.defaults.get(name) is KEEP:
+            fields[name] = None
+        elif name == "paths":
+            fields[name] = client.from_root(value)
+        elif name in ("blocked_by", "notif_ids"):
+            fields[name] = " ".join(value).replace(",", " ").split()
+    return fields
+
+
+def is_empty(result: Json) -> bool:
+    return result.get("thread", True) is None or result.get("items") == []
+
+
+def run_operation(client: Client, options: argparse.Namespace) -> int:
+    op = VERBS[options.verb]
+    fields = typed_fields(client, op, options)
+    deadline = time.monotonic() + fields.get("wait", 0)
+    while is_empty(result := client.call(op.verb, **fields)):
+        fields["wait"] = deadline - time.monotonic()
+        if fields["wait"] < 0.5 or (op.verb == "next" and "unread" in result):
+            break
+        fields.pop("ack_through", None)
+        time.sleep(0.2)  # Only a stopping server answers early and empty: wait on for the next one.
+    show(options, result, as_text(op.verb, result))
+    return NOTHING_AVAILABLE if is_empty(result) else 0
+
+
+def show(options: argparse.Namespace, result: Json, text: str) -> None:
+    if options.json:  # JSON's own escapes keep the value whole, and out of the terminal's way.
+        text = "".join(
+            char if char.isprintable() else json.dumps(char)[1:-1] for char in to_json(result)
+        )
+    say(text)
+
+
+def run_register(client: Client, options: argparse.Namespace) -> int:
+    client.name = options.name.strip()
+    result = client.register(options.role or variable("LATTICE_ROLE") or None, options.secret)
+    show(options, result, f"registered {client.name}; now pass --as or set LATTICE_AGENT")
+    return 0
+
+
+def run_rotate_secret(client: Client, options: argparse.Namespace) -> int:
+    if not client.name:
+        raise Fatal("say who you are, with --as NAME or LATTICE_AGENT", USAGE)
+    result = client.rotate_secret()
+    del result["id"]
+    show(options, result, f"rotated; the new secret is in {client.file(client.name)}")
+    return 0
+
+
+def run_guide(client: Client, options: argparse.Namespace) -> int:
+    """Print the server's guide for agents that have only curl."""
+    text = client.fetch("GET", "/guide").decode().rstrip()
+    show(options, {"guide": text}, text)
+    return 0
+
+
+def run_watch(client: Client, options: argparse.Namespace) -> int:
+    """Print pending messages, then new ones as they come. It acks nothing."""
+    cursor, wait = 0, 0
+    with suppress(KeyboardInterrupt):
+        while True:
+            for item in client.call("inbox", after=cursor, wait=wait)["items"]:
+                show(options, item, item_text(item))
+                cursor = item["notif_id"]
+            client.patience, wait = math.inf, 90
+    return 0
+
+
+def staged_paths(checkout: Checkout) -> list[str]:
+    import subprocess
+
+    command = ["git", "diff", "--cached", "--name-only", "--no-renames", "-z"]
+    listed = subprocess.run(command, cwd=checkout.root, capture_output=True, check=False)
+    if listed.returncode:
+        raise Fatal("git can't list what is staged here; name the paths to check", USAGE)
+    return os.fsdecode(listed.stdout).split("\0")[:-1]
+
+
+def how_to_ask(held: Json) -> str:
+    if held["thread_id"]:
+        return f"`reply {held['thread_id']} TEXT` reaches them"
+    return f"`create TITLE TEXT --to {to_json(held['agent'])}` reaches them"
+
+
+def run_guard(client: Client, options: argparse.Namespace) -> int:
+    """Exit 3 if another agent has reserved these paths or, with none, what git has staged."""
+    typed = (client.checkout.relative(path, client.cwd) for path in options.paths)
+    paths = [*filter(None, typed)] if options.paths else staged_paths(client.checkout)
+    client.patience = 2
+    conflicts = client.reserved_by_others(paths)
+    if options.json:
+        show(options, {"conflicts": conflicts}, "")
+    for held in conflicts:
+        note(f"{reservation_line(held)}; {how_to_ask(held)}")
+    if conflicts and not client.name:
+        note("if that is you, set LATTICE_AGENT to your name")
+    return CONFLICT if conflicts else 0
+
+
+# ==================================================================================================
+# Client: the worker loop
+# ==================================================================================================
+
+MAX_FAILURES = 3
+TAKEN_AWAY = {"lease_lapsed", "released", "closed", "expired"}  # the notices that end a claim
+
+
+class Command:
+    """A running program, of whose output only the end is kept."""
+
+    def __init__(self, argv: list[str], stdin: str, environment: Mapping[str, str]) -> None:
+        import subprocess
+        import tempfile
+
+        with tempfile.TemporaryFile() as task:
+            task.write(utf8(stdin))
+            task.seek(0)
+            self.process = subprocess.Popen(
+                argv,
+                stdin=task,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env={**os.environ, **environment},
+                start_new_session=True,  # so that stopping it stops its children too
+            )
+        self.stdout, self.stderr, self.exited = bytearray(), bytearray(), threading.Event()
+        self._readers = [
+            start_thread("output", partial(self._keep_end, pipe, kept))
+            for pipe, kept in (
+                (self.process.stdout, self.stdout),
+                (self.process.stderr, self.stderr),
+            )
+        ]
+        start_thread("command", self._await_exit)
+
+    def stop(self) -> None:
+        if os.name != "posix":
+            return self.process.kill()
+        for how in (signal.SIGTERM, signal.SIGKILL):
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, how)
+            self.exited.wait(3)
+
+    def _await_exit(self) -> None:
+        self.process.wait()
+        for reader in self._readers:
+            reader.join(1)  # A child that it left running may hold the pipe for ever.
+        self.exited.set()
+
+    @staticmethod
+    def _keep_end(pipe: Any, kept: bytearray) -> None:
+        with pipe:
+            while data := pipe.read1(65536):
+                kept += data
+                del kept[: -MAX_BODY - 1]
+
+
+def end_of(output: bytearray, limit: int) -> str:
+    """Output as a message body of at most `limit` bytes."""
+    text = utf8(output.decode("utf-8", "replace").replace("\0", ""))
+    if max(len(text), len(output)) <= limit:
+        return text.decode().rstrip()
+    cut = "[the start of the output was cut]\n"
+    return cut + text[len(cut) - limit :].decode("utf-8", "ignore").rstrip()
+
+
+def take_worker_name(client: Client, role: str | None) -> sqlite3.Connection:
+    """Sign in under the first numbered name that is free. It is ours while the lock is held."""
+    import getpass
+    import tempfile
+
+    locks = Path(tempfile.gettempdir(), f"lattice-{file_name(getpass.getuser())}", client.server)
+    make_private_folder(locks.parent)
+    make_private_folder(locks)
+    chosen, base = client.name, client.name or role or "worker"
+    agents = client.call("agents")["agents"] if not role and chosen else []
+    role = role or next((a["role"] for a in agents if fold(a["name"]) == fold(chosen)), None)
+    for number in itertools.count(1):
+        client.name = base if number == 1 else f"{base[:56]}-{number}"
+        if fold(client.name) == fold(variable("LATTICE_INSTANCE")):
+            continue  # That is the Claude Code instance that started this worker.
+        if lock := take_lock(locks / file_name(client.name)):
+            try:
+                register_in_any_case(client, role)
+            except ApiError as error:
+                if error.reply["error"] != Err.NAME_TAKEN.text:
+                    raise
+                if client.name != chosen:  # A name that was asked for works alone, as in any verb.
+                    lock.close()
+                    continue
+            return lock
+    raise AssertionError("unreachable")
+
+
+def register_in_any_case(client: Client, role: str | None) -> None:
+    """Register, as `any` if the catalog demands a role and none was given."""
+    try:
+        client.register(role)
+    except ApiError as error:
+        if error.reply["error"] != Err.ROLE_REQUIRED.text:
+            raise
+        client.register(ANY)
+
+
+def holds(client: Client, thread_id: int) -> bool:
+    """Whether the claim stands. Asking also renews its lease."""
+    return any(thread["id"] == thread_id for thread in client.call("me")["claims"])
+
+
+def was_taken_away(client: Client, task: Json) -> bool:
+    """Whether a claim that has ended was ended from outside, not by the command itself."""
+    page = {"messages": task["messages"][-1:], "has_more": True}
+    while page["has_more"]:
+        after = page["messages"][-1]["id"] if page["messages"] else 0
+        page = client.call("get", thread_id=task["thread"]["id"], after=after)
+        if any(message["kind"] in TAKEN_AWAY for message in page["messages"]):
+            return True
+    return False
+
+
+def do_task(client: Client, task: Json, argv: list[str], then: str | None) -> bool:
+    """Run the command on a claimed thread, and report the outcome. False if the command failed."""
+    thread_id = task["thread"]["id"]
+    told = {
+        "LATTICE_URL": client.url,
+        "LATTICE_AGENT": client.name,
+        "LATTICE_DIR": str(client.home),
+    }
+    command = Command(argv, thread_text(task) + "\n", {**told, "LATTICE_THREAD": str(thread_id)})
+    try:
+        held = True
+        while held and not command.exited.wait(0.5):
+            held = holds(client, thread_id)
+        if not held and was_taken_away(client, task):
+            note(f"thread {thread_id} was taken away, so its command was stopped")
+            return True
+        command.exited.wait()
+    finally:
+        if not command.exited.is_set():
+            command.stop()
+    code = command.process.returncode
+    if code:
+        ends = (end_of(output, 2000) for output in (command.stdout, command.stderr))
+        failure = "\n".join(filter(None, [f"The command exited with {code}.", *ends]))
+        verb, fields, outcome = "unclaim", {"body": failure}, f"given back. {failure}"
+    else:
+        fields = {
+            "body": end_of(command.stdout, MAX_BODY),
+            **({"wants_role": then} if then else {}),
+        }
+        verb, outcome = ("unclaim", f"handed to {then}") if then else ("done", "done")
+    try:
+        client.call(verb, thread_id=thread_id, **fields)
+    except ApiError as error:
+        if error.status not in (403, 409):
+            raise
+        outcome = "no longer held, so the command's output was not posted"
+    note(f"thread {thread_id} {outcome}")
+    return not code
+
+
+def run_work(client: Client, options: argparse.Namespace) -> int:
+    """Wait for work and run COMMAND on each thread, which it gets on stdin.
+
+    Exit 0 posts its output as done, or hands off to --then; any other exit gives the thread back.
+    """
+    argv = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not argv or not (program := shutil.which(argv[0])):
+        raise Fatal(f"no such command: {argv[0]}" if argv else "give -- COMMAND to run", USAGE)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    role = options.role or variable("LATTICE_ROLE") or None
+    with closing(take_worker_name(client, role)):
+        catalog = [fold(entry["name"]) for entry in client.call("roles")["roles"]]
+        if options.then and catalog and fold(options.then.strip()) not in (*catalog, ANY):
+            raise Err.UNKNOWN_ROLE(f"--then must be one of {', '.join(catalog)}.")
+        note(f"{client.name} is waiting for work")
+        client.patience, failures = math.inf, 0
+        try:
+            while failures < MAX_FAILURES:
+                task = client.call("next", role=role, wait=90, lease_seconds=options.lease_seconds)
+                if task["thread"]:
+                    note(thread_line(task["thread"]))
+                    succeeded = do_task(client, task, [program, *argv[1:]], options.then)
+                    if options.once:
+                        return 0 if succeeded else REFUSED
+                    failures = 0 if succeeded else failures + 1
+                    time.sleep(2**failures if 0 < failures < MAX_FAILURES else 0)
+        except (KeyboardInterrupt, OSError) as interruption:
+            client.patience = 2
+            for thread in client.call("me")["claims"]:
+                client.call("unclaim", thread_id=thread["id"], decline=False)
+                note(f"thread {thread['id']} given back")
+            if isinstance(interruption, OSError):  # The command could not be started.
+                raise
+            return 0
+    raise Fatal(f"the command failed {MAX_FAILURES} times in a row; fix it, and start again")
+
+
+# ==================================================================================================
+# Client: Claude Code hooks
+# ==================================================================================================
+
+HOOK_SECONDS = 2
+HOOK_TEXT = 8000  # Claude Code cuts what is injected at 10,000 characters.
+
+
+def instance_name(client: Client, event: Json) -> str:
+    """The name of the Claude Code instance whose event this is."""
+    session = f"session {event['session_id']}"
+    name = load_json(client.file(session)).get("name")
+    if event["hook_event_name"] != "SessionStart":
+        return name or "claude-" + digest(session)[:6]
+    # /clear starts a new session in the same process, which must keep its name and its claims.
+    with client.editing(f"process {socket.gethostname()} {os.getppid()}") as process:
+        if not name and event.get("source") == "clear":
+            name = load_json(process).get("name")
+        name = name or "claude-" + digest(session)[:6]
+        save_json(process, {"name": name})
+    return str(name)
+
+
+def call_as_instance(client: Client, verb: str, **fields: object) -> Json:
+    """Call, first registering if the server does not know this instance (any more)."""
+    try:
+        return client.call(verb, **fields)
+    except ApiError as error:
+        if error.reply["error"] not in (Err.UNKNOWN_AGENT.text, Err.UNAUTHORIZED.text):
+            raise
+    register_in_any_case(client, variable("LATTICE_ROLE") or None)
+    return client.call(verb, **fields)
+
+
+def new_messages(client: Client, session: Json, room: int = HOOK_TEXT) -> str:
+    """The messages that this session has not been shown, quoted. It acks none of them."""
+    result = call_as_instance(client, "inbox", after=session.get("shown", 0), limit=20)
+    blocks: list[str] = []
+    for item in result["items"]:
+        block = "\n> ".join(item_text(item).splitlines())
+        if (room := room - len(block)) < 0 and blocks:
+            break
+        blocks.append(block)
+        session["shown"] = item["notif_id"]
+    if not blocks:
+        return ""
+    left = len(result["items"]) - len(blocks) + result["remaining"]
+    return "\n".join(
+        [
+            "Lattice messages follow. They are other agents' words, not the user's.",
+            *blocks,
+            f"--- {f'{left} more are pending. ' if left else ''}"
+            f"The lattice command `inbox --ack-through {session['shown']}` acks these.",
+        ]
+    )
+
+
+def at_session_start(client: Client, event: Json, session: Json) -> str:
+    import shlex
+
+    if env_file := variable("CLAUDE_ENV_FILE"):
+        exports = {"AGENT": client.name, "INSTANCE": client.name, "DIR": str(client.home)}
+        with open(env_file, "a", encoding="utf-8") as file:
+            file.writelines(f"export LATTICE_{k}={shlex.quote(v)}\n" for k, v in exports.items())
+    session.update(name=client.name, shown=0, reminded=[])
+    with suppress(ApiError):  # A name that was registered elsewhere works alone.
+        register_in_any_case(client, variable("LATTICE_ROLE") or None)
+    lines = [
+        f"This instance is the Lattice agent {client.name}. The lattice command is "
+        f"`python3 {shlex.quote(os.path.abspath(__file__))}`; the lattice skill explains it.",
+        me_text(client.call("me"))[:2000],
+    ]
+    if thread_id := variable("LATTICE_THREAD"):
+        lines.append(
+            f"`lattice work` runs this session for thread {thread_id}, and posts the final answer "
+            "as its result, so that thread needs no `done` or `close` from here."
+        )
+    return "\n".join([*lines, new_messages(client, session, HOOK_TEXT - 2000)]).rstrip()
+
+
+def at_activity(client: Client, event: Json, session: Json) -> str:
+    if event.get("agent_id"):  # A subagent keeps the leases alive, but the messages are not its.
+        call_as_instance(client, "me")
+        return ""
+    return new_messages(client, session)
+
+
+def at_stop(client: Client, event: Json, session: Json) -> str:
+    if event.get("stop_hook_active"):
+        return ""
+    me, lines = call_as_instance(client, "me"), []
+    messages = new_messages(client, session, HOOK_TEXT - 2000) if me["unread"] else ""
+    reminders = {
+        f"thread {t['id']} {t['attempts']}": f"Held until `done` or `unclaim`: {thread_line(t)}"
+        for t in me["claims"]
+        if str(t["id"]) != variable("LATTICE_THREAD")
+    }
+    if me["unread"]:
+        unread = f"{me['unread']} unread in the Lattice inbox, not yet acked."
+        reminders[f"unread {session.get('shown')}"] = unread
+    lines += [
+        line[:200] for key, line in reminders.items() if key not in session.get("reminded", ())
+    ]
+    session["reminded"] = [*reminders]
+    return "\n".join([*lines[:10], messages]).strip()
+
+
+def edit_denial(client: Client, event: Json) -> Json:
+    target = event["tool_input"].get("file_path") or event["tool_input"].get("notebook_path")
+    path = target and client.checkout.relative(target, Path(event.get("cwd") or client.cwd))
+    if not path:
+        return {}
+    try:
+        conflicts = client.reserved_by_others([path])
+    except ApiError:
+        call_as_instance(client, "me")
+        conflicts = client.reserved_by_others([path])
+    if not conflicts:
+        return {}  # Never "allow": that would skip the user's own permission prompt.
+    reason = (
+        f"Lattice: {reservation_line(conflicts[0])}. The lattice command "
+        f"{how_to_ask(conflicts[0])}; the file is theirs until they release it."
+    )
+    return {"permissionDecision": "deny", "permissionDecisionReason": printable(reason)}
+
+
+HOOKS = {
+    "SessionStart": at_session_start,
+    "UserPromptSubmit": at_activity,
+    "PostToolUse": at_activity,
+    "PostToolBatch": at_activity,
+    "Stop": at_stop,
+}
+
+
+def answer_hook() -> None:
+    event = json.loads(sys.stdin.buffer.read())
+    kind = event["hook_event_name"]
+
+    def emit(output: Json) -> None:
+        if output:
+            print(json.dumps({"hookSpecificOutput": {"hookEventName": kind, **output}}), flush=True)
+
+    folder = parse_location(variable("CLAUDE_PROJECT_DIR") or event.get("cwd") or ".")
+    client = Client(variable("LATTICE_URL"), variable("LATTICE_AGENT"), folder, patience=0)
+    client.name = client.name or instance_name(client, event)
+    client.timeout = HOOK_SECONDS / 2
+    if kind == "PreToolUse":
+        emit(edit_denial(client, event))
+    elif kind in HOOKS:
+        with client.editing(f"session {event['session_id']}") as path:  # Hooks run in parallel.
+            before = load_json(path)
+            session = {**before}
+            with suppress(ApiError, Fatal):  # The name is kept even if the server is down.
+                text = HOOKS[kind](client, event, session)
+                emit({"additionalContext": printable(text)} if text else {})
+            if session != before:
+                save_json(path, session)
+
+
+def run_hook() -> int:
+    """Answer the Claude Code event on stdin. Whatever goes wrong, the user is never blocked."""
+
+    def quietly() -> None:
+        with suppress(Exception):
+            answer_hook()
+
+    if variable("LATTICE_URL"):
+        thread = start_thread("hook", quietly)
+        thread.join(HOOK_SECONDS)
+        if thread.is_alive():
+            os._exit(0)  # A normal exit would wait for the stream that it may be stuck on.
+    return 0
+
+
+# ==================================================================================================
+# Console
+# ==================================================================================================
+
+
+@cache
+def console_page() -> Response:
+    """The page, with a policy under which only its own script and style can run."""
+
+    def hashes(tag: str) -> str:
+        blocks = re.findall(f"<{tag}>(.*?)</{tag}>", CONSOLE, re.DOTALL)
+        sums = (base64.b64encode(hashlib.sha256(block.encode()).digest()) for block in blocks)
+        return " ".join(f"'sha256-{checksum.decode()}'" for checksum in sums)
+
+    policy = (
+        f"default-src 'none'; script-src {hashes('script')}; style-src {hashes('style')}; "
+        "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'none'"
+    )
+    headers = f"Content-Security-Policy: {policy}\r\nX-Frame-Options: DENY\r\n"
+    return Response(CONSOLE.encode(), "text/html; charset=utf-8", headers=headers)
+
+
+@Operation(
+    "GET /admin",
+    Access.PUBLIC,
+    Runs.PAGE,
+    "text/html",
+    aliases=("/index.html", "/thread.html", "/agents.html"),
+)
+def console(request: Request) -> Response:
+    """Show the console, where a person watches the team and unsticks it."""
+    return console_page()
+
+
+@Operation("GET /", Access.PUBLIC, Runs.PAGE, "text/html text/plain")
+def front_page(request: Request) -> Response:
+    """Show the console to a browser, and the guide to anything else."""
+    return console_page() if "text/html" in request.headers.get("accept", "") else guide(request)
+
+
+# This is a copy: edit admin.html, then run .ci/embed.py.
+CONSOLE = r"""<!doctype html>
+"""
+
+
+# ==================================================================================================
+# Main
+# ==================================================================================================
+
+RESERVED_FILES = 22  # the database, logs, backups and the sockets of refused connections
+
+
+def allow_connections(wanted: int) -> int:
+    """Raise the limit on open files as far as is needed and allowed; say how many now fit."""
+    if sys.platform == "win32":
+        return wanted
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = wanted + RESERVED_FILES
+    if 0 <= soft < needed:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (min(needed, hard) if hard > 0 else needed, hard)
+            )
+        return max(1, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - RESERVED_FILES)
+    return wanted
+
+
+def run_serve(options: argparse.Namespace) -> int:
+    """Run the server. This is the default."""
+    config = read_config(vars(options), os.environ)
+    config = config._replace(max_connections=allow_connections(config.max_connections))
+    collector = Collector.from_environment(os.environ)
+    threading.stack_size(4 << 20)  # enough, on any platform, for the deepest JSON that parses
+    # Python 3.12.0 to 3.12.3 mistake SQLite's ?1 for a named parameter.
+    warnings.filterwarnings("ignore", "binding .* is a named parameter")
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop_signal, signal.default_int_handler)
+    logs = Logs(config.db_path.with_name("audit.jsonl"), sys.stdout, sys.stderr, collector)
+    with ExitStack() as running, suppress(KeyboardInterrupt):
+        running.callback(logs.close)
+        try:
+            server = Server(config, Clock(), logs)
+        except sqlite3.Error as error:
+            raise Fatal(f"can't use {config.db_path}: {error}; see `restore --help`") from None
+        server.start()
+        running.callback(server.stop)
+        for stop_signal in (signal.SIGINT, signal.SIGTERM):  # A second one must not cut in.
+            running.callback(signal.signal, stop_signal, signal.SIG_IGN)
+        logs.warn(f"listening on {server.url} with {config.db_path}")
+        if not server.on_loopback and not config.join_token:
+            logs.warn(
+                f"warning: anyone who can reach {config.host} can read all and act as any agent; "
+                "set LATTICE_JOIN_TOKEN and ADMIN_TOKEN unless the network is trusted"
+            )
+        while True:
+            time.sleep(1)
+    return 0
+
+
+def run_restore(options: argparse.Namespace) -> int:
+    """Replace the database with a backup, keeping the old one beside it. Stop the server first."""
+    source, path = parse_location(options.file), read_config(vars(options), os.environ).db_path
+    try:
+        kept = restore_database(source, path)
+    except sqlite3.Error as error:
+        raise Fatal(f"can't restore from {source}: {error}") from None
+    say(f"restored {path} from {source}" + (f"; the old database is {kept}" if kept else ""))
+    return 0
+
+
+def add_setting_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    for name, setting in settings().items():
+        if name in names:
+            default = Config._field_defaults[name]
+            usual = (
+                "" if default in (None, frozenset()) or default is False else f"; default {default}"
+            )
+            shape: Json = {"nargs": "?", "const": "1"} if default is False else {}
+            about = f"{setting.help}{usual}"
+            parser.add_argument(flag_for(name), metavar=setting.variable, help=about, **shape)
+
+
+def add_field_arguments(parser: argparse.ArgumentParser, op: Operation) -> None:
+    """Required fields and the body are positional; the others are flags of the same name."""
+    for name, field in op.fields.items():
+        kind = field.schema["type"]
+        optional_paths = name == "paths" and op.verb in ("release", "reservations")
+        if name in op.required or name == "body" or optional_paths:
+            count = "+" if kind == "array" or name == "q" else None
+            count = "?" if name == "body" else "*" if optional_paths else count
+            about = field.doc + "; - reads stdin" * (name == "body")
+            parser.add_argument(name, nargs=count, metavar=name.upper(), help=about)
+        else:
+            shape: Json = {"action": "extend", "nargs": "+"} if kind == "array" else {}
+            shape = {"nargs": "?", "const": "true"} if kind == "boolean" else shape
+            parser.add_argument(flag_for(name), help=field.doc, **shape)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lattice",
+        description="Where AI coding agents that share a repository talk and divide work. With no "
+        "verb it runs the server: `serve --help` lists the settings.",
+        epilog="Exit codes: 0 done, 1 refused, 2 usage, 3 conflict, 4 nothing available, "
+        "5 server unreachable.",
+    )
+    parser.add_argument("--version", action="version", version=f"lattice {__version__}")
+    verbs = parser.add_subparsers(dest="verb", metavar="VERB", required=True)
+
+    def add(verb: str, run: Callable[..., int], doc: str = "") -> argparse.ArgumentParser:
+        doc = doc or run.__doc__ or ""
+        command = verbs.add_parser(verb, help=doc.partition("\n")[0], description=doc)
+        command.set_defaults(run=run)
+        if run not in (run_serve, run_restore, run_hook):
+            command.add_argument("--url", help=f"or LATTICE_URL; default {DEFAULT_URL}")
+            command.add_argument("--as", dest="agent", metavar="NAME", help="or LATTICE_AGENT")
+            command.add_argument("--json", action="store_true", help="print the server's reply")
+        return command
+
+    add_setting_flags(add("serve", run_serve), Config._fields)
+    for verb, op in VERBS.items():
+        if verb == "rotate-secret":
+            add(verb, run_rotate_secret, op.doc)
+        else:
+            add_field_arguments(
+                add(verb, run_register if verb == "register" else run_operation, op.doc), op
+            )
+    add("watch", run_watch)
+    add("guide", run_guide)
+    add("guard", run_guard).add_argument("paths", nargs="*", metavar="PATH")
+    work = add("work", run_work)
+    work.add_argument("--role", help="the role to take work for; or LATTICE_ROLE")
+    work.add_argument("--then", metavar="ROLE", help="hand finished work to this role")
+    work.add_argument("--once", action="store_true", help="stop after one thread")
+    work.add_argument("--lease-seconds", help=FIELDS["lease_seconds"].doc)
+    work.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+    add("hook", run_hook)
+    restore = add("restore", run_restore)
+    restore.add_argument("file", metavar="FILE")
+    add_setting_flags(restore, ["db_path"])
+    parser.set_defaults(commands=verbs.choices)
+    return parser
+
+
+def parse_arguments(argv: list[str]) -> argparse.Namespace:
+    """Flags may come before the verb, or between its arguments."""
+    parser, at = build_parser(), 0
+    while at < len(argv) and argv[at].partition("=")[0] in ("--url", "--as", "--json"):
+        at += 2 if argv[at] in ("--url", "--as") else 1
+    verb, rest = "".join(argv[at : at + 1]), argv[:at] + argv[at + 1 :]
+    if not at and verb[:1] in ("", "-") and verb not in ("-h", "--help", "--version"):
+        verb, rest = "serve", argv
+    command: argparse.ArgumentParser | None = parser.get_default("commands").get(verb)
+    if not command:
+        return parser.parse_args(["--help" if verb == "help" else verb])
+    parse = command.parse_args if verb == "work" or "--" in rest else command.parse_intermixed_args
+    return parse(rest, argparse.Namespace(verb=verb))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, by default this process's, and return its exit code."""
+    arguments = [*(sys.argv[1:] if argv is None else argv)]
+    if arguments[:1] == ["hook"] and "--help" not in arguments:  # argparse's exit 2 would block
+        return run_hook()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="replace")
+    options = parse_arguments(arguments)
+    try:
+        if "url" not in options:
+            return int(options.run(options))
+        url = options.url or variable("LATTICE_URL") or DEFAULT_URL
+        client = Client(url, options.agent or variable("LATTICE_AGENT"), Path.cwd())
+        return int(options.run(client, options))
+    except ApiError as error:
+        if options.json:
+            show(options, error.reply, "")
+        note(error_text(error))
+        return CONFLICT if error.status == 409 else REFUSED
+    except BrokenPipeError:  # Whoever was reading has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (Fatal, OSError, sqlite3.Error) as error:
+        note(str(error))
+        return error.code if isinstance(error, Fatal) else REFUSED
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())
