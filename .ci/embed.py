@@ -2,24 +2,20 @@
 """Copy admin.html into lattice.py, which serves the console from its own copy."""
 
 import re
-import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def main() -> None:
-    page = (ROOT / "admin.html").read_text(encoding="utf-8")
+def embedded(source: str, page: str) -> str:
+    """The text of lattice.py with `page` as its console."""
     if '"""' in page:
-        sys.exit('admin.html must not contain """, which would end the Python string')
-    program = ROOT / "lattice.py"
-    source, count = re.subn(
-        r'(?s)(?<=\nCONSOLE = r""").*?(?=""")', lambda _: page, program.read_text(encoding="utf-8")
-    )
-    if count != 1:
-        sys.exit("lattice.py must define CONSOLE once")
-    program.write_text(source, encoding="utf-8")
+        raise ValueError('admin.html must not contain """, which would end the Python string')
+    before, after = re.split(r'(?s)(?<=\nCONSOLE = r""").*?(?=""")', source, maxsplit=1)
+    return before + page + after
 
 
 if __name__ == "__main__":
-    main()
+    program = ROOT / "lattice.py"
+    page = (ROOT / "admin.html").read_text("utf-8")
+    program.write_text(embedded(program.read_text("utf-8"), page), "utf-8")
