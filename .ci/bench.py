@@ -1,0 +1,69 @@
+#!/usr/bin/env python3
+"""Measure Lattice, and print each figure beside its target. Needs Linux, and wrk for `speed`.
+
+Machines differ and are noisy, so each time is set against a reference measured in alternation
+with it, and targets are on that ratio. Each part starts its own servers on loopback, with default
+settings and data in a temporary folder; TMPDIR picks the disk. A missed target is marked, but only
+a wrong answer fails the run. Each bench_*.py states its method.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ipaddress
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from bench_cost import cost
+from bench_hook import hook
+from bench_idle import idle
+from bench_scale import scale
+from bench_soak import soak
+from bench_speed import speed
+from bench_tools import Run, WrongAnswer
+
+PARTS = {part.__name__: part for part in (speed, cost, hook, scale, idle, soak)}
+
+
+def loopback_url(text: str) -> str:
+    with suppress(ValueError):
+        url = urlsplit(text)
+        address = ipaddress.ip_address(
+            "127.0.0.1" if url.hostname == "localhost" else url.hostname or ""
+        )
+        if url.scheme == "http" and address.is_loopback:
+            host = f"[{address}]" if address.version == 6 else address
+            return f"http://{host}:{url.port or 80}"
+    raise argparse.ArgumentTypeError("must be http:// on loopback, such as http://127.0.0.1:3000")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; by default all but soak")
+    add("--quick", action="store_true", help="small and short: it only proves that the parts work")
+    add("--url", type=loopback_url, help="run `speed` on this server, which it fills with messages")
+    add("--minutes", type=float, default=10, help="how long `soak` lasts; 10 by default")
+    options = parser.parse_args()
+    parts = options.parts or (["speed"] if options.url else [p for p in PARTS if p != "soak"])
+    if not set(parts) <= set(PARTS):
+        parser.error(f"the parts are {', '.join(PARTS)}")
+    if options.url and parts != ["speed"]:
+        parser.error("--url is for `speed` alone")
+    for name in parts:
+        print(f"== {name}: {PARTS[name].__doc__}", flush=True)
+        began = time.monotonic()
+        with tempfile.TemporaryDirectory(prefix="lattice-bench-") as folder:
+            try:
+                PARTS[name](Run(Path(folder), options.quick, options.url, options.minutes))
+            except WrongAnswer as error:
+                sys.exit(f"{name} failed: {error}")
+        print(f"({name} took {time.monotonic() - began:.0f} s)\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
