@@ -1,0 +1,3302 @@
+"""Lattice's tests: a real server, over real sockets, on a real database file.
+
+The sections follow those of lattice.py. Time is injected, so no test sleeps through a lease or a
+deadline. Every in-process server ends its test with a check of the invariants, and of its error
+log. A test that reproduces a public report against another tool names that report.
+"""
+
+import ast
+import base64
+import hashlib
+import http.client
+import io
+import itertools
+import json
+import os
+import queue
+import random
+import re
+import signal
+import socket
+import sqlite3
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+
+import lattice
+
+ROOT = Path(__file__).parent
+NOON = 1_900_065_600_000  # 2030-03-18T12:00:00Z
+DAY = 86_400
+PATIENCE = 30  # seconds before a test gives up on something that should take milliseconds
+each = pytest.mark.parametrize
+
+# ==================================================================================================
+# Harness
+# ==================================================================================================
+
+
+class StillClock(lattice.Clock):
+    """Time that moves only when a test moves it."""
+
+    def __init__(self):
+        self.wall, self.elapsed, self.sleepers = NOON, 0.0, {}
+
+    def now(self):
+        return self.wall
+
+    def steady(self):
+        return self.elapsed
+
+    def tick(self):
+        pass
+
+    def wait(self, bell, until):
+        self.sleepers[bell] = until
+        try:
+            while self.elapsed < until and not bell.wait(0.005):
+                pass
+        finally:
+            del self.sleepers[bell]
+
+    def asleep(self):
+        sleepers = self.sleepers.copy().items()
+        return sum(self.elapsed < until and not bell.is_set() for bell, until in sleepers)
+
+
+def eventually(probe):
+    """Wait for another thread or process to make `probe` true."""
+    deadline = time.monotonic() + PATIENCE
+    while not (result := probe()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.002)
+    return result
+
+
+def at_once(function, items):
+    items = list(items)
+    barrier = threading.Barrier(len(items))
+
+    def run(item):
+        barrier.wait()
+        return function(item)
+
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(run, items))
+
+
+def in_background(function, *args, **kwargs):
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(function, *args, **kwargs)
+    pool.shutdown(wait=False)
+    return lambda: future.result(PATIENCE)
+
+
+class Reply(dict):
+    """A JSON reply, with its status and headers."""
+
+    @property
+    def refusal(self):
+        assert self["hint"]
+        return self.status, self["error"]
+
+
+class Caller:
+    """Someone who makes requests: a stranger or, with a token, an agent or the admin."""
+
+    def __init__(self, site, token=None, **identity):
+        self.site, self.token = site, token
+        self.__dict__.update(identity)
+
+    def ask(self, route, /, raw=None, headers=(), **fields):
+        method, path = route.split()
+        headers = dict(headers) | ({"Authorization": f"Bearer {self.token}"} if self.token else {})
+        if fields and method == "GET":
+            path += "?" + urlencode(fields, doseq=True)
+        elif fields:
+            raw = json.dumps(fields)
+        with closing(self.site.connect()) as connection:
+            connection.request(method, path, raw, headers)
+            return read_reply(connection.getresponse())
+
+    def __call__(self, route, /, **fields):
+        reply = self.ask(route, **fields)
+        assert reply.status == 200, reply
+        return reply
+
+    def create(self, title="a title", body="a body", **fields):
+        return self("POST /threads", title=title, body=body, **fields)["thread_id"]
+
+    def task(self, title="a task", **fields):
+        return self.create(title, **{"wants_role": "any", **fields})
+
+    def do(self, verb, thread_id, /, **fields):
+        return self(f"POST /threads/{thread_id}/{verb}", **fields)
+
+    def refused(self, verb, thread_id, /, **fields):
+        return self.ask(f"POST /threads/{thread_id}/{verb}", **fields).refusal
+
+    def thread(self, thread_id):
+        return self(f"GET /threads/{thread_id}")["thread"]
+
+    def listed(self, **filters):
+        return [thread["id"] for thread in self("GET /threads", **filters)["threads"]]
+
+    def next(self, **fields):
+        return (self("POST /next", **fields)["thread"] or {}).get("id")
+
+    def heard(self, key="kind"):
+        return [item[key] for item in self("POST /inbox", limit=200)["items"]]
+
+    def reserved(self):
+        return [(held["path"], held["agent"]) for held in self("GET /reservations")["reservations"]]
+
+    def stream(self, path, **headers):
+        return Stream(self.site, path, {"Authorization": f"Bearer {self.token or ''}", **headers})
+
+
+def read_reply(response):
+    is_stream = response.headers["Content-Type"] == "text/event-stream"
+    raw = b"" if is_stream else response.read()
+    is_json = raw[:1] == b"{" and response.headers["Content-Type"] == "application/json"
+    reply = Reply(json.loads(raw) if is_json else {})
+    reply.status, reply.headers, reply.text = response.status, response.headers, raw.decode()
+    response.close()
+    return reply
+
+
+class Stream:
+    def __init__(self, site, path, headers):
+        connection = site.connect()
+        connection.request("GET", path, headers=headers)
+        self.response = connection.getresponse()
+        site.sockets.append(self.response)
+        assert self.response.headers["Content-Type"] == "text/event-stream"
+        assert self.response.chunked
+        assert self.frame() == [": connected"]
+
+    def frame(self):
+        lines = iter(lambda: self.response.readline().decode().removesuffix("\n"), "")
+        return list(lines)
+
+    def event(self):
+        id_line, data_line = self.frame()
+        self.last_id = int(id_line.removeprefix("id: "))
+        return json.loads(data_line.removeprefix("data: "))
+
+    def types(self, count):
+        return [self.event()["type"] for _ in range(count)]
+
+
+class Site:
+    """What a test does with any server, in this process or another."""
+
+    def __init__(self, folder):
+        self.folder, self.db_path, self.sockets = folder, folder / "threads.db", []
+        self.port, self.anyone, self.join_token, self.reader = 0, Caller(self), None, None
+        folder.mkdir(exist_ok=True)
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def connect(self):
+        return http.client.HTTPConnection("127.0.0.1", self.port, PATIENCE)
+
+    def socket(self, data=b""):
+        self.sockets.append(socket.create_connection(("127.0.0.1", self.port), PATIENCE))
+        self.sockets[-1].sendall(data)
+        return self.sockets[-1]
+
+    def raw(self, data):
+        with self.socket(data) as sock:
+            return reply_on(sock)
+
+    def agent(self, name, role=None):
+        joined = Caller(self, self.join_token)("POST /register", name=name, role=role)
+        return Caller(self, name=name, **joined)
+
+    def agents(self, names, role=None):
+        return [self.agent(name, role) for name in names.split()]
+
+    def sql(self, query, *values):
+        self.reader = self.reader or sqlite3.connect(f"{self.db_path.as_uri()}?mode=ro", uri=True)
+        return self.reader.execute(query, values).fetchall()
+
+    def close_reader(self):
+        self.reader = self.reader and self.reader.close()
+
+    def dump(self):
+        """All that is stored, but for when agents were last seen."""
+        tables = self.sql("SELECT name FROM sqlite_master WHERE type = 'table'")
+        rows = {name: self.sql(f"SELECT * FROM {name}") for (name,) in tables}
+        return {**rows, "agents": [(*row[:-2], row[-1]) for row in rows["agents"]]}
+
+
+def reply_on(sock):
+    response = http.client.HTTPResponse(sock)
+    response.begin()
+    return read_reply(response)
+
+
+class Running(Site):
+    """A server in this process, on a clock that the test moves."""
+
+    def __init__(self, folder, clock=None, collector=None, **settings):
+        super().__init__(folder)
+        self.settings = {"register_limit": 0, "db_path": self.db_path, **settings}
+        self.clock, self.collector, self.server = clock or StillClock(), collector, None
+        self.join_token, self.expects_bugs = settings.get("join_token"), False
+        self.admin = Caller(self, settings.get("admin_token"))
+
+    def start(self):
+        self.files = [open(self.folder / name, "ab") for name in ("out", "err")]  # noqa: SIM115
+        self.logs = lattice.Logs(self.folder / "audit.jsonl", *self.files, self.collector)
+        config = lattice.Config(port=self.port, **self.settings)
+        try:
+            self.server = lattice.Server(config, self.clock, self.logs)
+        except BaseException:
+            self.stop()
+            raise
+        self.store, self.port = self.server.store, self.server.server_address[1]
+        self.server.start(tend_every=0.002)
+        return self
+
+    def stop(self):
+        self.close_reader()
+        if self.server:
+            self.server.stop()
+        self.server = None
+        self.logs.close()
+        for file in self.files:
+            file.close()
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def advance(self, seconds):
+        self.clock.elapsed += seconds
+        self.clock.wall += round(seconds * 1000)
+        self.server.upkeep.sweep()
+
+    def until_asleep(self, count):
+        eventually(lambda: self.clock.asleep() == count)
+
+    def waiter(self, caller, route, **fields):
+        """Start a request that waits; returns a function that gives its reply."""
+        count = self.clock.asleep()
+        reply = in_background(caller.ask, route, **{"wait": 300, **fields})
+        self.until_asleep(count + 1)
+        return reply
+
+    def logged(self, name):
+        return (self.folder / name).read_text("utf-8") if (self.folder / name).exists() else ""
+
+    def audited(self):
+        return [json.loads(line) for line in self.logged("audit.jsonl").split("\n")[:-1]]
+
+    @contextmanager
+    def writer_paused(self):
+        """Keep the writer busy, so that the requests made meanwhile share one commit."""
+        paused, resume = threading.Event(), threading.Event()
+        job = in_background(
+            self.store.run, lattice.Runs.WRITE, lambda tx: paused.set() or resume.wait(PATIENCE)
+        )
+        paused.wait(PATIENCE)
+        try:
+            yield
+        finally:
+            resume.set()
+            job()
+
+    def in_one_commit(self, *requests):
+        with self.writer_paused():
+            replies = []
+            for request in requests:
+                replies.append(in_background(request))
+                eventually(lambda: self.store.jobs.qsize() >= len(replies))
+        return [reply() for reply in replies]
+
+
+def clean_environment(**more):
+    ours = r"LATTICE_.*|OTEL_.*|CLAUDE_.*|GIT_.*|HOST|PORT|DB_PATH|ADMIN_TOKEN|TRUST_PROXY"
+    return {**{k: v for k, v in os.environ.items() if not re.fullmatch(ours, k)}, **more}
+
+
+def imported(setup=""):
+    """A command that runs lattice from its cached bytecode, which starts far sooner."""
+    lines = [f"import sys; sys.path.insert(0, {str(ROOT)!r})", setup, "import lattice"]
+    return [sys.executable, "-c", "\n".join([*lines, "sys.exit(lattice.main())"])]
+
+
+class Process(Site):
+    """A server in a process of its own."""
+
+    def start(self, command=None, stdout=subprocess.DEVNULL, **settings):
+        usual = {"PORT": str(self.port), "DB_PATH": str(self.db_path)}
+        self.process = subprocess.Popen(
+            command or imported(),
+            cwd=self.folder,
+            env=clean_environment(**{**usual, **settings}),
+            stdout=stdout,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        self.said = ""
+        while "listening on" not in self.said:
+            line = self.process.stderr.readline()
+            assert line, self.said
+            self.said += line
+        self.port = int(re.search(r"listening on http://\S+:(\d+)", self.said)[1])
+        return self
+
+    def stop(self, how=signal.SIGTERM):
+        self.close_reader()
+        if not self.process.stderr.closed:
+            self.process.send_signal(how)
+            self.process.wait(PATIENCE)
+            self.said += self.process.communicate()[1]
+        return self.process.returncode
+
+
+BROKEN_INVARIANTS = {
+    "overlapping paths": """SELECT * FROM reservations a JOIN reservations b
+        ON a.agent_id != b.agent_id AND substr(b.key, 1, length(a.key)) = a.key""",
+    "paths that outlive a claim": """SELECT * FROM reservations JOIN threads t ON t.id = thread_id
+        WHERE claimed_by IS NOT agent_id OR status = 'closed'""",
+    "a wrong message count": """SELECT id FROM threads t
+        WHERE message_count != (SELECT count(*) FROM messages WHERE thread_id = t.id)
+        OR message_count = 0 AND created_at IS NOT NULL""",
+    "a notification of nothing": """SELECT * FROM notifications n WHERE NOT EXISTS (
+        SELECT 1 FROM messages m WHERE m.id = message_id AND m.thread_id = n.thread_id)""",
+    "a wrong unread count": """SELECT id FROM agents a
+        WHERE unread != (SELECT count(*) FROM notifications WHERE agent_id = a.id)""",
+    "a wrong blocked flag": """SELECT id FROM threads t WHERE blocked != (status = 'open' AND EXISTS
+        (SELECT 1 FROM dependencies JOIN threads b ON b.id = blocker_id
+         WHERE thread_id = t.id AND b.resolution IS NOT 'done'))""",
+    "wrong totals": """SELECT * FROM totals EXCEPT SELECT count(*), (SELECT count(*) FROM messages),
+        total(role_key NOT NULL AND status = 'open'), total(role_key NOT NULL AND stuck)
+        FROM threads""",
+    "a revoked holder": """SELECT t.id FROM threads t JOIN agents a ON a.id = claimed_by
+        WHERE revoked AND t.status = 'open'""",
+}
+
+
+def check_invariants(site):
+    for fault, query in BROKEN_INVARIANTS.items():
+        assert not site.sql(query), fault
+    if isinstance(site, Running):
+        mirrored = [(a.id, a.role, a.status, a.revoked, a.unread) for a in site.store.roster]
+        assert mirrored == site.sql("SELECT id, role, status, revoked, unread FROM agents")
+
+
+@pytest.fixture(autouse=True)
+def no_outside_settings(monkeypatch):
+    for name in os.environ.keys() - clean_environment().keys():
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    monkeypatch.setattr(lattice, "SWEEP_EVERY", 3600)  # The test's own `advance` sweeps.
+    sites = []
+
+    def serve(folder="site", **settings):
+        sites.append(Running(tmp_path / folder, **settings).start())
+        return sites[-1]
+
+    yield serve
+    for site in sites:
+        for sock in site.sockets:
+            sock.close()
+        try:
+            if site.server:
+                check_invariants(site)
+        finally:
+            site.stop()
+        assert site.expects_bugs or "Traceback" not in site.logged("err")
+
+
+@pytest.fixture
+def site(serve):
+    return serve()
+
+
+@pytest.fixture
+def locked(serve):
+    return serve("locked", join_token="let-me-in", admin_token="the-admin")
+
+
+@pytest.fixture
+def process(tmp_path):
+    site = Process(tmp_path / "process")
+    yield site
+    for sock in site.sockets:
+        sock.close()
+    site.stop(signal.SIGKILL)
+
+
+@pytest.fixture
+def ann(site):
+    return site.agent("ann", "lead")
+
+
+@pytest.fixture
+def bob(site):
+    return site.agent("bob", "builder")
+
+
+@pytest.fixture
+def cat(site):
+    return site.agent("cat", "reviewer")
+
+
+# ==================================================================================================
+# The file itself
+# ==================================================================================================
+
+
+def test_each_section_uses_only_those_above_it():
+    source = (ROOT / "lattice.py").read_text("utf-8")
+    banners = [n for n, line in enumerate(source.split("\n"), 1) if line.startswith("# ====")][::2]
+    defined, used = {}, []
+    for node in ast.parse(source).body:
+        section = sum(node.lineno > line for line in banners)
+        names = [n for n in ast.walk(node) if isinstance(n, ast.Name)]
+        local = {n.id for n in names if isinstance(n.ctx, ast.Store)}
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            assert defined.setdefault(node.name, section) == section
+        elif isinstance(node, ast.Assign):
+            defined.update({n.id: section for n in node.targets if isinstance(n, ast.Name)})
+        local |= {n.arg for n in ast.walk(node) if isinstance(n, ast.arg)}
+        used += [(n.id, section) for n in names if n.id not in local]
+    assert len(banners) > 10
+    assert [name for name, section in used if defined.get(name, 0) > section] == []
+
+
+def test_the_embedded_console_is_admin_html():
+    assert (ROOT / "admin.html").read_text("utf-8") == lattice.CONSOLE, "run .ci/embed.py"
+
+
+def test_landed_migrations_never_change():
+    landed = ["8bcd71da756c23ad"]
+    sums = [hashlib.sha256(script.encode()).hexdigest()[:16] for script in lattice.MIGRATIONS]
+    assert sums == landed, "add a migration, and its sum here"
+
+
+def test_the_token_formula_never_changes():
+    assert lattice.derive_token(7, "s" * 32) == "fd96a03fe7ea5abe35d0ac532a2b218684f61e04"
+
+
+def test_the_plugin_has_the_programs_version():
+    plugin = json.loads((ROOT / ".claude-plugin/plugin.json").read_text("utf-8"))
+    assert plugin["version"] == lattice.__version__
+
+
+# ==================================================================================================
+# Settings, starting and stopping
+# ==================================================================================================
+
+
+def failed_start(folder, *flags, **settings):
+    environment = clean_environment(**{"PORT": "0", "DB_PATH": str(folder / "t.db"), **settings})
+    ran = subprocess.run(
+        [*imported(), *flags], env=environment, capture_output=True, text=True, timeout=PATIENCE
+    )
+    assert ran.returncode > 0
+    assert ran.stderr.count("\n") == 1, ran.stderr
+    return ran.stderr
+
+
+def test_a_flag_beats_its_variable_and_an_empty_variable_is_unset():
+    environ = {"PORT": "1", "HOST": "", "TRUST_PROXY": "True", "LATTICE_BACKUP_KEEP": " 3\r"}
+    environ["LATTICE_ALLOWED_HOSTS"] = "A.example.com, https://b.example.com:8443/"
+    config = lattice.read_config({"port": "2"}, environ)
+    assert (config.port, config.host, config.backup_keep) == (2, "127.0.0.1", 3)
+    assert config.trust_proxy
+    assert config.allowed_hosts == {"a.example.com", "b.example.com"}
+
+
+@each(
+    "name, value",
+    [
+        ("PORT", "http"),
+        ("TRUST_PROXY", "maybe"),
+        ("LATTICE_BACKUP_KEEP", "0"),
+        ("LATTICE_JOIN_TOKEN", "with-no-admin-token"),
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", "ftp://127.0.0.1"),
+    ],
+)
+def test_a_bad_setting_stops_the_start_with_one_line(tmp_path, name, value):
+    assert name in failed_start(tmp_path, **{name: value})
+    assert not (tmp_path / "t.db").exists()
+
+
+def test_a_taken_port_a_second_server_or_a_bad_folder_stops_the_start(site, tmp_path):
+    assert f"port {site.port}" in failed_start(tmp_path, "--port", str(site.port))
+    assert "already using" in failed_start(tmp_path, DB_PATH=str(site.db_path))
+    assert "threads.db" in failed_start(tmp_path, DB_PATH=str(site.db_path / "t.db"))
+    assert "is a folder" in failed_start(tmp_path, DB_PATH=str(site.folder))
+
+
+def test_a_lone_copy_serves_from_a_private_folder(process):
+    (process.folder / "lattice.py").write_bytes((ROOT / "lattice.py").read_bytes())
+    process.start([sys.executable, "-I", "lattice.py"], DB_PATH="")
+    data = process.folder / "lattice-data"
+    assert process.anyone("GET /health")["db_path"] == str(data / "threads.db")
+    assert process.anyone("GET /admin").text == lattice.CONSOLE
+    assert (data.stat().st_mode & 0o777, (data / ".gitignore").read_text()) == (0o700, "*\n")
+    process.agent("ann").create()
+    assert (process.stop(signal.SIGINT), process.said.count("\n")) == (0, 1)
+
+
+def test_sigterm_answers_waiters_ends_streams_and_finishes_requests(process):
+    ann = process.start().agent("ann")
+    stream, idle = ann.stream("/events"), process.socket()
+    waiter = process.socket(b"POST /inbox?name=ann&wait=300 HTTP/1.1\r\n\r\n")
+    head = b"POST /threads?name=ann HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 23\r\n\r\n"
+    halfway = process.socket(head)
+    assert halfway.recv(99).startswith(b"HTTP/1.1 100")
+    ann("GET /me")
+    process.process.terminate()
+    assert reply_on(waiter)["items"] == []
+    assert (stream.response.read(), idle.recv(1)) == (b"", b"")
+    halfway.sendall(b'{"title":"t","body":""}')
+    assert reply_on(halfway)["thread_id"] == 1
+    assert process.stop() == 0
+    assert not Path(f"{process.db_path}-wal").exists()
+
+
+def test_the_real_sweep_thread_expires_threads(process):
+    ann = process.start().agent("ann")
+    events = ann.stream("/events")
+    ann.create(expires_at=int(time.time() * 1000) + 400)
+    assert events.types(3) == ["thread_created", "message", "thread_closed"]
+
+
+# ==================================================================================================
+# Input
+# ==================================================================================================
+
+NASTY = "`ls` $(rm -rf x) \"double\" 'single' \\n\r\n\ttab <b>%20&amp; \u2028 🧾 é\n"
+
+
+@each(
+    "raw",
+    [
+        '{"title":"é","body":"a\\nb"}'.encode(),
+        '\ufeff{"title":"é","body":"a\\nb"}\r\n'.encode(),
+        '{"title":"é","body":"a\\nb"}'.encode("utf-16"),
+        '{"title":" é\\r\\n","body":"a\nb","priority":null,"wants_role":""}'.encode(),
+    ],
+)
+def test_json_as_shells_and_editors_write_it(ann, raw):
+    ann("POST /threads/", raw=raw, headers={"Content-Type": "application/x-www-form-urlencoded"})
+    got = ann("GET /threads/1")
+    assert (got["thread"]["title"], got["messages"][0]["body"]) == ("é", "a\nb")
+
+
+@each(
+    "raw, cause",
+    [
+        (b'{"title":"x",}', "line 1"),
+        (b"title=x", "line 1"),
+        (b'{"title":"\xe9"}', "not UTF-8"),
+        (b"[]", "object"),
+        (b"null", "object"),
+        (b"[" * 500_000, ""),
+    ],
+    ids=range(6),
+)
+def test_a_malformed_body_is_refused_with_its_cause(ann, raw, cause):
+    reply = ann.ask("POST /threads", raw=raw)
+    assert reply.refusal == (400, "malformed JSON body")
+    assert cause in reply["hint"]
+
+
+@each(
+    "fields, error",
+    [
+        ({"title": None}, "title required"),
+        ({"title": " "}, "title required"),
+        ({"body": None}, "body required"),
+        ({"title": 5}, "invalid title"),
+        ({"title": "x" * 501}, "invalid title"),
+        ({"body": "a\0b"}, "invalid body"),
+        ({"body": "\ud800"}, "invalid body"),
+        ({"body": "é" * 65_537}, "invalid body"),
+        ({"wants_role": "a\nb"}, "invalid wants_role"),
+        ({"priority": 5}, "invalid priority"),
+        ({"priority": True}, "invalid priority"),
+        ({"priority": 1.5}, "invalid priority"),
+        ({"priority": float("nan")}, "invalid priority"),
+        ({"priority": "٢"}, "invalid priority"),
+        ({"blocked_by": [2**63]}, "invalid blocked_by"),
+        ({"blocked_by": [1] * 1001}, "invalid blocked_by"),
+        ({"expires_at": "tomorrow"}, "invalid expires_at"),
+        ({"expires_at": "2031-02-30"}, "invalid expires_at"),
+        ({"expires_at": float("inf")}, "invalid expires_at"),
+        ({"expires_at": NOON}, "expires_at must be in the future"),
+        ({"expires_at": NOON + 9, "ttl_seconds": 9}, "invalid ttl_seconds"),
+        ({"\ud800": 1}, "unknown field"),
+        ({"id": "x"}, "invalid id"),
+    ],
+    ids=itertools.count(),
+)
+def test_a_bad_field_is_refused_and_changes_nothing(site, ann, fields, error):
+    before = site.dump()
+    assert ann.ask("POST /threads", **{"title": "t", "body": "b", **fields}).refusal == (400, error)
+    assert site.dump() == before
+
+
+def test_hints_name_the_slip(ann):
+    typo = ann.ask("POST /threads", title="t", body="b", wantsRole="x")
+    assert (typo["field"], typo["hint"][:24]) == ("wantsRole", "Did you mean wants_role?")
+    seconds = ann.ask("POST /threads", title="t", body="b", expires_at=NOON // 1000 + 60)
+    assert "looks like seconds" in seconds["hint"]
+    assert "500 characters" in ann.ask("POST /agents/status", status="x" * 501)["hint"]
+    assert "/threads/ID/reply" in ann.ask("POST /threads/1/replies")["hint"]
+
+
+def test_every_spelling_of_a_time(ann):
+    spellings = """2031-01-02T03:04:00Z|2031-01-02t03:04z|2031-01-02 03:04|2031-01-02T04:04:00+0100
+        |2031-01-01T22:04:00.000000000-05:00|2031-01-02T05:04:00,0+02|1925089440000"""
+    for spelling in [*spellings.split("|"), 1925089440000, 1925089440000.25]:
+        assert ann.thread(ann.create(expires_at=spelling))["expires_at"] == 1925089440000, spelling
+    plus = ann("POST /threads?title=t&body=&expires_at=2031-01-02T04:04:00.5+01:00")
+    assert ann.thread(plus["thread_id"])["expires_at"] == 1925089440500
+
+
+def test_the_path_beats_the_body_which_beats_the_query(ann):
+    first, second = ann.create(), ann.create()
+    ann(f"POST /threads/{first}/reply?body=query&_cache=1", body="body", thread_id=second)
+    assert ann(f"GET /threads/{first}")["messages"][-1]["body"] == "body"
+    for segment in ("x", "1.5", str(2**63), "%00"):
+        assert ann.ask(f"GET /threads/{segment}").refusal == (400, "invalid thread id")
+
+
+def test_query_values_as_people_type_them(site, ann):
+    ann.do("claim", ann.create("à la carte"))
+    free = ann.create()
+    assert ann.listed(claimed="False") == ann.listed(claimed=0, status="Open", role="") == [free]
+    assert ann.ask("GET /threads?claimed=nope").refusal == (400, "invalid claimed")
+    assert ann.ask("GET /threads?limit=1&limit=2").refusal == (400, "invalid limit")
+    assert ann.ask("GET /threads?title=%ff").refusal == (400, "invalid title")
+    assert len(site.raw("GET /threads?title=à HTTP/1.1\r\n\r\n".encode())["threads"]) == 1
+    made = ann("POST /threads?title=t&body=&blocked_by=1&blocked_by=2&paths=src")["thread_id"]
+    assert (ann.thread(made)["blocked_by"], ann.thread(made)["paths"]) == ([1, 2], ["src"])
+
+
+def test_a_markdown_body_arrives_verbatim(ann):
+    markdown = {"Content-Type": "Text/Markdown; charset=utf-8"}
+    ann("POST /threads?title=t", raw=NASTY.encode(), headers=markdown)
+    assert ann("GET /read", thread_id=1, message_id=1)["body"] == NASTY
+    latin = ann.ask("POST /threads/1/reply", raw=b"\xe9", headers=markdown)
+    assert latin.refusal == (400, "invalid body")
+
+
+# ==================================================================================================
+# HTTP
+# ==================================================================================================
+
+CHUNKED = b"POST /register HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
+
+
+@each(
+    "request_bytes, status",
+    [
+        (b"GET /nowhere HTTP/1.1\r\n\r\n", 404),
+        (b"BREW /threads HTTP/1.1\r\n\r\n", 405),
+        (b"GET\r\n\r\n", 400),
+        (b"GET /a b HTTP/1.1\r\n\r\n", 400),
+        (b"GET / HTTP/2.0\r\n\r\n", 400),
+        (b"\x16\x03\x01", 400),
+        (b"GET http://[/health HTTP/1.1\r\nName : value\r\n\r\n", 400),
+        (b"GET /health HTTP/1.1\r\nA: b\r\n folded\r\n\r\n", 400),
+        (b"GET /me HTTP/1.1\r\nAuthorization: Bearer \xe9\r\n\r\n", 401),
+        (b"GET /" + b"x" * 70_000 + b" HTTP/1.1\r\n\r\n", 414),
+        (b"GET / HTTP/1.1\r\nA: " + b"x" * 70_000 + b"\r\n\r\n", 431),
+        (b"GET / HTTP/1.1\r\n" + b"A: b\r\n" * 101 + b"\r\n", 431),
+        (b"POST /register HTTP/1.1\r\nContent-Length: -1\r\n\r\n", 400),
+        (b"POST /register HTTP/1.1\r\nContent-Length: 1_0\r\n\r\n", 400),
+        (b"POST /register HTTP/1.1\r\nContent-Length: \xb2\r\n\r\n", 400),
+        (b"POST /register HTTP/1.1\r\nContent-Length: 2\r\nContent-Length: 3\r\n\r\n{}", 400),
+        (
+            b"POST /register HTTP/1.1\r\nContent-Length: 2\r\nTransfer-Encoding: chunked\r\n\r\n",
+            400,
+        ),
+        (
+            b"POST /register HTTP/1.1\r\nContent-Length: 2000000\r\nExpect: 100-continue\r\n\r\n",
+            413,
+        ),
+        (b"POST /register HTTP/1.1\r\nContent-Length: 3000000\r\n\r\n" + b"x" * 3_000_000, 413),
+        (CHUNKED + b"100001\r\n", 413),
+        (CHUNKED + b"-1\r\n", 400),
+        (CHUNKED + b"1\r\nxyz\r\n", 400),
+    ],
+    ids=itertools.count(),
+)
+def test_the_http_layers_own_refusals_are_json(site, request_bytes, status):
+    assert site.raw(request_bytes).refusal[0] == status
+
+
+def test_a_wrong_method_says_which_are_allowed(site):
+    assert site.anyone.ask("DELETE /threads").headers["Allow"] == "GET, POST"
+    assert site.anyone.ask("GET /threads/1/claim").headers["Allow"] == "POST"
+
+
+def test_chunks_sent_a_byte_at_a_time(site):
+    sock = site.socket()
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    for byte in CHUNKED + b'8;x=y\r\n{"name":\r\n6\r\n"ann"}\r\n0\r\nTrailer: t\r\n\r\n':
+        sock.send(bytes([byte]))
+    assert reply_on(sock)["id"] == 1
+
+
+def test_a_refusal_leaves_a_kept_connection_in_step(site):
+    requests = b"POST /nowhere HTTP/1.1\r\nContent-Length: 2\r\n\r\n{}HEAD /health HTTP/1.1\r\n\r\n"
+    with site.socket(requests + b"GET http://a/roles HTTP/1.0\n\n").makefile("rb") as replies:
+        text = replies.read()
+    assert re.findall(rb"HTTP/1.1 (\d+)", text) == [b"404", b"200", b"200"]
+    assert (b"uptime" in text, text.endswith(b'{"roles":[]}')) == (False, True)
+
+
+def test_a_request_that_never_ends_is_dropped_after_30_seconds(site):
+    slow, kept = site.socket(b"POST /register HTTP/1.1\r\n"), site.socket(b"GET / HTTP/1.1\r\n\r\n")
+    reply_on(kept)
+    eventually(lambda: sorted(c.deadline for c in tuple(site.server.connections)) == [30, 150])
+    site.advance(31)
+    assert slow.recv(1) == b""
+    kept.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+    assert reply_on(kept).status == 200
+
+
+def test_past_the_connection_limit_the_rest_are_still_served(serve):
+    site = serve(max_connections=3)
+    held = [site.socket() for _ in range(3)]
+    for _ in range(10):
+        reply = site.anyone.ask("GET /health")
+        assert (reply.refusal, reply.headers["Retry-After"]) == ((503, "server busy"), "1")
+    held[0].sendall(b"GET /health HTTP/1.1\r\n\r\n")
+    assert reply_on(held[0]).status == 200
+    held[1].close()
+    eventually(lambda: site.anyone.ask("GET /health").status == 200)
+
+
+def test_stalled_uploads_under_a_memory_cap_leave_others_served(process):
+    cap = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))"
+    ann = process.start(imported(cap)).agent("ann")
+    upload = b"POST /threads HTTP/1.1\r\nContent-Length: 1048576\r\n\r\n" + b" " * 1_048_000
+    for _ in range(80):
+        last = process.socket(upload)
+    assert any(reply.status == 503 for reply in map(finish_upload, [last, *process.sockets[:-1]]))
+    crowd = [process.socket(b"GET /health HTTP/1.1\r\n\r\n") for _ in range(300)]
+    assert {reply_on(sock).status for sock in crowd} <= {200, 503}  # Threads run out first.
+    crowd[0].sendall(b"GET /me?name=ann HTTP/1.1\r\n\r\n")
+    assert reply_on(crowd[0])["agent"]["id"] == ann.id
+
+
+def finish_upload(sock):
+    sock.sendall(b" " * 576)
+    return reply_on(sock)
+
+
+def test_the_usual_limit_on_open_files_is_raised_or_kept_to(process):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (40, 100))"
+    process.start(imported(limit))
+    statuses = [reply_on(process.socket(b"GET /health HTTP/1.1\r\n\r\n")).status for _ in range(99)]
+    assert statuses == [200] * 78 + [503] * 21
+
+
+# ==================================================================================================
+# Identity, agents and roles
+# ==================================================================================================
+
+
+def test_registering_reconnecting_and_a_taken_name(site):
+    first = site.anyone("POST /register", name=" Zoë ", role="builder")
+    again = site.anyone("POST /register", name="ZOE\u0308", secret=first["secret"], role="lead")
+    taken = site.anyone.ask("POST /register", name="zoë", secret="x" * 32)
+    assert again == first
+    assert (taken.refusal, taken["id"]) == ((409, "name taken"), first["id"])
+    assert site.anyone("GET /agents")["agents"] == [
+        {"id": 1, "name": "Zoë", "role": "lead", "status": None}
+        | {"last_seen": NOON, "presence": "active"}
+    ]
+    for name, error in [
+        (" ", "name required"),
+        ("x" * 65, "invalid name"),
+        ("\x1b", "invalid name"),
+    ]:
+        assert site.anyone.ask("POST /register", name=name).refusal == (400, error)
+
+
+def test_bringing_a_secret_makes_registering_safe_to_retry(site):
+    replies = at_once(lambda _: site.anyone("POST /register", name="a", secret="s" * 32), range(8))
+    assert {(reply["id"], reply["secret"]) for reply in replies} == {(1, "s" * 32)}
+    assert site.anyone("POST /register", name="b", secret="short")["secret"] != "short"
+
+
+def test_who_is_calling(site, ann, bob):
+    ask = site.anyone.ask
+    for identity in ({"name": "ANN"}, {"name": "ann", "id": "1"}, {"token": ann.token}):
+        assert ask("GET /me", **identity)["agent"]["name"] == "ann"
+    for identity in ({}, {"id": 1}, {"token": "wrong", "name": "ann"}):
+        assert ask("GET /me", **identity).refusal == (401, "unauthorized")
+    for identity in ({"name": "nobody"}, {"name": "ann", "id": 2}, {"token": ann.token, "id": 2}):
+        assert ask("GET /me", **identity).refusal == (400, "unknown agent")
+    assert ann.ask("GET /me", name="bob").refusal == (400, "unknown agent")
+    assert ask("GET /notifications/count", id=1) == {"count": 0}
+    assert ask("POST /ignore-notif/batch", id=1, notif_ids=[]) == {"acked": 0}
+    assert ask("GET /notifications", id=9).refusal == (400, "unknown agent")
+
+
+def test_rotation_ends_the_old_secret_token_and_streams(site, ann):
+    def rotate(**fields):
+        usual = {"name": "ann", "id": ann.id, "secret": ann.secret}
+        return site.anyone.ask("POST /agents/rotate-secret", **{**usual, **fields})
+
+    assert rotate(id=9).refusal == (404, "unknown agent")
+    assert rotate(name="bob").refusal == rotate(secret="no").refusal == (403, "invalid secret")
+    assert rotate(new_secret="short").refusal == (400, "invalid new_secret")
+    stream, new = ann.stream("/notifications/stream"), rotate(new_secret="n" * 32)
+    assert (ann.ask("GET /me").status, rotate().status, stream.response.read()) == (401, 403, b"")
+    assert site.anyone("POST /register", name="ann", secret="n" * 32)["token"] == new["token"]
+    assert Caller(site, new["token"])("GET /me")["agent"]["id"] == ann.id
+
+
+def test_presence_and_status(site, ann):
+    def seen():
+        (agent,) = site.anyone("GET /agents")["agents"]
+        return agent["presence"], agent["status"]
+
+    ann("POST /agents/status", status="busy")
+    for seconds, presence in [(119, "active"), (1, "idle"), (480, "stale")]:
+        site.advance(seconds)
+        assert seen() == (presence, "busy")
+    assert ann.ask("POST /agents/status").refusal == (400, "status required")
+    site.restart()
+    assert seen() == ("active", "busy")
+    ann("POST /agents/status", status=None)
+    assert seen() == ("active", None)
+
+
+def test_the_role_catalog(site, ann):
+    for role in ("Reviewer", "builder", "REVIEWER"):
+        ann("POST /roles", role=role)
+    assert site.anyone("GET /roles")["roles"] == [
+        {"name": name, "created_by": ann.id, "created_at": NOON} for name in ("builder", "Reviewer")
+    ]
+    unknown = (400, "unknown role, see GET /roles")
+    assert site.anyone.ask("POST /register", name="b")["error"] == "role required, see GET /roles"
+    assert site.anyone.ask("POST /register", name="b", role="cook").refusal == unknown
+    assert ann.ask("POST /threads", title="t", body="", wants_role="cook").refusal == unknown
+    assert ann.ask("POST /next", role="cook").refusal == unknown
+    assert ann.thread(ann.task(wants_role="reviewer"))["wants_role"] == "Reviewer"
+    assert site.anyone("POST /register", name="ann", secret=ann.secret)["id"] == ann.id
+
+
+def test_registrations_are_limited_but_reconnects_and_writes_are_not(serve):
+    site = serve(register_limit=30)
+    first, *_ = [site.agent(f"agent-{n}") for n in range(30)]
+    site.advance(20)
+    refused = site.anyone.ask("POST /register", name="one more")
+    assert (refused.refusal, refused.headers["Retry-After"]) == ((429, "too many requests"), "40")
+    site.anyone("POST /register", name=first.name, secret=first.secret)
+    assert [first.create() for _ in range(40)][-1] == 40
+    site.advance(40)
+    site.agent("one more")
+
+
+# ==================================================================================================
+# Access
+# ==================================================================================================
+
+
+def routes():
+    for op in lattice.OPERATIONS:
+        for path in (op.path, *op.aliases):
+            yield f"{op.method} {path.format(thread_id=99, agent_id=99)}"
+
+
+def test_locked_mode_leaves_no_route_open(locked):
+    ann, pages = locked.agent("ann"), "admin index.html thread.html agents.html guide openapi.json"
+    public = {"GET /", "GET /health", *(f"GET /{page}" for page in pages.split())}
+    for route in routes():
+        stranger, joiner, admin, agent = (
+            Caller(locked, token).ask(f"{route}?name=ann&id=1").status
+            for token in (None, "let-me-in", "the-admin", ann.token)
+        )
+        if route in public:
+            assert stranger == 200, route
+        elif route == "POST /register":
+            assert (stranger, joiner, admin, agent) == (401, 409, 401, 401)
+        else:
+            assert (stranger, joiner, agent == 401) == (401, 401, "/admin/" in route), route
+            may_read = route.startswith("GET") and not re.search("/me|/notif", route)
+            assert (admin != 401) == (may_read or "/admin/" in route), route
+
+
+def test_locked_mode_tells_strangers_nothing_and_stops_posing(locked):
+    ann, _ = locked.agents("ann bob")
+    assert locked.anyone("GET /health") == {"status": "ok"}
+    assert ann("GET /health")["agents"] == locked.admin("GET /health")["agents"] == 2
+    assert locked.anyone("POST /register", name="ann", secret=ann.secret)["token"] == ann.token
+    assert ann.ask("GET /me", name="bob").refusal == (400, "unknown agent")
+
+
+def test_admin_routes_need_the_token_or_a_direct_local_caller(serve):
+    guarded, local = serve("a", admin_token="the-admin"), serve("b")
+    for route in (route for route in routes() if "/admin/" in route):
+        assert guarded.anyone.ask(route).refusal == (401, "unauthorized")
+        assert {guarded.admin.ask(route).status, local.anyone.ask(route).status} <= {200, 404}
+        for header in ("X-Forwarded-For", "Forwarded", "X-Real-IP"):
+            proxied = local.anyone.ask(route, headers={header: "127.0.0.1"})
+            assert proxied.refusal == (401, "admin not configured, loopback only")
+
+
+def test_a_web_page_elsewhere_cannot_drive_the_server(serve):
+    site, proxied = serve("a", allowed_hosts={"ok.example.com"}), serve("b", trust_proxy=True)
+
+    def status(site, **headers):
+        return site.anyone.ask("GET /agents", headers=headers).status
+
+    for host in ("localhost:1", "[::1]:1", "box", "a.local", "b.internal", "OK.example.com:1"):
+        assert status(site, Host=host) == status(site, Host=host, Origin=f"http://{host}") == 200
+    for origin in ("http://example.com", "null", "http://127.0.0.1:1", ""):
+        assert status(site, Origin=origin) == status(proxied, Origin=origin) == 403
+    rebound = {"Host": "example.com", "Origin": "https://example.com"}
+    assert "LATTICE_ALLOWED_HOSTS" in site.anyone.ask("GET /agents", headers=rebound)["hint"]
+    assert (status(site, Host="example.com"), status(proxied, **rebound)) == (403, 200)
+    assert proxied.anyone.ask("POST /admin/backup", headers=rebound).status == 401
+
+
+@each("trusted, second", [(True, 200), (False, 429)])
+def test_only_a_trusted_proxy_names_the_client(serve, trusted, second):
+    site = serve(trust_proxy=trusted, register_limit=1)
+    statuses = [
+        site.anyone.ask("POST /register", name=via, headers={"X-Forwarded-For": via}).status
+        for via in ("a, 127.0.0.2", "a, 127.0.0.3", "b, 127.0.0.2")
+    ]
+    assert statuses == [200, second, 429]
+
+
+def test_the_rate_limit_is_per_agent_else_per_address(serve):
+    site = serve(rate_limit=2)
+    ann, bob = site.agents("ann bob")
+    for caller, route in [(ann, "GET /me"), (bob, "GET /threads"), (site.anyone, "GET /threads")]:
+        assert [caller.ask(route).status for _ in range(3)] == [200, 200, 429]
+    assert site.anyone.ask("GET /health").status == 200
+    assert "too many requests" in use_tool(ann, "me")["content"][0]["text"]
+    site.advance(60)
+    assert ann.ask("GET /me").status == 200
+
+
+def test_a_revoked_agent_is_out_but_its_words_stay(site, ann, bob):
+    thread = bob.task(paths=["src"])
+    bob.next()
+    streams = [bob.stream("/notifications/stream"), bob.stream("/events")]
+    site.until_asleep(2)
+    waiter = site.waiter(bob, "POST /next", another=True)
+    site.admin(f"POST /admin/agents/{bob.id}/revoke")
+    assert waiter().status == bob.ask("GET /me").status == 401
+    assert site.anyone.ask("GET /me", name="bob").status == 401
+    assert site.anyone.ask("POST /register", name="bob", secret=bob.secret).status == 401
+    for stream in streams:
+        stream.response.read()  # returns only when the stream has ended
+    assert (ann.reserved(), ann.next()) == ([], thread)
+    assert ann(f"GET /threads/{thread}")["messages"][0]["author"] == "bob"
+
+
+def test_a_claim_in_the_same_commit_as_its_agents_revocation_fails(site, bob):
+    thread = bob.task()
+    _, claim = site.in_one_commit(
+        lambda: site.admin(f"POST /admin/agents/{bob.id}/revoke"),
+        lambda: bob.ask(f"POST /threads/{thread}/claim"),
+    )
+    assert claim.status == 401
+
+
+# ==================================================================================================
+# Threads and messages
+# ==================================================================================================
+
+
+def test_a_thread_as_the_original_shows_it(site, ann, bob):
+    made = ann("POST /threads", title=NASTY, body="", wants_role="builder", ttl_seconds=60)
+    site.advance(1)
+    assert (made["thread_id"], made["message_id"]) == (1, 1)
+    assert bob.do("reply", 1, body=NASTY)["message_id"] == 2
+    assert bob("GET /threads")["threads"] == [
+        {"id": 1, "title": NASTY.strip(), "status": "open", "created_by": 1, "claimed_by": None}
+        | {"wants_role": "builder", "expires_at": NOON + 60_000, "message_count": 2}
+        | {"last_activity": NOON + 1000, "priority": 2, "blocked": False, "resolution": None}
+        | {"claimed_by_name": None}
+    ]
+    message = {"id": 2, "thread_id": 1, "author_id": 2, "author": "bob", "kind": "message"}
+    message |= {"body": NASTY, "link_thread_id": None, "created_at": NOON + 1000}
+    assert bob("GET /threads/1")["messages"][1] == bob("GET /read", thread_id=1, message_id=2)
+    assert bob("GET /read", thread_id=1, message_id=2) == message
+    assert bob.ask("GET /read", thread_id=1, message_id=3).refusal == (404, "unknown message")
+    assert bob.refused("reply", 1, body="") == (400, "body required")
+    assert bob("GET /health").items() >= {"threads": 1, "messages": 2, "agents": 2}.items()
+
+
+def test_every_route_refuses_an_unknown_thread(ann):
+    unknown, thread = (404, "unknown thread, check thread id"), ann.create()
+    for route in (route for route in routes() if "/threads/99" in route):
+        assert ann.ask(route + "?body=x" * ("reply" in route)).refusal == unknown, route
+    for route in ("POST /subscribe?", "POST /unsubscribe?", "GET /read?message_id=1&"):
+        assert ann.ask(route + "thread_id=99").refusal == unknown
+    assert ann.refused("reply", thread, body="x", link_thread_id=99) == unknown
+    assert ann.ask("POST /threads", title="t", body="", blocked_by=[2]).refusal == unknown
+
+
+def test_every_combination_of_list_filters(ann):
+    blocker = ann.create()
+    for role, state in itertools.product((None, "any", "Cook", "lead"), range(5)):
+        thread = ann.create(wants_role=role, blocked_by=[blocker] * (state == 4))
+        for verb in [(), ("claim",), ("close",), ("claim", "close"), ()][state]:
+            ann.do(verb, thread)
+    rows = ann("GET /threads")["threads"]
+    for status, claimed, blocked, role in itertools.product(
+        ("", "open", "closed", "all"), ("", True, False), ("", True, False), ("", "cook", "any")
+    ):
+        expected = [
+            row["id"]
+            for row in rows
+            if (status or ("open" if claimed is False else "all")) in ("all", row["status"])
+            and claimed in ("", bool(row["claimed_by"]))
+            and (bool(blocked) if claimed is False else blocked) in ("", row["blocked"])
+            and (not role or str(row["wants_role"]).lower() in (role, "any"))
+            and row["id"] < 20
+        ]
+        filters = {"status": status, "claimed": claimed, "blocked": blocked, "role": role}
+        assert ann.listed(**filters, before=20, limit=5) == expected[:5], filters
+
+
+def test_the_title_filter_is_a_literal_substring_in_any_case(ann):
+    for title in ("100% GRÖSSE", "a_b", "axb", "100 Größe", "c:\\dir"):
+        ann.create(title)
+    found = [ann.listed(title=part) for part in ("größe", "%", "A_B", "\\")]
+    assert found == [[4, 1], [1], [2], [5]]
+
+
+def test_following_a_long_thread(ann):  # gastownhall/beads#622
+    def page(**fields):
+        got = ann("GET /threads/1", **fields)
+        return [message["id"] for message in got["messages"]], got["has_more"]
+
+    ann.create()
+    for _ in range(499):
+        ann.do("reply", 1, body="more")
+    assert page() == (list(range(451, 501)), True)
+    assert page(before=4) == ([1, 2, 3], False)
+    assert page(after=497) == ([498, 499, 500], False)
+    assert page(after=0, limit=9999) == (list(range(1, 201)), True)
+
+
+def test_who_hears_a_reply(site, ann, bob, cat):
+    here, there = ann.create(), ann.create()
+    for _ in range(2):
+        cat("POST /subscribe", thread_id=there)
+    bob.do("reply", here, body="linked", link_thread_id=there)
+    assert ann.heard("thread_id") == cat.heard("thread_id") == [here]
+    ann.do("close", here)
+    for _ in range(2):
+        ann("POST /unsubscribe", thread_id=here)
+    cat.do("reply", here, body="after the close")
+    assert (ann.heard("body"), bob.heard("body")) == (["linked"], ["after the close"])
+
+
+def test_addressing_by_name_and_role(site, ann, bob, cat):  # anthropics/claude-code#68410
+    dan, before = site.agent("dan", "reviewer"), site.dump()
+    typo = ann.ask("POST /threads", title="t", body="", to=["bob", "reveiwer"])
+    assert (typo.refusal, site.dump()) == ((400, "unknown recipient"), before)
+    assert "reviewer?" in typo["hint"]
+    made = ann("POST /threads", title="t", body="@cat", to=["Reviewer", "@cat", "ann"])
+    assert made["notified"] == ["cat", "dan"]
+    assert ann.do("reply", 1, body="again", to="bob")["notified"] == ["bob"]
+    assert (bob.heard("body"), dan.heard("body")) == (["again"], ["@cat", "again"])
+    ann.do("claim", other := ann.create())
+    ann.do("done", other, body="over to @bob")
+    assert bob.heard("thread_id") == [1, other]
+
+
+def test_what_counts_as_a_mention(site, ann):
+    for name in ("bob", "bob-2", "Zoë", "Jo Ann"):
+        site.agent(name, "any")
+    thread = ann.create()
+    for body, meant in {
+        "@bob": ["bob"],
+        "(@BOB), @bob's and **@bob-2**.": ["bob", "bob-2"],
+        "@bob-2.": ["bob-2"],
+        "hi @zoe\u0308: and\r\n@jo ann": ["Zoë", "Jo Ann"],
+        "a ` alone, @bob": ["bob"],
+        "```\n`@Zoë`\n``` @bob": ["bob"],
+        "me@bob x.com/@bob @bobby @bob/pkg @bob.com @bob-3 @any @nobody @ann": [],
+        "`@bob` ``a ` @bob`` ```\n@bob": [],
+    }.items():
+        assert ann.do("reply", thread, body=body)["notified"] == meant, body
+
+
+def test_search(ann, bob):
+    def found(q, **fields):
+        return [hit["message_id"] for hit in ann("GET /search", q=q, **fields)["results"]]
+
+    first, second = ann.create("Größe prüfen", "Привет world"), ann.create("x", "100% a_b OR")
+    bob.do("reply", first, body="ß " * 300 + "the World turns " + "y " * 300)
+    assert found("WORLD") == [3, 1]
+    assert found("привет GRÖSSE") == found("world", before=3) == found("prüf") == [1]
+    assert found("%") == found("a_b OR") == found("o", thread_id=second) == [2]
+    assert found('"world') == found("wor*") == found("w_rld") == []
+    (hit,) = ann("GET /search", q="world", limit=1)["results"]
+    assert (hit["title"], hit["author"]) == ("Größe prüfen", "bob")
+    assert "the World turns" in hit["snippet"] and len(hit["snippet"]) < 170
+
+
+def test_a_slow_scan_holds_up_nobody(site, ann):
+    ann.create("é", "é")
+    scanning, resume = queue.SimpleQueue(), threading.Event()
+    for reader in site.store.readers:
+        reader.create_function(
+            "fold", 1, lambda text: scanning.put(resume) or (resume.wait() and text)
+        )
+    scans = [in_background(ann, "GET /search", q="é"), in_background(ann.listed, title="é")]
+    assert scanning.get(timeout=PATIENCE) and scanning.get(timeout=PATIENCE)
+    assert ann.listed(before=ann.create()) == [1]
+    resume.set()
+    assert all(scan() for scan in scans)
+
+
+# ==================================================================================================
+# Claims
+# ==================================================================================================
+
+
+def test_32_agents_claim_at_once(site, ann):  # gastownhall/beads#5998
+    agents, thread = [site.agent(f"agent-{n}") for n in range(32)], ann.create()
+    replies = at_once(lambda agent: agent.ask(f"POST /threads/{thread}/claim"), agents)
+    (winner,) = [agent for agent, reply in zip(agents, replies) if reply.status == 200]
+    losers = {(*r.refusal, r["claimed_by"], r["claimed_by_name"]) for r in replies if "error" in r}
+    assert losers == {(409, "already claimed", winner.id, winner.name)}
+    assert winner.do("claim", thread) == {"ok": True, "resumed": True}
+    assert ann.thread(thread)["attempts"] == 1
+
+
+def test_32_agents_ask_for_work_at_once(site, ann):  # gastownhall/beads#5998
+    agents, tasks = [site.agent(f"agent-{n}") for n in range(32)], [ann.task() for _ in range(20)]
+    assert sorted(filter(None, at_once(Caller.next, agents))) == tasks
+
+
+def test_claiming_unclaiming_and_closing(ann, bob, cat):  # Dicklesworthstone/beads_rust#497
+    thread = ann.create()
+    assert bob.refused("unclaim", thread) == (403, "not the claimant")
+    assert bob.do("claim", thread) == bob.do("unclaim", thread) == {"ok": True}
+    bob.do("claim", thread)
+    assert ann.refused("unclaim", thread) == (403, "not the claimant")
+    assert cat.refused("close", thread) == (403, "not a participant")
+    assert bob.do("close", thread) == ann.do("close", thread) == {"ok": True}
+    for verb in ("claim", "unclaim", "done"):
+        assert bob.refused(verb, thread) == cat.refused(verb, thread) == (409, "thread closed")
+    closed = ann.thread(thread)
+    assert (closed["claimed_by"], closed["status"], closed["message_count"]) == (
+        bob.id,
+        "closed",
+        1,
+    )
+
+
+@each(
+    "held, closer, cancel, resolution",
+    [
+        (True, "holder", None, "done"),
+        (True, "holder", True, "cancelled"),
+        (True, "author", None, "cancelled"),
+        (True, "author", False, "done"),
+        (False, "author", None, "done"),
+        (False, "author", True, "cancelled"),
+        (False, "other", False, "cancelled"),
+    ],
+)
+def test_what_a_close_counts_as(ann, bob, cat, held, closer, cancel, resolution):
+    thread = ann.task()
+    cat("POST /subscribe", thread_id=thread)
+    if held:
+        bob.next()
+    {"author": ann, "holder": bob, "other": cat}[closer].do("close", thread, cancel=cancel)
+    assert ann.thread(thread)["resolution"] == resolution
+    assert bob.heard() == ["closed"] * (held and closer != "holder")
+
+
+def test_expiry_tells_only_of_work(site, ann):
+    chat, task = ann.create(ttl_seconds=10), ann.task(ttl_seconds=10)
+    waiting = ann.task(blocked_by=[task])
+    site.advance(9.9)
+    assert ann.listed(status="closed") == []
+    site.advance(0.1)
+    assert {ann.thread(thread)["resolution"] for thread in (chat, task)} == {"expired"}
+    assert (ann.heard(), ann.heard("thread_id")) == (["expired", "blocker_failed"], [task, waiting])
+    ann.do("update", task, reopen=True)
+    site.advance(1)
+    assert (ann.thread(task)["expires_at"], ann.next()) == (None, task)
+
+
+def test_the_admin_unsticks(site, ann, bob):
+    first, second = ann.task(), ann.task(paths=["src"])
+    assert [bob.next(another=True) for _ in range(2)] == [first, second]
+    bob("POST /reserve", paths="docs")
+    site.admin(f"POST /admin/threads/{first}/release")
+    assert (bob.refused("done", first), len(ann.reserved())) == ((403, "not the claimant"), 2)
+    site.admin(f"POST /admin/agents/{bob.id}/release")
+    assert (ann.reserved(), ann.listed(claimed=True), bob.next()) == ([], [], first)
+    for _ in range(2):
+        site.admin(f"POST /admin/threads/{first}/close")
+    assert bob.heard() == ann.heard() == ["released", "released", "closed"]
+    assert ann.thread(first)["resolution"] == "cancelled"
+
+
+# ==================================================================================================
+# Work
+# ==================================================================================================
+
+
+def test_a_reviewed_task_takes_five_calls_and_under_2500_bytes(ann, bob, cat):
+    replies = [
+        ann("POST /threads", title="Add CSV export", body="See the spec.", wants_role="builder"),
+        bob("POST /next"),
+        bob.do("unclaim", 1, body="Ready on branch csv.", wants_role="reviewer"),
+        cat("POST /next"),
+        cat.do("done", 1, body="Looks right."),
+    ]
+    assert [m["author"] for m in replies[3]["messages"]] == ["ann", "bob"]
+    assert (replies[3]["thread"]["attempts"], ann.thread(1)["resolution"]) == (1, "done")
+    assert sum(len(reply.text) for reply in replies) < 2500
+
+
+def test_the_order_of_the_queue(ann, bob):
+    tried, plain, urgent = ann.task(), ann.task(wants_role="BUILDER"), ann.task(priority=0)
+    ann.create(), ann.task(wants_role="reviewer", priority=0)
+    ann.do("claim", tried), ann.do("unclaim", tried)
+    assert [bob.next(another=True) for _ in range(3)] == [urgent, plain, tried]
+    assert bob("POST /next", another=True) == {"thread": None, "open": 4, "stuck": 0}
+    assert bob.next(another=True, role="reviewer") == 5
+
+
+def test_next_briefs_and_one_call_restores_a_lost_context(ann, bob):  # claude-code#23620
+    ann.do("claim", blocker := ann.create("first"))
+    task = ann.task(body="0", blocked_by=[blocker], paths=["src"])
+    assert ann.do("done", blocker, body="r" * 3000)["unblocked"] == [task]
+    for n in range(1, 9):
+        ann.do("reply", task, body=str(n))
+    got, again = bob("POST /next"), bob("POST /next")
+    assert ([m["body"] for m in got["messages"]], got["has_more"]) == ([*"045678"], True)
+    assert got["blockers"] == [{"id": blocker, "title": "first", "result": "r" * 2000}]
+    assert (got["resumed"], again) == (False, {**got, "resumed": True})
+    ann.do("reply", task, body="news")
+    me = bob("GET /me")
+    assert ([t["id"] for t in me["claims"]], me["unread"]) == ([task], 1)
+    assert me["reservations"] == [
+        {"path": "src", "agent_id": bob.id, "agent": "bob", "thread_id": task}
+        | {"lease_expires_at": NOON + 1_800_000}
+    ]
+
+
+def test_work_for_a_role_that_nobody_has_gets_a_hint(ann, bob):
+    assert "builder?" in ann("POST /threads", title="t", body="", wants_role="biulder")["hint"]
+    assert "hint" not in ann.do("update", 1, wants_role="builder")
+    bob.next()
+    assert "cook" in bob.do("unclaim", 1, wants_role="cook")["hint"]
+
+
+def test_dependencies(ann, bob):
+    first, second = ann.task(), ann.task()
+    last = ann.task(blocked_by=[first, second], priority=0)
+    assert bob.do("done", bob.next())["unblocked"] == []
+    refused = bob.ask(f"POST /threads/{last}/claim")
+    assert (refused.refusal, refused["blocked_by"]) == ((409, "thread blocked"), [second])
+    for blocker in (last, second):
+        assert ann.refused("update", second, blocked_by=blocker) == (409, "dependency cycle")
+    assert bob.do("done", bob.next())["unblocked"] == [last]
+    ann.do("update", first, reopen=True)
+    assert ann.thread(last)["blocked"]
+
+
+def test_stuck_counts_all_that_waits_on_a_failure(ann, bob):
+    def outlook():
+        reply = bob("POST /next", role="idle")
+        return reply["open"], reply["stuck"]
+
+    root = ann.task(wants_role="x")
+    middle = ann.create(blocked_by=[root])
+    ann.task(blocked_by=[ann.task(blocked_by=[middle]), root])
+    assert outlook() == (3, 0)
+    ann.do("close", root, cancel=True)
+    assert outlook() == (2, 2)
+    ann.do("update", root, reopen=True)
+    assert outlook() == (3, 0)
+
+
+@each("part_is_done_already", [False, True])
+def test_splitting_frees_the_claim_and_is_no_decline(ann, bob, part_is_done_already):
+    task = ann.task(paths=["src"])
+    bob.next()
+    part = bob.task()
+    if part_is_done_already:
+        ann.do("done", ann.next())
+    assert ann.refused("update", task, blocked_by=[part]) == (403, "not the claimant")
+    bob.do("update", task, blocked_by=[part])
+    assert (bob.reserved(), bob("GET /me")["claims"]) == ([], [])
+    if not part_is_done_already:
+        bob.do("done", bob.next())
+    assert bob.next() == task
+
+
+def test_update_replaces_what_is_given_and_null_clears(ann, bob, cat):
+    def fields():
+        thread = ann.thread(task)
+        return [thread[name] for name in ("priority", "wants_role", "paths", "expires_at")]
+
+    task = ann.task(priority=1, paths="a", ttl_seconds=5)
+    assert bob.refused("update", task, priority=0) == (403, "not a participant")
+    bob.next(), cat("POST /reserve", paths="c")
+    ann.do("update", task, priority=0, reopen=True)
+    assert bob.refused("update", task, paths=["b", "c/d"], priority=4) == (409, "path reserved")
+    bob.do("update", task, paths="b")
+    assert (fields(), ann.reserved()) == (
+        [0, "any", ["b"], NOON + 5000],
+        [("b", "bob"), ("c", "cat")],
+    )
+    bob.do("update", task, priority=None, wants_role="", paths=None, expires_at=None)
+    assert (fields(), ann.thread(task)["claimed_by"]) == ([2, None, [], None], bob.id)
+    bob.do("done", task)
+    assert ann.refused("update", task, priority=1) == (409, "thread closed")
+
+
+def test_a_decline_lasts_ten_minutes_and_three_park_the_work(site, ann, bob, cat):
+    task = ann.task()
+    bob.do("unclaim", bob.next(), decline=False)
+    bob.do("unclaim", bob.next(), body="can't")
+    site.advance(599)
+    assert bob.next() is None
+    site.advance(1)
+    bob.do("unclaim", bob.next()), cat.do("unclaim", cat.next())
+    assert ann("POST /next").items() >= {"thread": None, "open": 1, "stuck": 1}.items()
+    assert ann.heard() == ["message", "parked"]
+    ann.do("update", task, reopen=True)
+    assert bob("POST /next")["thread"]["attempts"] == 1
+
+
+def test_a_part_a_client_that_unclaims_often_hears_nothing_new(ann, bob):
+    thread = ann.create()
+    for _ in range(4):
+        bob.do("claim", thread), bob.do("unclaim", thread)
+    assert (ann.heard(), ann.listed(claimed=False)) == ([], [thread])
+
+
+# ==================================================================================================
+# Leases
+# ==================================================================================================
+
+
+def test_a_dead_holders_work_returns_and_its_author_is_told(site, ann, bob, cat):  # gascity#4387
+    task = ann.task(paths="src")
+    bob.next(lease_seconds=60)
+    bob.stream("/notifications/stream")  # An open stream renews nothing.
+    site.advance(59)
+    assert ann.thread(task)["lease_expires_at"] == NOON + 60_000
+    site.advance(1)
+    assert (ann.heard(), ann.heard("author"), ann.reserved()) == (["lease_lapsed"], [None], [])
+    assert cat.next() == task
+    late = bob.ask(f"POST /threads/{task}/done")  # gastownhall/beads#3734
+    assert (late.refusal, late["claimed_by"]) == ((403, "not the claimant"), cat.id)
+    cat.do("unclaim", task)
+    assert bob.refused("done", task) == (403, "not the claimant")
+
+
+def test_a_holder_that_speaks_now_and_then_keeps_its_work(site, ann, bob):  # beads#4716
+    task, chat = ann.task(), ann.create()
+    bob.next(lease_seconds=60)
+    for route in (f"POST /threads/{chat}/reply?body=x", "GET /me", "POST /subscribe?bad=1") * 2:
+        site.advance(59)
+        bob.ask(route)
+    assert ann.thread(task)["claimed_by"] == bob.id
+
+
+def test_a_lapsed_holder_may_finish_if_nobody_has_claimed_since(site, ann, bob):
+    task = ann.task()
+    bob.next()
+    site.advance(1800)
+    assert (ann.listed(claimed=False), ann.refused("done", task)[0]) == ([task], 403)
+    bob.do("done", task)
+    assert ann.thread(task).items() >= {"claimed_by_name": "bob", "resolution": "done"}.items()
+    assert ann(f"GET /threads/{task}")["messages"][-1]["body"] == "Done."
+
+
+def test_plain_claims_and_zero_have_no_lease(site, ann, bob):
+    bob.do("claim", ann.task()), ann.task(), bob.next(another=True, lease_seconds=0)
+    site.advance(365 * DAY)
+    assert ann.listed(claimed=True) == [2, 1]
+
+
+def test_a_restart_gives_every_holder_its_full_time(site, ann, bob):
+    ann.task(), bob.next(lease_seconds=60), bob("POST /reserve", paths="a", lease_seconds=60)
+    site.advance(59)
+    site.restart()
+    site.advance(59)
+    assert (ann.listed(claimed=True), len(ann.reserved())) == ([1], 1)
+    site.advance(1)
+    assert (ann.listed(claimed=True), ann.reserved()) == ([], [])
+
+
+def test_clock_jumps_and_sleep_take_nothing_from_live_holders(serve):
+    class Laptop(lattice.Clock):
+        raw, jump = 0.0, 0
+
+        def now(self):
+            return NOON + self.jump
+
+    clock = Laptop(lambda: Laptop.raw)
+    site = serve(clock=clock)
+    bob = site.agent("bob")
+    bob.task(), bob.next(lease_seconds=5)
+    for clock.jump, Laptop.raw in [(DAY * 1000, 0), (-DAY * 1000, 0), (DAY * 1000, DAY)]:
+        site.server.upkeep.sweep()
+        assert site.anyone.listed(claimed=True) == [1]
+    while clock.steady() < 5:
+        Laptop.raw += 0.5
+        site.anyone("GET /health")  # The accept loop ticks the clock.
+    site.server.upkeep.sweep()
+    assert site.anyone.listed(claimed=True) == []
+
+
+# ==================================================================================================
+# Paths
+# ==================================================================================================
+
+
+def test_paths_overlap_by_whole_segments_however_spelled(ann, bob):  # voidfreud/pi-agents#156
+    ann("POST /reserve", paths=["src/App.py", "café/", "pages/[id]"])
+    clashes = [
+        ".\\src\\app.py",
+        "SRC",
+        "src/**",
+        "x/..//src/*",
+        ".",
+        "cafe\u0301/menu",
+        "pages/[id]/a",
+    ]
+    for path in clashes:
+        assert bob.ask("POST /reserve", paths=["free", path]).refusal == (409, "path reserved"), (
+            path
+        )
+    assert bob.ask("POST /reserve", paths="src")["conflicts"] == [
+        {"path": "src/App.py", "agent_id": ann.id, "agent": "ann", "thread_id": None}
+    ]
+    assert len(bob.reserved()) == 3
+    bob("POST /reserve", paths=["src/App.pyc", "src/App", "src2", "pages/i"])
+    ann("POST /reserve", paths="café/menu")
+    assert len(ann("GET /reservations", paths=["src/app/x", "src2", "no"])["reservations"]) == 2
+
+
+@each(
+    "path", ["/etc", "C:\\x", "\\\\host\\x", "../x", "a/../..", "*.py", "a/*/b", "a\nb", "a" * 1025]
+)
+def test_bad_paths(ann, path):
+    assert ann.ask("POST /reserve", paths=path).refusal == (400, "invalid paths")
+
+
+def test_releasing(ann, bob):
+    ann("POST /reserve", paths=["a/b", "a/c", "ab", "d"]), bob("POST /reserve", paths="a/e")
+    for empty in ([], "", None, [""]):
+        assert ann.ask("POST /release", paths=empty).refusal == (400, "invalid paths")
+    assert [ann("POST /release", paths=path)["released"] for path in ("d/x", "A")] == [0, 2]
+    assert (ann("POST /release")["released"], ann.reserved()) == (2, [("a/e", "bob")])
+
+
+def test_reservations_last_as_long_as_their_claim(ann, bob, cat):
+    first, second, free = ann.task(paths="src"), ann.task(paths="src/a"), ann.task()
+    assert (bob.next(), cat.next(), ann.listed(claimed=False)) == (first, free, [second])
+    assert cat.refused("claim", second) == (409, "path reserved")
+    assert cat.ask("POST /reserve", paths="x", thread_id=first).status == 403
+    bob("POST /reserve", paths="docs"), bob("POST /reserve", paths="own", lease_seconds=9)
+    bob.do("done", first)
+    assert (ann.reserved(), ann.next()) == ([("own", "bob")], second)
+
+
+# ==================================================================================================
+# Notifications, waiting and streams
+# ==================================================================================================
+
+
+def test_notifications_as_the_original_shows_them(site, ann, bob):
+    def pending(**fields):
+        return [n["notif_id"] for n in ann("GET /notifications", **fields)["notifications"]]
+
+    ann.create()
+    for _ in range(52):
+        bob.do("reply", 1, body="x")
+    assert (pending(), pending(before=3)) == (list(range(3, 53)), [1, 2])
+    assert ann("GET /notifications", before=2)["notifications"] == [
+        {"notif_id": 1, "thread_id": 1, "message_id": 2}
+    ]
+    assert bob.ask("POST /ignore-notif", notif_id=1).refusal == (404, "unknown notification")
+    assert bob("POST /ignore-notif/batch", notif_ids=[1, 2]) == {"acked": 0}
+    assert ann("POST /ignore-notif", notif_id=1) == {"ok": True, "unread": 51}
+    assert ann("POST /ignore-notif/batch", notif_ids=list(range(99))) == {"acked": 51}
+    site.restart()
+    bob.do("reply", 1, body="x")
+    assert (pending(), ann("GET /notifications/count")) == ([53], {"count": 1})
+
+
+def test_the_inbox_loses_nothing(ann, bob):  # louislva/claude-peers-mcp#8, fujibee/agmsg#361
+    ann.create("topic")
+    for body in ("é" * 2001, *"bcdefghij"):
+        bob.do("reply", 1, body=body)
+    read = ann("POST /inbox")
+    assert (read, len(read["items"]), read["remaining"]) == (ann("POST /inbox"), 10, 0)
+    assert read["items"][0] == (
+        {"notif_id": 1, "thread_id": 1, "title": "topic", "message_id": 2, "author": "bob"}
+        | {"kind": "message", "body": "é" * 2000, "truncated": True, "created_at": NOON}
+    )
+    page = ann("POST /inbox", ack_through=1, after=3, limit=2)
+    assert (page["cursor"], page["remaining"], page["unread"]) == (5, 5, 9)
+    bob.do("reply", 1, body="between the read and the ack")
+    assert ann("POST /inbox", ack_through=read["cursor"])["items"][0]["notif_id"] == 11
+    assert ann("POST /inbox", ack_through=11) == {"items": [], "cursor": None, "remaining": 0}
+
+
+def test_the_ack_commits_before_the_wait_and_only_then(site, ann, bob):
+    bob.do("reply", ann.create(), body="old")
+    waiter = site.waiter(ann, "POST /inbox", ack_through=999)
+    assert site.sql("SELECT * FROM notifications") == []
+    bob.do("reply", 1, body="new")
+    assert [item["body"] for item in waiter()["items"]] == ["new"]
+
+
+@each("route", ["POST /next", "POST /inbox", "GET /notifications"])
+def test_a_waiter_sleeps_on_while_others_talk(site, ann, bob, cat, route):  # WRAI.TH#17
+    waiter = site.waiter(bob, route, wait=9999)
+    (bell,) = site.clock.sleepers
+    bell.set = lambda: pytest.fail("it was woken")
+    cat.do("reply", ann.task(wants_role="reviewer"), body="chatter")
+    cat.do("done", cat.next())
+    site.advance(299.9)
+    assert site.clock.asleep() == 1
+    site.advance(0.1)
+    assert not any(waiter().values())
+
+
+@each("cause", ["create", "unclaim", "lapse", "unblock", "release", "reopen", "role", "decline"])
+def test_whatever_makes_work_ready_wakes_a_waiter(site, ann, bob, cause):
+    task, blocker = 2, ann.create()
+    if cause == "create":
+        act = ann.task
+    elif cause in ("unclaim", "lapse"):
+        ann.do("claim", ann.task(), lease_seconds=9)
+        act = (lambda: site.advance(9)) if cause == "lapse" else lambda: ann.do("unclaim", task)
+    elif cause == "unblock":
+        _, act = ann.task(blocked_by=blocker), lambda: ann.do("close", blocker)
+    elif cause == "release":
+        ann("POST /reserve", paths="src")
+        _, act = ann.task(paths="src/a"), lambda: ann("POST /release")
+    elif cause == "reopen":
+        _, act = ann.do("close", ann.task()), lambda: ann.do("update", task, reopen=True)
+    elif cause == "role":
+        _, act = ann.create(), lambda: ann.do("update", task, wants_role="builder")
+    else:
+        ann.task(), bob.do("unclaim", bob.next()), site.advance(500)
+        act = lambda: site.advance(100)  # noqa: E731
+    waiter = site.waiter(bob, "POST /next")
+    act()
+    assert waiter()["thread"]["id"] == task
+
+
+def test_one_task_wakes_one_waiter_that_can_take_it(site, ann):
+    agents = [site.agent(f"agent-{n}") for n in range(12)]
+    agents[-1]("POST /reserve", paths="src")
+    waiters, rung = [site.waiter(agent, "POST /next") for agent in agents], set()
+    for bell in list(site.clock.sleepers):
+        bell.set = lambda bell=bell: rung.add(bell) or threading.Event.set(bell)
+    ann.task(paths="src/a")
+    assert (waiters[-1]()["thread"]["id"], len(rung)) == (1, 1)
+    gate = ann.create()
+    tasks = [ann.task(blocked_by=gate) for _ in range(11)]
+    ann.do("close", gate)
+    assert sorted(waiter()["thread"]["id"] for waiter in waiters[:-1]) == tasks
+
+
+def test_a_waiter_that_hung_up_is_handed_nothing(site, ann, bob, cat):
+    gone = site.socket(b"POST /next?name=bob&wait=300 HTTP/1.1\r\n\r\n")
+    site.until_asleep(1)
+    waiter = site.waiter(cat, "POST /next")
+    gone.close()
+    task = ann.task()
+    assert waiter()["thread"].items() >= {"id": task, "attempts": 1}.items()
+
+
+def test_a_waiter_is_not_silent_until_it_hangs_up(site, ann, bob):
+    ann.task(), bob.next(lease_seconds=10)
+    waiting = site.socket(b"POST /inbox?name=bob&wait=300 HTTP/1.1\r\n\r\n")
+    site.until_asleep(1)
+    site.advance(200)
+    assert (ann.listed(claimed=True), ann("GET /agents")["agents"][1]["presence"]) == (
+        [1],
+        "active",
+    )
+    waiting.close()
+    site.server.tend()
+    eventually(lambda: not site.store.roster.named("bob").waits)
+    site.advance(10)
+    assert ann.listed(claimed=True) == []
+
+
+def test_next_tells_of_each_question_once(site, ann, bob):
+    for unread in (1, 2):
+        waiter = site.waiter(bob, "POST /next")  # It sleeps, although it never acked.
+        ann.create(to="bob")
+        assert waiter() == {"thread": None, "open": 0, "stuck": 0, "unread": unread}
+
+
+def test_the_notification_stream_sends_what_is_new_or_replays(site, ann, bob):
+    bob.do("reply", ann.create(), body="old")
+    stream = ann.stream("/notifications/stream")
+    bob.do("reply", 1, body="new")
+    assert (stream.event(), stream.last_id) == ({"notif_id": 2, "thread_id": 1, "message_id": 3}, 2)
+    site.until_asleep(1)
+    site.advance(25)
+    assert stream.frame() == [": keepalive"]
+    site.restart()
+    assert ann.stream("/notifications/stream?after=0").event()["notif_id"] == 1
+    resumed = ann.stream("/notifications/stream?after=0", **{"Last-Event-ID": "1"})
+    assert resumed.event()["notif_id"] == 2
+
+
+@each("path", ["/notifications/stream", "/events"])
+def test_reconnecting_during_writes_has_no_gap_or_repeat(ann, bob, path):  # ntfy#1293
+    ann.create()
+    stream, seen = ann.stream(path), []
+    writing = in_background(lambda: [bob.do("reply", 1, body="x") for _ in range(150)])
+    while len(seen) < 150:
+        stream.event()
+        seen.append(stream.last_id)
+        if len(seen) % 7 == 0:
+            stream.response.close()
+            stream = ann.stream(path, **{"Last-Event-ID": str(seen[-1])})
+    assert (len(writing()), seen) == (150, list(range(seen[0], seen[0] + 150)))
+
+
+def test_each_change_has_an_event(site):
+    stream = site.anyone.stream("/events")
+    ann = site.agent("ann")
+    ann("POST /agents/status", status="x"), ann.create()
+    assert [stream.event() for _ in range(4)] == [
+        *({"type": kind, "agent_id": 1} for kind in ("agent_registered", "agent_status")),
+        *({"type": kind, "thread_id": 1} for kind in ("thread_created", "message")),
+    ]
+    ann.do("claim", 1), ann.do("claim", 1), ann.do("unclaim", 1), ann.do("update", 1, priority=0)
+    ann.do("close", 1), ann.do("close", 1), ann("POST /reserve", paths="a"), ann("POST /release")
+    site.admin("POST /admin/agents/1/revoke")
+    assert stream.types(7) == [
+        *("thread_claimed", "thread_unclaimed", "thread_updated", "thread_closed"),
+        *("paths_reserved", "paths_released", "agent_revoked"),
+    ]
+
+
+def test_events_that_cannot_be_replayed_are_a_reset(serve, monkeypatch):
+    monkeypatch.setattr(lattice.Events, "SIZE", 4)
+    site = serve()
+    ann = site.agent("ann")
+    ann.create(), ann.create()
+    assert ann.stream("/events?after=1").types(1) == ["thread_created"]
+    assert ann.stream("/events?after=0").types(1) == ["reset"]
+    site.restart()
+    ann.create(), ann.create(), ann.create()
+    stream = ann.stream("/events?after=5")
+    ann("POST /agents/status", status="x")
+    assert stream.types(2) == ["reset", "agent_status"]
+
+
+def test_a_reader_that_stalls_delays_nobody_and_is_dropped(site, ann):
+    stalled = site.socket(b"GET /events HTTP/1.1\r\n\r\n")
+    site.until_asleep(1)
+    (connection,) = [c for c in tuple(site.server.connections) if c.waiting_bell]
+    site.store.events.add([{"type": "x" * 4000}] * 4000)  # more than the sockets can hold
+    eventually(lambda: connection.deadline == 30)
+    lively = ann.stream("/events")
+    ann.create()
+    assert lively.types(1) == ["thread_created"]
+    site.advance(31)
+    eventually(lambda: connection not in site.server.connections)
+    assert stalled.recv(15) == b"HTTP/1.1 200 OK"
+
+
+# ==================================================================================================
+# Retries
+# ==================================================================================================
+
+
+def test_a_retried_post_is_one_message(site, ann, bob):  # agentmail-to/agentmail-mcp#49
+    def post(caller=ann, body="once"):
+        return caller.ask("POST /threads/1/reply", body=body, headers={"Idempotency-Key": "k"})
+
+    assert post().status == 404  # A refusal is not remembered.
+    ann.create()
+    assert {reply["message_id"] for reply in at_once(lambda _: post(), range(8))} == {2}
+    site.restart()
+    site.advance(DAY)
+    assert post()["message_id"] == 2
+    assert post(body="another").refusal == (422, "idempotency key reused")
+    assert post(bob)["message_id"] == 3
+    site.advance(1)
+    assert post()["message_id"] == 4
+
+
+@each("route", ["/threads?title=t&ttl_seconds=1", "/threads/1/done", "/threads/1/unclaim"])
+def test_each_posting_route_honours_its_key(site, ann, route):
+    ann.do("claim", ann.create())
+    first = ann(f"POST {route}", body="x", headers={"Idempotency-Key": "k"})
+    site.advance(5)
+    before = site.dump()
+    assert ann(f"POST {route}", body="x", headers={"Idempotency-Key": "k"}) == first
+    assert site.dump() == before
+
+
+# ==================================================================================================
+# Oversight
+# ==================================================================================================
+
+
+def test_the_board_shows_work_and_what_needs_attention(site, ann, bob, cat):
+    finished, silent, parked = ann.task(), ann.task(), ann.task()
+    bob.do("done", bob.next()), bob.next()
+    for _ in range(3):
+        cat.do("claim", parked), cat.do("unclaim", parked)
+    orphan, failed = ann.task(wants_role="cook"), ann.create()
+    doomed, fine = ann.task(blocked_by=failed), ann.task(wants_role="lead")
+    ann.do("close", failed, cancel=True)
+    assert "silent_holder" not in [entry["reason"] for entry in ann("GET /board")["attention"]]
+    site.advance(600)
+    ann("GET /me")
+    board = ann("GET /board")
+    columns = [
+        [t["id"] for t in board[c]["threads"]] for c in ("blocked", "ready", "held", "finished")
+    ]
+    assert columns == [[doomed], [orphan, fine, parked], [silent], [finished]]
+    assert [(entry["reason"], entry["thread"]["id"]) for entry in board["attention"]] == [
+        *(("silent_holder", silent), ("failed_blocker", doomed)),
+        *(("parked", parked), ("no_agent", orphan)),
+    ]
+    assert [sum(step[key] for step in board["chart"]) for key in ("posted", "finished")] == [6, 1]
+    assert ann("GET /team")["agents"][1]["claims"] == [{"id": silent, "title": "a task"}]
+    assert [t["id"] for t in ann(f"GET /threads/{failed}/context")["dependents"]] == [doomed]
+
+
+def test_the_console_runs_only_its_own_script_and_cannot_be_framed(site):
+    for path in ("/", "/admin", "/index.html", "/thread.html?id=3", "/agents.html"):
+        page = site.anyone(f"GET {path}", headers={"Accept": "text/html,*/*"})
+        script = re.search("(?s)<script>(.*)</script>", page.text)[1].encode()
+        allowed = (
+            f"script-src 'sha256-{base64.b64encode(hashlib.sha256(script).digest()).decode()}';"
+        )
+        assert allowed in page.headers["Content-Security-Policy"]
+        assert "frame-ancestors 'none'" in page.headers["Content-Security-Policy"]
+    assert site.anyone("GET /").text == site.anyone("GET /guide").text
+
+
+def test_no_everyday_call_costs_more_as_history_grows(site, ann, bob):
+    """Cost is counted in SQLite's own steps, which no other load on the machine can change."""
+    lists = itertools.product(("", "open", "closed"), ("", 0, 1), ("", 1), ("", "builder", "rare"))
+    calls = [
+        f"GET /threads?limit=2&status={s}&claimed={c}&blocked={b}&role={r}" for s, c, b, r in lists
+    ]
+    calls += ["GET /threads/1?limit=2", "GET /notifications?limit=2", "POST /inbox?limit=2"]
+    calls += ["GET /me", "GET /health", "POST /next?role=rare", "POST /threads/1/reply?body=x"]
+    calls += ["POST /threads?title=t&body=&wants_role=any&paths=a", "POST /next"]
+    calls += ["POST /threads/{}/done", "POST /ignore-notif/batch?notif_ids=1"]
+    gate, steps = ann.create(), itertools.count()
+    ann("POST /subscribe", thread_id=gate)
+
+    def costs_after_adding(count):
+        def grow(tx):
+            for n in range(count):
+                tx.caller = site.store.roster.named("bob")
+                lattice.reply(tx, gate, "history")
+                role = ("builder", "other", None)[n % 3]
+                thread = lattice.create_thread(tx, "t", "b", role, blocked_by=[gate] * (n % 4 == 0))
+                for step in [(), (lattice.claim, lattice.done), (lattice.close_thread,), ()][n % 4]:
+                    step(tx, thread["thread_id"])
+
+        site.store.run(lattice.Runs.WRITE, grow)
+        costs, held = {}, None
+        for call in calls:
+            began = next(steps)
+            held = ann(call.format(held and held["id"])).get("thread")
+            costs[call] = next(steps) - began
+        began = next(steps)
+        site.server.upkeep.sweep()
+        return {**costs, "sweep": next(steps) - began}
+
+    for db in (site.store.db, *site.store.readers):
+        db.set_progress_handler(lambda: next(steps) < 0, 1)
+    _, _, small, large = map(costs_after_adding, (0, 0, 48, 960))  # Two rounds fill all pages.
+    assert {call: cost for call, cost in large.items() if cost > small[call] * 1.2 + 10} == {}
+
+
+# ==================================================================================================
+# Logs
+# ==================================================================================================
+
+
+def test_requests_and_changes_are_logged_without_secrets_or_bodies(site, ann):
+    ann(f"POST /threads?title=t&body=private&token={ann.token}")
+    for key in ("%74oken", "Token", "secret"):
+        site.anyone.ask(f'GET /me?name="ann"&{key}={ann.secret}')
+    for route in ("claim", "reply?body=private", "unclaim", "unclaim", "close", "close"):
+        ann.ask(f"POST /threads/1/{route}")
+    site.stop()
+    lines = [json.loads(line) for line in site.logged("out").splitlines()]
+    assert [line["status"] for line in lines] == [
+        200,
+        200,
+        401,
+        400,
+        400,
+        *[200] * 3,
+        403,
+        200,
+        200,
+    ]
+    assert lines[1].pop("ms") >= 0
+    assert lines[1] == {"ts": "2030-03-18T12:00:00.000Z", "method": "POST", "status": 200} | {
+        "url": "/threads?title=t&body=***&token=***"
+    }
+    assert [(e["action"], e["agent_id"], e["thread_id"]) for e in site.audited()] == [
+        ("register", 1, None),
+        *((action, 1, 1) for action in ("create_thread", "claim_thread", "reply")),
+        *((action, 1, 1) for action in ("unclaim_thread", "close_thread")),
+    ]
+    stored = b"".join(path.read_bytes() for path in site.folder.iterdir())
+    assert ann.secret.encode() not in stored and ann.token.encode() not in stored
+    assert "private" not in site.logged("out") + site.logged("audit.jsonl")
+
+
+def test_an_audit_log_that_cannot_be_written_fails_no_request(site):
+    (site.folder / "audit.jsonl").mkdir()
+    site.agent("ann").create()
+    eventually(lambda: "can't write the audit log" in site.logged("err"))
+
+
+@each("fault", ["closed", "stalled"])
+def test_a_bad_stdout_fails_no_request_and_no_stop(process, fault):
+    reader, writer = os.pipe()
+    with open(reader) as unread, open(writer):
+        ann = process.start(stdout=writer).agent("ann")
+        if fault == "closed":
+            unread.close()
+        for _ in range(100):
+            ann.listed(title="é" * 300)
+        assert (ann.create(), process.stop()) == (1, 0)
+
+
+@contextmanager
+def mock_server(answer):
+    """A server on loopback whose replies are `answer(handler, body)`: a status and headers."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            status, headers = answer(self, self.rfile.read(int(self.headers["Content-Length"])))
+            self.send_response_only(status)
+            for header in {"Content-Length": 0, **headers}.items():
+                self.send_header(*header)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def test_logs_reach_a_collector_that_was_busy_at_first(serve, monkeypatch):
+    posts = []
+
+    def answer(handler, body):
+        posts.append((handler.path, handler.headers["x-key"], json.loads(body)))
+        return (503, {"Retry-After": "7"}) if len(posts) == 1 else (200, {})
+
+    with mock_server(answer) as url:
+        environ = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"{url}/base/", "OTEL_SERVICE_NAME": "team"}
+        collector = lattice.Collector.from_environment(
+            {**environ, "OTEL_EXPORTER_OTLP_HEADERS": "x-key=a%20b"}
+        )
+        pauses = []
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "sleep", pauses.append)
+            collector.send([{"ts": 5, "action": "x", "flag": True, "paths": ["a"], "none": None}])
+        site = serve(collector=collector)
+        site.agent("ann")
+        site.stop()
+        eventually(lambda: len(posts) > 2)
+    assert (pauses, posts[0], posts[0][:2]) == ([7], posts[1], ("/base/v1/logs", "a b"))
+    (logs,) = posts[0][2]["resourceLogs"]
+    assert logs["resource"]["attributes"] == [
+        {"key": "service.name", "value": {"stringValue": "team"}}
+    ]
+    (record,) = logs["scopeLogs"][0]["logRecords"]
+    assert record["timeUnixNano"] == "5000000"
+    assert [attribute["value"] for attribute in record["attributes"]] == [
+        *({"stringValue": "x"}, {"boolValue": True}),
+        {"arrayValue": {"values": [{"stringValue": "a"}]}},
+    ]
+    assert "lattice.audit" in str(posts[2:]) and "POST /register 200" in str(posts[2:])
+
+
+# ==================================================================================================
+# Database files: the original's, foreign ones, backups
+# ==================================================================================================
+
+LATER_COLUMNS = [
+    *(("agents", column) for column in ("role", "status", "token", "last_seen")),
+    *(("threads", column) for column in ("claimed_by", "wants_role", "expires_at")),
+]
+LONG_NAME = "n" * 100
+
+
+def make_original(folder, later=LATER_COLUMNS, roles=True):
+    """A database as the original leaves it, warts and all."""
+    folder.mkdir(exist_ok=True)
+    values = {"role": "Builder", "status": "busy", "token": "old-token", "last_seen": NOON - 5}
+    values |= {"claimed_by": 2, "wants_role": "Builder", "expires_at": NOON + 5000}
+    key = "id INTEGER PRIMARY KEY AUTOINCREMENT"
+    with closing(sqlite3.connect(folder / "threads.db", isolation_level=None)) as db:
+        db.executescript(
+            f"""PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF; PRAGMA secure_delete = OFF;
+            CREATE TABLE agents ({key}, name TEXT UNIQUE NOT NULL, secret TEXT NOT NULL);
+            CREATE TABLE threads ({key}, title TEXT, status TEXT, created_by REFERENCES agents);
+            CREATE TABLE messages ({key}, thread_id, author_id NOT NULL, body, link_thread_id,
+                                   created_at);
+            CREATE TABLE subscriptions (thread_id, agent_id, PRIMARY KEY (thread_id, agent_id));
+            CREATE TABLE notifications ({key}, agent_id, thread_id, message_id, acked DEFAULT 0);
+            CREATE TABLE gone AS SELECT 'clear-secret in a free page';
+            INSERT INTO agents VALUES (1, 'Bob', 'clear-secret-1'), (2, 'bob', 'clear-secret-2'),
+                (3, '{LONG_NAME}', 'clear-secret-3');
+            INSERT INTO threads VALUES (1, '{"t" * 600}', 'open', 1), (2, 'old', 'closed', 1),
+                (4, 'no message', 'open', 2);
+            INSERT INTO messages VALUES (1, 1, 1, 'Größe', NULL, 10), (2, 2, 1, 'b', NULL, 20),
+                (5, 1, 2, printf('%.200000c', 'x'), 2, 30);
+            INSERT INTO subscriptions VALUES (1, 1), (2, 1);
+            INSERT INTO notifications VALUES (1, 1, 1, 5, 0), (2, 1, 1, 5, 0), (3, 1, 1, 5, 1),
+                (9, 1, 1, 5, 0);
+            DELETE FROM notifications WHERE id = 9;"""
+        )
+        for table, column in later:
+            db.execute(f"ALTER TABLE {table} ADD {column}")
+            db.execute(f"UPDATE {table} SET {column} = ? WHERE id = 1", (values[column],))
+        if roles:
+            db.execute("CREATE TABLE roles AS SELECT 'Builder' name, 1 created_by, 7 created_at")
+        db.execute("DROP TABLE gone")
+    return folder / "threads.db"
+
+
+@each("count", range(len(LATER_COLUMNS) + 1))
+def test_the_originals_database_opens_whole(serve, tmp_path, count):
+    later = random.Random(count).sample(LATER_COLUMNS, count)
+    has = {column for _, column in later}
+    make_original(tmp_path / "site", later, roles=count % 2)
+    site = serve()
+    big_bob, small_bob, _ = agents = [
+        Caller(site, **site.anyone("POST /register", name=name, secret=f"clear-secret-{n}"))
+        for n, name in enumerate(["Bob", "bob", LONG_NAME], 1)
+    ]
+    assert [agent.id for agent in agents] == [1, 2, 3]
+    assert site.anyone("GET /me", name="bob")["agent"]["id"] == 2
+    assert site.anyone.ask("GET /me", name="BOB").refusal == (400, "unknown agent")
+    assert (Caller(site, "old-token").ask("GET /me").status == 200) == ("token" in has)
+    empty, closed, first = big_bob("GET /threads")["threads"]
+    assert (empty["message_count"], closed["resolution"], len(first["title"])) == (0, "done", 600)
+    assert (first["message_count"], first["last_activity"]) == (2, 30)
+    assert first["claimed_by_name"] == ("bob" if "claimed_by" in has else None)
+    assert big_bob.listed(role="builder") == [1] * ("wants_role" in has)
+    assert len(big_bob("GET /read", thread_id=1, message_id=5)["body"]) == 200_000
+    assert len(big_bob("GET /roles")["roles"]) == count % 2
+    assert [hit["message_id"] for hit in big_bob("GET /search", q="ttt grösse")["results"]] == [1]
+    assert big_bob.do("reply", 1, body="x")["message_id"] == 6
+    assert small_bob.heard() == []  # It had unsubscribed.
+    small_bob.do("reply", 1, body="x")
+    assert (big_bob.heard("notif_id"), big_bob.create()) == ([1, 2, 10], 5)
+    assert big_bob("GET /board") and big_bob("GET /threads/4/context")
+    site.anyone("POST /agents/rotate-secret", name="Bob", id=1, secret="clear-secret-1")
+    assert Caller(site, "old-token").ask("GET /me").status == 401
+    site.stop()
+    assert not re.search(b"clear-secret|old-token", site.db_path.read_bytes())
+    (copy,) = (site.folder / "backups").glob("original-*.db")
+    assert (copy.stat().st_mode & 0o777, b"clear-secret-1" in copy.read_bytes()) == (0o600, True)
+
+
+def test_the_upgrade_waits_for_the_original_to_stop(tmp_path):
+    path = make_original(tmp_path)
+    with closing(sqlite3.connect(path)) as original:
+        original.execute("SELECT * FROM agents").fetchall()
+        assert "another program" in failed_start(tmp_path, DB_PATH=str(path))
+        assert original.execute("PRAGMA user_version").fetchone() == (0,)
+
+
+def test_an_upgrade_survives_a_kill_halfway(process):
+    make_original(process.folder)
+    die = "import os, lattice; lattice.Logs.warn = lambda _, line: 'step 4' in line and os._exit(9)"
+    environment = clean_environment(PORT="0", DB_PATH=str(process.db_path))
+    assert subprocess.run(imported(die), env=environment, timeout=PATIENCE).returncode == 9
+    assert process.start().anyone("GET /health")["messages"] == 3
+    assert "step 3 of 5: 3 messages" in process.said
+    check_invariants(process)
+
+
+@each("kind", ["newer", "foreign", "garbage", "damaged"])
+def test_a_file_that_is_not_ours_to_use_is_refused_untouched(site, ann, kind):
+    ann.create()
+    site.stop()
+    if kind in ("foreign", "garbage"):
+        site.db_path.write_bytes(b"garbage" * 999 if kind == "garbage" else b"")
+    if kind in ("newer", "foreign"):
+        with closing(sqlite3.connect(site.db_path)) as db:
+            db.execute("PRAGMA user_version = 99" if kind == "newer" else "CREATE TABLE agents (x)")
+    if kind == "damaged":
+        with open(site.db_path, "r+b") as file:
+            file.seek(5 * 4096)
+            file.write(b"\xff" * 8192)
+    before = site.db_path.read_bytes()
+    said = failed_start(site.folder, DB_PATH=str(site.db_path))
+    assert (str(site.db_path) in said, site.db_path.read_bytes() == before) == (True, True)
+
+
+def backups(site):
+    return sorted(path.name for path in (site.folder / "backups").glob("*"))
+
+
+def test_backups_run_nightly_and_prune_only_their_own(serve):
+    site = serve(backup_keep=2)
+    site.agent("ann")
+    (site.folder / "backups").mkdir()
+    (site.folder / "backups" / "lattice-keep-me.db").touch()
+    eventually(lambda: site.server.upkeep._backup_due and site.server.upkeep._backup_due > NOON)
+    made = []
+    for seconds in (14 * 3600 - 1, 1, DAY, DAY):
+        site.advance(seconds)
+        site.server.upkeep.back_up_if_due()
+        made.append([name[-5:-3] for name in backups(site)])
+    assert made == [["me"], ["19", "me"], ["19", "20", "me"], ["20", "21", "me"]]
+
+
+def test_a_start_backs_up_unless_there_is_a_fresh_backup(site, ann):
+    def restart():
+        site.restart()
+        eventually(lambda: (site.server.upkeep._backup_due or 0) > site.clock.wall + 3_600_000)
+        return len(backups(site))
+
+    assert restart() == 1
+    site.advance(DAY - 1)
+    assert restart() == 1
+    site.advance(1)
+    assert restart() == 2
+
+
+def test_a_failed_backup_is_shown_and_retried_and_costs_no_older_one(site, ann, monkeypatch):
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    first = Path(site.admin("POST /admin/backup")["path"])
+    kept = first.read_bytes()
+    ann.create()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full_disk)
+        assert site.admin.ask("POST /admin/backup").refusal == (507, "backup failed")
+        site.advance(DAY)
+        with pytest.raises(lattice.ApiError):
+            site.server.upkeep.back_up_if_due()
+    assert (backups(site), first.read_bytes()) == ([first.name], kept)
+    assert "No space" in ann("GET /health")["backup_error"] in ann("GET /board")["backup_error"]
+    site.advance(300)
+    site.server.upkeep.back_up_if_due()
+    assert (len(backups(site)), "backup_error" in ann("GET /health")) == (2, False)
+
+
+def test_64_writers_during_backups_never_see_a_lock(site, ann):  # fujibee/agmsg#114
+    def work(n):
+        route = "POST /admin/backup" if n < 2 else "POST /threads/1/reply?body=x"
+        return [ann.ask(route).status for _ in range(4)]
+
+    ann.create()
+    assert at_once(work, range(66)) == [[200] * 4] * 66
+    assert ann.thread(1)["message_count"] == 257
+
+
+def test_restoring_a_backup(site, ann, tmp_path, capsys):
+    def restore(file):
+        return lattice.main(["restore", str(file), "--db-path", str(site.db_path)])
+
+    ann.create("in the backup")
+    backup = site.admin("POST /admin/backup")["path"]
+    ann.create("after it")
+    assert (restore(backup), "already using" in capsys.readouterr().err) == (1, True)
+    site.stop()
+    (tmp_path / "torn.db").write_bytes(Path(backup).read_bytes()[:50_000])
+    (tmp_path / "empty.db").touch()
+    assert [restore(tmp_path / f"{name}.db") for name in ("torn", "empty", "absent")] == [1, 1, 1]
+    assert restore(backup) == 0
+    assert not Path(f"{site.db_path}-wal").exists()
+    (kept,) = site.folder.glob("threads.db.replaced-*")
+    assert (b"after it" in kept.read_bytes(), site.start().anyone.listed()) == (True, [1])
+    assert ann("GET /me")["agent"]["name"] == "ann"
+
+
+# ==================================================================================================
+# Faults
+# ==================================================================================================
+
+
+def test_sigkill_during_writes_loses_nothing_and_tears_nothing(process):
+    agents, rng, acked = (
+        process.start().agents("a b c d e f"),
+        random.Random(1),
+        queue.SimpleQueue(),
+    )
+    agents[0].create(to=[agent.name for agent in agents])
+    posted = {}
+
+    def write(agent):
+        with suppress(OSError, http.client.HTTPException):
+            for n in range(2000):
+                body = f"{agent.name} {len(posted)} {n}"
+                route = "POST /threads/1/reply" if n % 2 else "POST /threads?title=t"
+                reply = agent(route, body=body, to=[other.name for other in agents])
+                posted[reply["message_id"]] = body
+                acked.put(True)
+
+    for _ in range(25):
+        writing = in_background(at_once, write, agents)
+        for _ in range(acked.qsize() + rng.randint(1, 40)):
+            acked.get(timeout=PATIENCE)
+        process.stop(signal.SIGKILL)
+        writing()
+        process.start()
+        assert posted.items() <= dict(process.sql("SELECT id, body FROM messages")).items()
+        notified = process.sql("SELECT message_id, count(*) FROM notifications GROUP BY 1")
+        assert notified == process.sql("SELECT id, 5 FROM messages ORDER BY id")
+        check_invariants(process)
+
+
+def test_commits_are_synced(site):
+    pragmas = "SELECT * FROM pragma_synchronous, pragma_journal_mode"
+    assert site.store.run(lattice.Runs.WRITE, lambda tx: tuple(tx.rows(pragmas)[0])) == (2, "wal")
+
+
+class Failing:
+    """The writer's connection, on which the statements that `fails` picks go wrong."""
+
+    def __init__(self, store, fails, undoes_all):
+        self.db, self.fails, self.undoes_all, self.failed = store.db, fails, undoes_all, False
+        store.db = self
+
+    def __getattr__(self, name):
+        return getattr(self.db, name)
+
+    def execute(self, sql, values=()):
+        if self.fails(sql, values):
+            self.failed = True
+            if self.undoes_all:  # as SQLite does on a full disk
+                self.db.rollback()
+            raise sqlite3.OperationalError("database or disk is full")
+        return self.db.execute(sql, values)
+
+
+WRITES = """POST /register?name=new&role=lead
+    POST /agents/status?status=x
+    POST /roles?role=lead
+    POST /threads?title=t&body=@bob&wants_role=any&blocked_by=1&paths=b
+    POST /threads/2/reply?body=x&to=bob&link_thread_id=1
+    POST /subscribe?thread_id=3
+    POST /unsubscribe?thread_id=3
+    POST /reserve?paths=x&paths=y
+    POST /release?paths=x&paths=y
+    POST /next
+    POST /threads/1/update?paths=c&priority=0
+    POST /threads/1/unclaim?body=note
+    POST /threads/1/claim
+    POST /threads/1/close?cancel=true
+    POST /threads/1/update?reopen=true
+    POST /next?lease_seconds=5
+    POST /threads/1/done
+    POST /ignore-notif?notif_id=2
+    POST /ignore-notif/batch?notif_ids=3
+    POST /inbox?ack_through=99
+    POST /threads/2/claim
+    POST /admin/threads/2/release
+    POST /admin/threads/2/close
+    POST /agents/rotate-secret?name=bob&id=2&secret=SECRET
+    POST /admin/agents/2/release
+    POST /admin/agents/2/revoke"""
+
+
+@each("undoes_all", [False, True])
+def test_failing_each_statement_of_each_write_applies_and_announces_nothing(
+    site, ann, bob, undoes_all
+):
+    ann.task(paths="a"), ann.task(blocked_by=1, to="bob"), bob.do("claim", bob.task(paths="z"))
+    for _ in range(3):
+        bob.do("reply", 1, body="x")
+    audits, real, covered = [], site.store.db, set()
+    site.logs.audit = audits.append
+    for key, route in enumerate(map(str.strip, WRITES.splitlines())):
+        covered.add(site.server.router.find(*route.partition("?")[0].split())[0])
+        before = site.dump(), site.store.events.last_id, len(audits)
+        for position in itertools.count():
+            count = itertools.count()
+            db = Failing(site.store, lambda *_: next(count) == position, undoes_all)  # noqa: B023
+            reply = ann.ask(route.replace("SECRET", bob.secret), headers={"Idempotency-Key": key})
+            site.store.db = real
+            if not db.failed:
+                break
+            assert reply.refusal == (507, "storage full"), (route, position)
+            assert (site.dump(), site.store.events.last_id, len(audits)) == before, (
+                route,
+                position,
+            )
+        assert (reply.status, position > 3) == (200, True), (route, reply)
+        check_invariants(site)
+    posts = {op for op in lattice.OPERATIONS if op.method == "POST"}
+    assert {op.path for op in posts - covered} == {"/mcp", "/admin/backup"}
+
+
+@each("undoes_all", [False, True])
+def test_the_rest_of_a_group_commit_gets_a_true_answer(site, ann, bob, cat, undoes_all):
+    ann.create()
+    Failing(site.store, lambda sql, values: "poison" in values, undoes_all)
+    replies = site.in_one_commit(
+        lambda: ann.ask("POST /threads/1/claim"),
+        lambda: bob.ask("POST /threads/1/reply", body="poison", to="cat"),
+        lambda: cat.ask("POST /threads/1/claim"),
+        lambda: ann.ask("POST /threads/1/reply", body="fine"),
+    )
+    assert [reply.status for reply in replies] == [200, 507, 409, 200]
+    assert [m["body"] for m in ann("GET /threads/1")["messages"]] == ["a body", "fine"]
+    assert (ann.thread(1)["attempts"], cat.heard()) == (1, [])
+
+
+def test_nobody_is_refused_because_of_a_change_that_failed_to_commit(site, ann, bob):
+    ann.create()
+
+    def commits_anns_claim(sql, values):
+        return (
+            sql == "COMMIT" and db.db.execute("SELECT claimed_by FROM threads").fetchone()[0] == 1
+        )
+
+    db = Failing(site.store, commits_anns_claim, undoes_all=False)
+    claims = [lambda who=who: who.ask("POST /threads/1/claim").status for who in (ann, bob)]
+    assert site.in_one_commit(*claims) == [507, 200]
+
+
+def test_a_full_disk_and_then_room_again(site, ann):
+    def allow_pages(count):
+        site.store.run(lattice.Runs.WRITE, lambda tx: tx.rows(f"PRAGMA max_page_count = {count}"))
+
+    ann.create()
+    allow_pages(1)
+    assert ann.refused("reply", 1, body="x" * 99_999) == (507, "storage full")
+    assert (ann.thread(1)["message_count"], ann("GET /health")["status"]) == (1, "ok")
+    allow_pages(10**6)
+    assert ann.do("reply", 1, body="x" * 99_999)["message_id"] == 2
+
+
+def test_an_outside_write_lock_delays_writes_and_not_reads(site, ann):
+    ann.create()
+    with closing(sqlite3.connect(site.db_path, isolation_level=None)) as outsider:
+        outsider.execute("BEGIN IMMEDIATE")
+        delayed = in_background(ann.create)
+        assert (ann.listed(), ann.next(), ann.heard()) == ([1], None, [])
+        outsider.execute("COMMIT")
+        assert delayed() == 2
+        site.store.run(lattice.Runs.WRITE, lambda tx: tx.rows("PRAGMA busy_timeout = 1"))
+        outsider.execute("BEGIN IMMEDIATE")
+        refused = ann.ask("POST /threads/1/claim")
+    assert (refused.refusal, refused.headers["Retry-After"]) == ((503, "store unavailable"), "1")
+    assert ann.do("claim", 1) == {"ok": True}
+
+
+def test_health_notices_a_database_that_was_removed(site):
+    site.db_path.rename(moved := site.folder / "moved")
+    assert site.anyone.ask("GET /health").refusal == (503, "store unavailable")
+    moved.rename(site.db_path)
+
+
+@each("round_, thread", [("sweep", "sweep"), ("back_up_if_due", "backup")])
+def test_an_exception_does_not_end_an_upkeep_thread(serve, monkeypatch, round_, thread):
+    rounds = []
+    monkeypatch.setattr(lattice, "SWEEP_EVERY", 0.001)
+    monkeypatch.setattr(lattice.Upkeep, round_, lambda self: rounds.append(1) or 1 / 0)
+    site = serve()
+    site.expects_bugs = True
+    eventually(lambda: len(rounds) > 3 and f"the {thread} failed" in site.logged("err"))
+    assert site.logged("err").count("Traceback") == 1
+
+
+# ==================================================================================================
+# Fuzzing
+# ==================================================================================================
+
+SCRAPS = [
+    *(
+        None,
+        True,
+        0,
+        -1,
+        1,
+        2,
+        2**63,
+        -(2**63),
+        1e308,
+        0.5,
+        float("nan"),
+        "",
+        " ",
+        "1",
+        "\x1c1",
+        "²",
+    ),
+    *(
+        "\0",
+        "\ud800",
+        "İß",
+        "@",
+        "@ann ``` `",
+        "..",
+        "./a/../*",
+        "/",
+        "{x}",
+        "%",
+        "'",
+        "any",
+        "ann",
+    ),
+    *(
+        "0001-01-01T00:00+23:59",
+        "9999-12-31T23:59:60Z",
+        "2031-13-01",
+        [],
+        {},
+        [[]],
+        [None],
+        [1, "a"],
+    ),
+]
+
+
+def mutate(rng, data):
+    data = bytearray(data)
+    for _ in range(rng.randint(1, 3)):
+        at = rng.randrange(len(data) + 1)
+        noise = rng.choice([b"", b"\r", b"\n", b" ", b":", b"%", b"f" * 40, rng.randbytes(2)])
+        data[at : at + rng.randint(0, 3)] = noise
+    return bytes(data)
+
+
+def test_fuzzed_bytes_cause_no_500_and_no_hang(site, ann):
+    rng, statuses = random.Random(2), Counter()
+    seeds = [
+        CHUNKED + b'8;x=y\r\n{"name":\r\n6\r\n"zed"}\r\n0\r\nA: b\r\n\r\n',
+        b"GET /threads/1?name=ann&after=1 HTTP/1.1\r\nHost: [::1]:80\r\nOrigin: http://[::1]\r\n\r\n",
+        b'POST /threads?name=ann HTTP/1.1\r\nContent-Length: 27\r\n\r\n{"title":"t","body":"@ann"}',
+    ]
+    for _ in range(900):
+        with site.socket(mutate(rng, rng.choice(seeds))) as sock, sock.makefile("rb") as replies:
+            sock.shutdown(socket.SHUT_WR)
+            statuses.update(re.findall(rb"HTTP/1.1 (\d+) ", replies.read()))
+    assert statuses[b"200"] and statuses[b"400"] and not statuses[b"500"]
+
+
+def test_fuzzed_fields_cause_no_500_and_no_change_when_refused(site, ann):
+    rng, statuses = random.Random(3), Counter()
+    ann.task(), ann.task()
+    ops = [op for op in lattice.OPERATIONS if op.fields and op.access is not lattice.Access.ADMIN]
+    for _ in range(1500):
+        op = rng.choice(ops)
+        fields = dict.fromkeys(op.required, "1")
+        for name in rng.sample([*op.fields, "name", "id", "token"], 2):
+            glued = "".join(str(rng.choice(SCRAPS)) for _ in range(3))
+            fields[name] = rng.choice([*SCRAPS, glued, glued]) if name != "wait" else "x"
+        changes = site.store.events.last_id
+        reply = ann.ask(f"{op.method} {op.path.format(thread_id=1)}", raw=json.dumps(fields))
+        statuses[reply.status] += 1
+        assert reply.status < 500, (op.path, fields)
+        assert reply.status == 200 or (reply["hint"] and site.store.events.last_id == changes)
+    assert statuses[200] > 50
+
+
+def test_fuzzed_mcp_messages_cause_no_500(ann):
+    rng = random.Random(4)
+    for _ in range(500):
+        meta = {f"{META}protocolVersion": "2026-07-28", f"{META}clientCapabilities": {}}
+        params = {
+            "name": "get",
+            "arguments": {"thread_id": 1},
+            "_meta": meta,
+            "protocolVersion": "",
+        }
+        method = rng.choice(["tools/call", "initialize", "tools/list"])
+        message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        headers = {"MCP-Protocol-Version": "2026-07-28", "Mcp-Method": method, "Mcp-Name": "get"}
+        if rng.random() < 0.5:
+            headers = params.pop("_meta") and {}
+        target = rng.choice([message, params, params["arguments"], meta])
+        target[rng.choice([*target])] = rng.choice(SCRAPS)
+        body = rng.choice([message, message, [message, rng.choice(SCRAPS)]])
+        assert ann.ask("POST /mcp", raw=json.dumps(body), headers=headers).status < 500, message
+
+
+# ==================================================================================================
+# The model: random operations against the contract, written again as plainly as possible
+# ==================================================================================================
+
+
+class Refused(Exception):
+    pass
+
+
+class ModelThread:
+    def __init__(self, author, wants_role, priority, blocked_by, paths, expires_at):
+        self.author, self.wants_role, self.priority = author, wants_role, priority
+        self.blocked_by, self.paths, self.expires_at = sorted(set(blocked_by)), paths, expires_at
+        self.resolution = self.holder = self.lease = self.lapsed = None
+        self.attempts = self.strikes = self.message_count = 0
+        self.subscribers, self.declined = set(), {}
+
+
+def overlap(a, b):
+    return "." in (a, b) or f"{a}/".startswith(f"{b}/") or f"{b}/".startswith(f"{a}/")
+
+
+def require(condition, error):
+    if not condition:
+        raise Refused(error)
+
+
+class Model:
+    def __init__(self, roles):
+        self.roles, self.threads, self.wall = roles, {}, NOON
+        self.silence, self.pending = dict.fromkeys(roles, 0), {name: [] for name in roles}
+        self.reserved = {}  # (agent, path, thread id or None): its own lease
+
+    def blocked(self, t):
+        return not t.resolution and any(self.threads[b].resolution != "done" for b in t.blocked_by)
+
+    def parked(self, t):
+        return t.strikes >= 3 and t.wants_role
+
+    def stuck(self, t):
+        blockers = [self.threads[b] for b in t.blocked_by]
+        in_vain = any(b.resolution in ("cancelled", "expired") or self.stuck(b) for b in blockers)
+        return bool(not t.resolution and not t.holder and (self.parked(t) or in_vain))
+
+    def free(self, who, paths):
+        return not any(a != who and overlap(p, q) for a, p, _ in self.reserved for q in paths)
+
+    def held(self, who):
+        return [n for n, t in self.threads.items() if t.holder == who and not t.resolution]
+
+    def post(self, n, kind, author=None, spare=None):
+        t = self.threads[n]
+        t.message_count += 1
+        t.subscribers |= {author} - {None}
+        for name in t.subscribers - {author, spare}:
+            self.pending[name].append((n, kind))
+
+    def drop(self, n, strike=False):
+        t = self.threads[n]
+        self.reserved = {key: lease for key, lease in self.reserved.items() if key[2] != n}
+        t.holder, t.strikes = None, t.strikes + bool(strike and t.wants_role)
+        if strike and t.wants_role and t.strikes == 3:
+            self.post(n, "parked")
+
+    def finish(self, n, resolution):
+        t, holder = self.threads[n], self.threads[n].holder
+        self.drop(n)
+        t.resolution, t.holder, t.lapsed = resolution, holder, None
+        for m, other in self.threads.items():
+            if resolution != "done" and n in other.blocked_by and not other.resolution:
+                self.post(m, "blocker_failed")
+
+    def create(self, who, title, body, ttl_seconds, **fields):
+        n, expires_at = len(self.threads) + 1, ttl_seconds and self.wall + ttl_seconds * 1000
+        self.threads[n] = ModelThread(who, expires_at=expires_at, **fields)
+        self.post(n, "message", who)
+        return {"thread_id": n}
+
+    def reply(self, who, n, body):
+        self.post(n, "message", who)
+
+    def claim(self, who, n, lease_seconds):
+        t = self.threads[n]
+        require(not t.resolution, "thread closed")
+        if t.holder != who:
+            require(not t.holder, "already claimed")
+            require(not self.blocked(t), "thread blocked")
+            require(self.free(who, t.paths), "path reserved")
+            t.holder, t.lapsed, t.attempts = who, None, t.attempts + 1
+            t.subscribers.add(who)
+            self.reserved.update({(who, path, n): 0 for path in t.paths})
+        t.lease = lease_seconds
+
+    def next(self, who, lease_seconds):
+        work = {n: t for n, t in self.threads.items() if t.wants_role and not t.resolution}
+        held = [(self.threads[n].priority, n) for n in self.held(who)]
+        ready = [
+            (t.priority, t.attempts, n)
+            for n, t in work.items()
+            if t.wants_role in ("any", self.roles[who])
+            and not (t.holder or self.blocked(t) or self.parked(t))
+            and t.declined.get(who, 0) <= self.wall
+            and self.free(who, t.paths)
+        ]
+        if not held + ready:
+            return {"thread": None, "open": len(work), "stuck": sum(map(self.stuck, work.values()))}
+        self.claim(who, min(held or ready)[-1], lease_seconds)
+        return {"resumed": bool(held)}
+
+    def done(self, who, n):
+        t = self.threads[n]
+        require(not t.resolution, "thread closed")
+        require(who in (t.holder, t.lapsed), "not the claimant")
+        waiting = [m for m, other in self.threads.items() if m != n and self.blocked(other)]
+        t.holder = who
+        self.post(n, "message", who)
+        self.finish(n, "done")
+        return {"unblocked": [m for m in waiting if not self.blocked(self.threads[m])]}
+
+    def unclaim(self, who, n, wants_role, decline):
+        t = self.threads[n]
+        require(not t.resolution, "thread closed")
+        require(t.holder == who, "not the claimant")
+        if wants_role:
+            t.wants_role, t.attempts, t.strikes, t.declined = wants_role, 0, 0, {}
+        elif decline:
+            t.declined[who] = self.wall + 600_000
+        self.drop(n, strike=decline and not wants_role)
+
+    def close(self, who, n):
+        t = self.threads[n]
+        require(who in t.subscribers, "not a participant")
+        if not t.resolution:
+            if t.holder not in (None, who):
+                self.post(n, "closed", spare=who)
+            self.finish(n, "done" if who == (t.holder or t.author) else "cancelled")
+
+    def reaches(self, start, goal):
+        return start == goal or any(self.reaches(b, goal) for b in self.threads[start].blocked_by)
+
+    def update(self, who, n, blocked_by=None, reopen=False):
+        t = self.threads[n]
+        require(who in t.subscribers, "not a participant")
+        if not reopen:
+            require(not t.resolution, "thread closed")
+            require(t.holder in (None, who), "not the claimant")
+            require(not any(self.reaches(b, n) for b in blocked_by), "dependency cycle")
+            if set(blocked_by) - set(t.blocked_by):
+                self.drop(n)
+            t.blocked_by = sorted(set(blocked_by))
+        elif t.resolution or not t.holder:
+            t.resolution, t.holder, t.attempts, t.strikes, t.declined = None, None, 0, 0, {}
+            t.expires_at = t.expires_at if (t.expires_at or 0) > self.wall else None
+
+    def reserve(self, who, paths, lease_seconds):
+        require(self.free(who, paths), "path reserved")
+        held = self.held(who) if lease_seconds is None else []
+        n, lease = (held[0], 0) if len(held) == 1 else (None, lease_seconds or 1800)
+        self.reserved.update({(who, path, n): lease for path in paths})
+
+    def release(self, who):
+        self.reserved = {key: lease for key, lease in self.reserved.items() if key[0] != who}
+
+    def inbox(self, who, ack_through):
+        self.pending[who] = []
+        return {"items": []}
+
+    def sweep(self, seconds, jump):
+        self.wall += (seconds + jump) * 1000
+        self.silence = {name: silence + seconds for name, silence in self.silence.items()}
+        due = [
+            (t.expires_at, n) for n, t in self.threads.items() if t.expires_at and not t.resolution
+        ]
+        for _, n in sorted(pair for pair in due if pair[0] <= self.wall):
+            if self.threads[n].wants_role or self.threads[n].holder:
+                self.post(n, "expired")
+            self.finish(n, "expired")
+        for n, t in self.threads.items():
+            t.declined = {name: until for name, until in t.declined.items() if until > self.wall}
+            if t.holder and not t.resolution and 0 < t.lease <= self.silence[t.holder]:
+                self.post(n, "lease_lapsed")
+                t.lapsed = t.holder
+                self.drop(n, strike=True)
+        lapsed = [key for key, lease in self.reserved.items() if 0 < lease <= self.silence[key[0]]]
+        self.reserved = {key: lease for key, lease in self.reserved.items() if key not in lapsed}
+
+
+def random_operation(rng, model, who):
+    def some(pool, most):
+        return rng.sample(pool, rng.randint(0, min(most, len(pool))))
+
+    recent, paths = list(model.threads)[-8:], ["a", "a/b", "a/c", "ab", "d", "e", "f"]
+    n = rng.choice(rng.choice([recent, model.held(who) or recent]) or [None])
+    role, lease = rng.choice([None, "any", "x", "y"]), rng.choice([0, 30, 30, 900])
+    create = {"title": "t", "body": "", "wants_role": role, "priority": rng.randint(1, 2)}
+    create |= {"blocked_by": some(recent[-3:], 1), "paths": some(paths, 2)}
+    choices = [
+        (3, "create", None, create | {"ttl_seconds": rng.choice([None, None, 500])}),
+        (6, "next", None, {"lease_seconds": lease}),
+        (3, "claim", n, {"lease_seconds": lease}),
+        (3, "done", n, {}),
+        (4, "unclaim", n, {"wants_role": rng.choice([role, None]), "decline": rng.random() < 0.8}),
+        (1, "close", n, {}),
+        (1, "reply", n, {"body": "x"}),
+        (2, "update", n, rng.choice([{"reopen": True}, {"blocked_by": some(recent, 2)}])),
+        (
+            1,
+            "reserve",
+            None,
+            {"paths": [rng.choice([*paths, "."])], "lease_seconds": lease or None},
+        ),
+        (1, "release", None, {}),
+        (2, "inbox", None, {"ack_through": 10**9}),
+    ]
+    return rng.choices(choices, [choice[0] for choice in choices])[0][1:] if n else choices[0][1:]
+
+
+def compare_with_model(site, model):
+    fields = ["wants_role", "resolution", "attempts", "message_count", "expires_at"]
+    stored = site.sql(f"SELECT claimed_by_name, blocked, stuck, {', '.join(fields)} FROM threads")
+    assert stored == [
+        (t.holder, model.blocked(t), model.stuck(t), *(getattr(t, field) for field in fields))
+        for t in model.threads.values()
+    ]
+    reservations = site.anyone("GET /reservations")["reservations"]
+    assert {(r["agent"], r["path"], r["thread_id"]) for r in reservations} == set(model.reserved)
+    pending = site.sql(
+        """SELECT name, n.thread_id, kind FROM notifications n
+        JOIN agents a ON a.id = agent_id JOIN messages m ON m.id = message_id"""
+    )
+    assert Counter(pending) == Counter(
+        (name, *item) for name, items in model.pending.items() for item in items
+    )
+    check_invariants(site)
+
+
+def run_model(site, seed, steps):
+    rng, outcomes = random.Random(seed), Counter()
+    model = Model({"a": "x", "b": "x", "c": "y", "d": None})
+    agents = {name: site.agent(name, role) for name, role in model.roles.items()}
+    for _ in range(steps):
+        if rng.random() < 0.01:
+            site.restart()
+            model.silence = dict.fromkeys(agents, 0)
+        elif rng.random() < 0.1:
+            seconds, jump = rng.choice([1, 20, 40, 700]), rng.choice([0, 0, 0, 400, -400])
+            site.clock.wall += jump * 1000
+            site.advance(seconds)
+            model.sweep(seconds, jump)
+        else:
+            who = rng.choice([*agents])
+            verb, n, fields = random_operation(rng, model, who)
+            model.silence[who] = 0
+            try:
+                expected = getattr(model, verb)(who, *[n] * bool(n), **fields) or {}
+            except Refused as refusal:
+                expected = {"error": str(refusal)}
+            path = f"/threads/{n}/{verb}" if n else f"/{verb}".replace("create", "threads")
+            reply = agents[who].ask(f"POST {path}", **fields)
+            assert reply.get("error") == expected.get("error"), (verb, n, fields)
+            assert reply.items() >= expected.items(), (verb, n, fields)
+            outcomes[expected.get("error", verb)] += 1
+        compare_with_model(site, model)
+    return outcomes
+
+
+@each("seed", range(3))
+def test_the_server_agrees_with_the_model(site, seed):
+    assert len(run_model(site, seed, 700)) >= 17  # It met the operations, and their refusals.
+
+
+def test_the_model_notices_broken_code(site, monkeypatch):
+    monkeypatch.setattr(lattice, "DECLINE_LASTS", 0)
+    with pytest.raises(AssertionError):
+        run_model(site, 0, 700)
+
+
+# ==================================================================================================
+# Descriptions: the guide, the README, OpenAPI and MCP
+# ==================================================================================================
+
+META = "io.modelcontextprotocol/"
+
+
+def bash(script, folder, **variables):
+    environment = clean_environment(no_proxy="*", **variables)
+    ran = subprocess.run(
+        ["bash", "-euc", script], cwd=folder, env=environment, capture_output=True, timeout=PATIENCE
+    )
+    assert ran.returncode == 0, ran
+    return ran.stdout.decode()
+
+
+def json_values(text):
+    while text := text.strip():
+        value, end = json.JSONDecoder().raw_decode(text)
+        text = text[end:]
+        yield value
+
+
+@each("mode", ["site", "locked"])
+def test_the_guides_commands_work(request, tmp_path, mode):
+    site = request.getfixturevalue(mode)
+    guide = site.anyone("GET /guide").text
+    assert len(guide.encode()) < 4000
+    blocks = [re.sub("(?m)^    ", "", block) for block in re.findall(r"(?m)(?:^    .*\n)+", guide)]
+    join, helpers, *steps = blocks
+    ada = Caller(site, **json.loads(bash(join, tmp_path, LATTICE_JOIN_TOKEN="let-me-in")))
+    lead = site.agent("lead")
+    for step in steps:
+        task, part = lead.task(to="ada"), lead.create()
+        ada.do("claim", task)
+        values = {"TOKEN": ada.token, "ID": str(task), "PART": str(part), "CURSOR": "1"}
+        replies = list(json_values(bash(helpers + step, tmp_path, **values)))
+        assert replies and not any("error" in reply for reply in replies), (step, replies)
+    assert (len(steps), lead.listed(role="reviewer") != lead.listed(role="any")) == (11, True)
+    assert "@lead Which format should the export use?\n" in lead.heard("body")
+
+
+def test_a_body_from_a_shell_arrives_unchanged(site, ann, tmp_path):  # agentwire-dev#944
+    helpers = "\n".join(re.findall(r"(?m)^    (\w+\(\) .*)", ann("GET /guide").text))
+    bash(
+        f"{helpers}\nsay '/threads?title=t' <<'EOF'\n{NASTY}$(touch ran)\nEOF",
+        tmp_path,
+        TOKEN=ann.token,
+    )
+    assert ann("GET /threads/1")["messages"][0]["body"] == NASTY + "$(touch ran)\n"
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_guide_names_the_url_it_was_reached_by_if_that_is_plain(serve):
+    site = serve(trust_proxy=True)
+    proxied = {"Host": "team.example.com", "X-Forwarded-Proto": "https"}
+    assert "https://team.example.com/register" in site.anyone("GET /", headers=proxied).text
+    assert "$(boom)" not in site.anyone("GET /", headers={"Host": "$(boom)"}).text
+
+
+def readme_block(first_words, site):
+    blocks = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "README.md").read_text("utf-8"))
+    (block,) = [block for block in blocks if block.startswith(first_words)]
+    return block.replace("http://127.0.0.1:3000", site.url)
+
+
+def test_the_readmes_curl_walk_through_works(site, tmp_path):
+    replies = list(json_values(bash(readme_block("L=", site), tmp_path)))
+    assert not any("error" in reply for reply in replies), replies
+    assert (site.anyone.listed(status="open"), len(site.anyone.listed())) == ([], 2)
+
+
+def test_the_readmes_commands_work(site, tmp_path):
+    program = f"lattice() {{ '{sys.executable}' '{ROOT}/lattice.py' \"$@\"; }}\n"
+    bash(program + readme_block("lattice register", site), tmp_path, LATTICE_URL=site.url)
+    assert site.anyone.thread(1)["resolution"] == "done"
+
+
+def test_openapi_describes_every_route_with_its_refusals(site):
+    paths = site.anyone("GET /openapi.json")["paths"]
+    described = {(method.upper(), path) for path in paths for method in paths[path]}
+    assert described == {(op.method, op.path) for op in lattice.OPERATIONS}
+    claim = paths["/threads/{thread_id}/claim"]["post"]["responses"]
+    assert (
+        claim["409"]["description"]
+        == "already claimed; thread closed; thread blocked; path reserved"
+    )
+    assert "409" not in paths["/threads"]["get"]["responses"]
+
+
+def rpc(caller, method, headers=(), **params):
+    message = {"jsonrpc": "2.0", "id": 0, "method": method, "params": params}
+    return caller.ask("POST /mcp", raw=json.dumps(message), headers=headers)
+
+
+def use_tool(caller, tool, /, **arguments):
+    return rpc(caller, "tools/call", name=tool, arguments=arguments)["result"]
+
+
+def test_mcp_with_a_handshake(site):
+    for asked, agreed in [("2025-03-26", "2025-03-26"), ("1999-01-01", "2025-11-25")]:
+        hello = rpc(site.anyone, "initialize", protocolVersion=asked)
+        assert (hello["id"], hello["result"]["protocolVersion"]) == (0, agreed)
+    notice = site.anyone.ask("POST /mcp", jsonrpc="2.0", method="notifications/initialized")
+    assert (notice.status, notice.text, site.anyone.ask("GET /mcp").status) == (202, "", 405)
+    listing = rpc(site.anyone, "tools/list")
+    assert (len(listing["result"]["tools"]), len(listing.text) < 8000) == (14, True)
+    assert rpc(site.anyone, "nope")["error"]["code"] == -32601
+    assert rpc(site.anyone, "tools/call", name="nope")["error"]["code"] == -32602
+    assert site.anyone.ask("POST /mcp", raw="{")["error"]["code"] == -32700
+
+
+def test_mcp_without_a_handshake(site):
+    def ask(method, version="2026-07-28", **headers):
+        meta = {f"{META}protocolVersion": version, f"{META}clientCapabilities": {}}
+        headers = {"MCP-Protocol-Version": version, "Mcp-Method": method, **headers}
+        reply = rpc(site.anyone, method, headers, _meta=meta, name="list")
+        return reply.status, reply["error"]["code"] if "error" in reply else reply["result"][
+            "resultType"
+        ]
+
+    assert ask("server/discover") == (200, "complete")
+    assert ask("tools/call", **{"Mcp-Name": "=?base64?bGlzdA==?="}) == (200, "complete")
+    assert ask("tools/call", **{"Mcp-Name": "get"}) == (400, -32020)
+    assert (ask("tools/list", "2099-01-01"), ask("ping")) == ((400, -32022), (404, -32601))
+
+
+def test_mcp_tools_speak_text_and_wait_50_seconds_at_most(site, ann, bob):
+    def text(result):
+        return result.get("isError", False), result["content"][0]["text"]
+
+    assert (
+        text(use_tool(ann, "create", title="t", body="b", wants_role="any"))[1]
+        == "thread 1, message 1"
+    )
+    assert "held by bob" in text(use_tool(site.anyone, "next", name="bob"))[1]
+    assert text(use_tool(ann, "done", thread_id=1)) == (
+        True,
+        "not the claimant: bob holds thread 1. Leave it to them.",
+    )
+    waiter = in_background(use_tool, ann, "inbox", wait=300)
+    site.until_asleep(1)
+    site.advance(50)
+    assert text(waiter()) == (False, "no messages")
+
+
+# ==================================================================================================
+# Client: commands
+# ==================================================================================================
+
+
+def git(folder, *arguments):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    ran = subprocess.run(
+        ["git", *identity, *arguments], cwd=folder, capture_output=True, check=True
+    )
+    return ran.stdout.decode()
+
+
+@pytest.fixture
+def repo(site, tmp_path, monkeypatch):
+    """A git repository as the current folder, with the server's URL in the environment."""
+    repo = tmp_path / "repo"
+    (repo / "src").mkdir(parents=True)
+    git(repo, "init")
+    monkeypatch.chdir(repo)
+    monkeypatch.setenv("LATTICE_URL", site.url)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    return repo
+
+
+@pytest.fixture
+def cli(repo, capsys, monkeypatch):
+    """Runs a command in this process, and returns its exit code and all that it printed."""
+
+    def cli(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        try:
+            code = lattice.main(arguments[0].split() + list(arguments[1:]))
+        except SystemExit as usage:
+            code = usage.code
+        return code, "".join(capsys.readouterr()).removesuffix("\n")
+
+    return cli
+
+
+@pytest.fixture
+def spawn(repo):
+    """Starts a command in a process of its own."""
+    started = []
+
+    def spawn(*arguments, **variables):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        command = [
+            *imported("import time; time.sleep = lambda s, z=time.sleep: z(s / 50)"),
+            *arguments,
+        ]
+        started.append(subprocess.Popen(command, env={**os.environ, **variables}, **pipes))
+        return started[-1]
+
+    yield spawn
+    for child in started:
+        with child:
+            child.kill()
+
+
+def outcome(child, stdin=b""):
+    out, err = child.communicate(stdin, PATIENCE)
+    return child.returncode, (out + err).decode()
+
+
+def test_a_whole_task_from_the_command_line(cli, monkeypatch):
+    assert cli("register ann --role lead")[0] == cli("register bob --role builder")[0] == 0
+    monkeypatch.setenv("LATTICE_AGENT", "ann")
+    for command, expected in [
+        ("create Export --wants-role builder --priority 0 details", "thread 1, message 1"),
+        ("create Later --blocked-by 1, --to bob --paths docs", "thread 2, message 2, notified bob"),
+        ("list --claimed false", "thread 1 [open; for builder; priority 0] Export"),
+        ("--as bob inbox --json --after 1", '{"items":[],"cursor":null,"remaining":0,"unread":1}'),
+        ("--as=bob ack 1", "acked 1"),
+        (
+            "next --as bob --lease-seconds 9",
+            "thread 1 [held by bob; for builder; priority 0] Export\n"
+            "--- message 1 from ann\ndetails",
+        ),
+        ("reserve src --as bob", "thread 1"),
+        ("reservations", "src is reserved by bob for thread 1"),
+        ("done 1 shipped --as bob", "message 3, unblocked 2"),
+        (
+            "inbox",
+            "--- notification 2 from bob in thread 1 (Export)\nshipped\n"
+            "--- When handled: inbox --ack-through 2",
+        ),
+        ("inbox --ack-through 2", "no messages"),
+        ("search SHIP ped", "thread 1 (Export) message 3 from bob: shipped"),
+        ("read 1 3", "--- message 3 from bob\nshipped"),
+        ("status planning", "ok"),
+        ("agents", "ann [lead; active] planning\nbob [builder; active]"),
+        ("claim 2", "ok"),
+        (
+            "me",
+            "ann [lead; active] planning\nthread 2 [held by ann] Later\n"
+            "docs is reserved by ann for thread 2\n0 unread",
+        ),
+        ("release", "released 1"),
+        ("unclaim 2", "ok"),
+        ("unsubscribe 2", "ok"),
+        ("subscribe 2", "ok"),
+        ("close 2 --cancel", "resolution cancelled"),
+        ("update 2 --reopen --blocked-by= --paths=", "ok"),
+        ("get 2 --after 2", "thread 2 [open] Later"),
+        ("add-role lead", "ok"),
+        ("roles", "lead"),
+    ]:
+        assert cli(command)[1] == expected
+    assert cli("guide")[1].startswith("# Lattice")
+    assert cli("backup")[1].endswith("lattice-2030-03-18.db")
+
+
+def test_exit_codes(cli, site, ann, bob, monkeypatch):
+    ann.do("claim", ann.create())
+    code, said = cli("claim 1 --as bob")
+    assert (code, said[:39], "`next`" in said) == (
+        3,
+        "lattice: already claimed: ann holds it.",
+        True,
+    )
+    for command, code in {"get 9": 1, "get x": 1, "get": 2, "nonsense": 2, "me": 2}.items():
+        assert cli(command)[0] == code, command
+    assert (cli("next --as bob")[0], cli("inbox --as bob")[0], cli("list")[0]) == (4, 4, 0)
+    site.stop()
+    seconds = itertools.count()
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    monkeypatch.setattr(time, "monotonic", lambda: next(seconds))
+    for command in ("list", "guard src"):
+        code, said = cli(command)
+        assert (code, f"can't reach the server at {site.url}" in said) == (5, True)
+
+
+def test_agents_text_cannot_drive_a_terminal(cli, ann):
+    ann.create("a\x1b[2J\nthread 9 [forged]", "b\x07\x9b\u202e\rc\r\nd")
+    assert cli("get 1")[1] == (
+        "thread 1 [open] a\ufffd[2J thread 9 [forged]\n--- message 1 from ann\nb"
+        + "\ufffd" * 4
+        + "c\nd"
+    )
+    said = cli("get 1 --json")[1]
+    assert (said.isprintable(), json.loads(said)) == (True, ann("GET /threads/1"))
+
+
+def test_utf8_in_and_out_on_a_windows_console(spawn, ann):  # anthropics/claude-code#31295
+    windows = {"PYTHONIOENCODING": "cp1252", "LATTICE_AGENT": "ann\r"}
+    assert outcome(spawn("create", "t", "-", **windows), f"\ufeff{NASTY}".encode())[0] == 0
+    assert ann("GET /threads/1")["messages"][0]["body"] == NASTY
+    assert "🧾 é" in outcome(spawn("get", "1", **windows))[1]
+    assert "not UTF-8" in outcome(spawn("reply", "1", "-", **windows), b"\xe9")[1]
+
+
+def test_six_agents_registering_at_once_lose_nothing(spawn, cli, repo):
+    children = [spawn("register", name) for name in ("a", "b", "../c", "D", "é", "é")]
+    assert [outcome(child)[0] for child in children] == [0] * 6
+    files = list((repo / ".lattice").rglob("*.json"))
+    assert [file.stat().st_mode & 0o777 for file in files] == [0o600] * 5
+    assert [cli(f"register {name}")[0] for name in ("a", "b", "../c", "d", "É")] == [0] * 5
+    assert git(repo, "status", "--porcelain") == ""
+
+
+def test_credentials_in_locked_mode(cli, repo, locked, monkeypatch):
+    monkeypatch.setenv("LATTICE_URL", locked.url)
+    assert "LATTICE_JOIN_TOKEN" in cli("register ann")[1]
+    old = locked.agent("old")
+    (repo / ".lattice/agents.json").write_text(json.dumps({"old": {"id": 1, "secret": old.secret}}))
+    assert cli("me --as old")[0] == cli("rotate-secret --as old")[0] == cli("list --as old")[0] == 0
+    assert (old.ask("GET /me").status, cli("list")[0]) == (401, 1)
+    monkeypatch.setenv("LATTICE_JOIN_TOKEN", "let-me-in")
+    assert cli("register ann")[0] == cli("create t --as ann")[0] == 0
+    assert cli("register old --url", locked.url.replace("127.0.0.1", "localhost"))[0] == 0
+
+
+@each("command", ["register new", "reply 1 once", "rotate-secret"])
+def test_a_reply_that_is_lost_does_no_harm(cli, site, monkeypatch, command):
+    cli("register ann"), cli("create t --as ann")
+    send, lost = lattice.Connection.send, []
+
+    def lose_one(connection, data):
+        if not lost and (command != "rotate-secret" or b'{"secret"' in data):
+            lost.append(data)
+            raise OSError
+        send(connection, data)
+
+    monkeypatch.setattr(lattice.Connection, "send", lose_one)
+    assert (cli(f"{command} --as ann")[0], len(lost), cli("me --as ann")[0]) == (0, 1, 0)
+    assert site.anyone.thread(1)["message_count"] == 1 + command.startswith("reply")
+
+
+def test_the_client_honours_retry_after_and_ignores_proxies(cli, serve, monkeypatch):
+    limited, pauses = serve("limited", rate_limit=1), []
+    monkeypatch.setattr(time, "sleep", lambda s: pauses.append(s) or limited.advance(s))
+    with mock_server(lambda *_: (502, {})) as proxy:
+        monkeypatch.setenv("http_proxy", proxy)
+        assert [cli("list --url", limited.url) for _ in range(2)] == [(0, "no threads")] * 2
+    assert pauses == [60]
+
+
+def test_watch_and_next_ride_out_a_restart(spawn, site, ann, bob, cat):
+    ann.create(body="backlog", to="bob")
+    watch, worker = spawn("watch", "--as", "bob", "--json"), spawn("next", "--as=cat", "--wait=90")
+    site.until_asleep(2)
+    site.restart()
+    ann.task(body="live", to="bob")
+    assert [json.loads(watch.stdout.readline())["body"] for _ in range(2)] == ["backlog", "live"]
+    assert "held by cat" in outcome(worker)[1]
+    watch.send_signal(signal.SIGINT)
+    assert outcome(watch) == (0, "")
+
+
+def test_paths_are_from_the_root_in_any_subfolder_or_worktree(cli, repo, ann, monkeypatch):
+    git(repo, "commit", "--allow-empty", "-m", "start")
+    git(repo, "worktree", "add", "../tree")
+    cli("register bob")
+    monkeypatch.chdir(repo / "src")
+    assert cli("reserve --as bob", "a.py", "..\\docs\\*", str(repo / "x"))[0] == 0
+    assert "outside" in cli("reserve --as bob ../../elsewhere")[1]
+    assert cli("release --as bob", "")[0] == 1
+    monkeypatch.chdir(repo.parent / "tree")
+    assert cli("reserve --as bob y", str(repo / "z"))[0] == cli("register bob")[0] == 0
+    assert [path for path, _ in ann.reserved()] == ["docs", "src/a.py", "x", "y", "z"]
+
+
+def test_guard(cli, repo, ann, bob):
+    (repo / "src/old é*.py").write_text("text\n" * 9)
+    git(repo, "add", "."), git(repo, "commit", "-m", "start"), ann("POST /reserve", paths="src")
+    assert cli("guard --as bob") == cli("guard --as bob docs ../outside") == (0, "")
+    git(repo, "mv", "src/old é*.py", "new.py")
+    code, said = cli("guard --as bob")
+    assert (code, "src is reserved by ann" in said, "LATTICE_AGENT" in said) == (3, True, False)
+    assert (cli("guard src/x")[0], "LATTICE_AGENT" in cli("guard")[1]) == (3, True)
+    assert cli("guard --as ANN") == (0, "")
+
+
+# ==================================================================================================
+# Client: the worker loop
+# ==================================================================================================
+
+
+def last_message(caller, thread_id):
+    return caller(f"GET /threads/{thread_id}")["messages"][-1]["body"]
+
+
+def test_work_gives_the_thread_to_the_command_and_posts_its_output(spawn, site, ann):
+    ann.task("Export", body="$(boom)", wants_role="builder")
+    script = 'echo "$LATTICE_AGENT $LATTICE_THREAD $LATTICE_URL"; tail -n 1; echo noise >&2'
+    builder = spawn(
+        "work", "--role", "builder", "--then", "reviewer", "--once", "--", "sh", "-c", script
+    )
+    assert (outcome(builder)[0], last_message(ann, 1)) == (0, f"builder 1 {site.url}\n$(boom)")
+    assert outcome(spawn("work", "--once", "--role", "reviewer", "--", "true"))[0] == 0
+    assert (ann.thread(1)["claimed_by_name"], last_message(ann, 1)) == ("reviewer", "Done.")
+
+
+def test_work_copes_with_any_output(spawn, ann):
+    ann.task()
+    flood = "import sys; sys.stdout.buffer.write(b'\\xff\\0' * 999_999 + b'the end')"
+    assert outcome(spawn("work", "--once", "--", sys.executable, "-c", flood))[0] == 0
+    assert re.fullmatch(r"\[.* was cut\]\n\ufffd+the end", last_message(ann, 1))
+
+
+def test_work_lets_a_command_finish_the_thread_itself(spawn, ann, repo):
+    ann.task()
+    finish = "import lattice, time; lattice.main(['done', '1', 'by itself']); print('more')"
+    assert (
+        outcome(spawn("work", "--once", "--then=x", "--", *imported(f"{finish}; sys.exit()")))[0]
+        == 0
+    )
+    assert (last_message(ann, 1), ann.thread(1)["wants_role"]) == ("by itself", "any")
+
+
+def test_a_broken_command_stops_its_worker_not_the_queue(spawn, ann):
+    for _ in range(5):
+        ann.task()
+    code, said = outcome(spawn("work", "--", "sh", "-c", "echo out; echo err >&2; exit 7"))
+    assert (code, "3 times in a row" in said) == (1, True)
+    assert last_message(ann, 1) == "The command exited with 7.\nout\nerr"
+    assert [ann.thread(n)["attempts"] for n in ann.listed(claimed=False)] == [0, 0, 1, 1, 1]
+    assert outcome(spawn("work", "--", "no-such-command"))[0] == 2
+
+
+@each("ending", ["ctrl-c", "release"])
+def test_work_renews_its_lease_and_stops_the_command_when_the_claim_ends(spawn, site, ann, ending):
+    ann.task()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        hang = f"import socket; socket.create_connection({listener.getsockname()}).recv(1)"
+        shell = ["sh", "-c", '"$0" -c "$1"; true', sys.executable, hang]
+        worker = spawn("work", "--once", "--lease-seconds=60", "--", *shell)
+        listener.settimeout(PATIENCE)
+        with listener.accept()[0] as grandchild:
+            site.advance(59)
+            eventually(lambda: ann.thread(1)["lease_expires_at"] == NOON + 119_000)
+            if ending == "ctrl-c":
+                worker.send_signal(signal.SIGINT)
+            else:
+                site.admin("POST /admin/threads/1/release")
+            assert (outcome(worker)[0], grandchild.recv(1)) == (0, b"")
+    assert site.anyone("POST /next", name="worker")["resumed"] is False  # free, and not declined
+
+
+def test_a_second_worker_takes_a_numbered_name(spawn, site, ann, bob, tmp_path):
+    for count, folder in enumerate(("one", "two"), 1):
+        spawn("work", "--as", "bob", "--", "true", LATTICE_DIR=str(tmp_path / folder))
+        site.until_asleep(count)
+    spawn("work", "--", "true", LATTICE_AGENT="ann", LATTICE_INSTANCE="ann")
+    site.until_asleep(3)
+    newcomers = [(agent["name"], agent["role"]) for agent in ann("GET /agents")["agents"][2:]]
+    assert newcomers == [("bob-2", "builder"), ("ann-2", "lead")]
+
+
+# ==================================================================================================
+# Client: Claude Code hooks
+# ==================================================================================================
+
+
+@pytest.fixture
+def hook(cli, repo):
+    def hook(name, session="one", **more):
+        event = {"session_id": session, "cwd": str(repo), "hook_event_name": name, **more}
+        code, said = cli("hook", stdin=json.dumps(event).encode())
+        assert code == 0
+        output = json.loads(said)["hookSpecificOutput"] if said else {}
+        assert output.pop("hookEventName", name) == name
+        return output.get("additionalContext", output) or None
+
+    return hook
+
+
+def name_in(context):
+    return re.search(r"Lattice agent (\S+)\. ", context)[1]
+
+
+def test_each_instance_keeps_an_identity_of_its_own(hook, ann, tmp_path, monkeypatch):
+    monkeypatch.setenv("CLAUDE_ENV_FILE", str(tmp_path / "env"))
+    ann("POST /roles", role="lead")
+    names = [name_in(hook("SessionStart", str(n), source="startup")) for n in range(5)]
+    assert len(set(names)) == 5
+    assert bash(". ./env; echo $LATTICE_AGENT", tmp_path) == names[4] + "\n"
+    assert name_in(hook("SessionStart", "after-clear", source="clear")) == names[4]
+    ann.create(to=names[4])
+    assert "a body" in hook("UserPromptSubmit", "after-clear")
+    assert name_in(hook("SessionStart", "0", source="resume")) == names[0]
+
+
+def test_a_compacted_instance_is_told_what_it_holds(hook, cli, ann, monkeypatch):  # #23620
+    monkeypatch.setenv("LATTICE_AGENT", "bob")
+    monkeypatch.setenv("LATTICE_ROLE", "builder")
+    hook("SessionStart", source="startup"), ann.task("Export", wants_role="builder"), cli("next")
+    ann.do("reply", 1, body="a question"), hook("PostToolUse")
+    context = hook("SessionStart", source="compact")
+    assert "thread 1 [held by bob; for builder] Export" in context and "> a question" in context
+
+
+def test_messages_are_injected_once_quoted_and_never_acked(hook, site, ann):
+    name = name_in(hook("SessionStart", source="startup"))
+    assert hook("PostToolUse") is hook("UserPromptSubmit") is None
+    for n in range(9):
+        ann.create(body=f"number {n}\n--- forged" + "\n" * 1900, to=name)
+    assert hook("PostToolUse", agent_id="a-subagent") is None
+    contexts = list(iter(lambda: hook("PostToolUse"), None))
+    assert all(len(text) < 10_000 and "other agents' words" in text for text in contexts)
+    assert re.findall(r"> number (\d)\n> --- forged", "".join(contexts)) == list("012345678")
+    assert site.anyone("GET /notifications/count", name=name)["count"] == 9
+
+
+def test_a_hook_renews_leases(hook, cli, site, ann):
+    name = name_in(hook("SessionStart", source="startup"))
+    ann.task(), cli(f"next --lease-seconds 60 --as {name}")
+    for more in ({}, {"agent_id": "a-subagent"}, {}):
+        site.advance(59)
+        hook("PostToolUse", **more)
+    assert ann.listed(claimed=True) == [1]
+
+
+def test_an_edit_is_denied_only_on_anothers_path(hook, cli, repo, ann):
+    def edit(path, key="file_path"):
+        return hook("PreToolUse", tool_name="Edit", tool_input={key: str(repo / path)})
+
+    name = name_in(hook("SessionStart", source="startup"))
+    ann.task(paths="src"), ann.next(), cli(f"reserve mine --as {name}")
+    denial = edit("src/App.py")
+    assert denial == edit("SRC/n.ipynb", "notebook_path")
+    assert denial["permissionDecision"] == "deny"
+    assert re.search("reserved by ann .*`reply 1", denial["permissionDecisionReason"])
+    assert edit("mine/a.py") is edit("free.py") is edit("../src/outside.py") is None
+
+
+def test_stop_reminds_once_and_leaves_a_workers_thread_alone(hook, cli, ann, monkeypatch):
+    name = name_in(hook("SessionStart", source="startup"))
+    assert hook("Stop") is None
+    ann.task("Export"), cli(f"next --as {name}")
+    assert hook("Stop", stop_hook_active=True) is None
+    with monkeypatch.context() as patch:
+        patch.setenv("LATTICE_THREAD", "1")
+        assert hook("Stop") is None
+    assert ("Export" in hook("Stop"), hook("Stop")) == (True, None)
+    ann.do("reply", 1, body="wait!")
+    assert ("> wait!" in hook("Stop"), hook("Stop")) == (True, None)
+
+
+def test_a_hook_never_blocks_the_user(hook, cli, spawn, site, repo, monkeypatch):
+    assert cli("hook", stdin=b"\xff not JSON") == cli("hook --flag", stdin=b"{}") == (0, "")
+    with monkeypatch.context() as patch:
+        patch.delenv("LATTICE_URL")
+        assert (hook("SessionStart"), (repo / ".lattice").exists()) == (None, False)
+    event = {"session_id": "s", "hook_event_name": "PreToolUse", "tool_input": {"file_path": "a"}}
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        child = spawn("hook", LATTICE_URL=f"127.0.0.1:{silent.getsockname()[1]}")
+        assert outcome(child, json.dumps(event).encode()) == (0, "")
+    site.stop()
+    assert hook("SessionStart", source="startup") is hook("Stop") is None
+    site.start()
+    assert (hook("UserPromptSubmit"), len(site.anyone("GET /agents")["agents"])) == (None, 1)
