@@ -2072,11 +2072,12 @@ def append_message(
         *(thread_id, tx.me.id if kind == "message" else None, kind, link, tx.now, body),
     )
     assert added.lastrowid
+    hearers = """SELECT agent_id, ?1, ?2 FROM subscriptions
+        WHERE thread_id = {} AND agent_id IS NOT ?3"""
+    sources = [hearers.format("?1"), hearers.format("?4")] if link else [hearers.format("?1")]
     tx.run(
-        """INSERT INTO notifications (agent_id, thread_id, message_id)
-        SELECT DISTINCT agent_id, ?1, ?2 FROM subscriptions
-        WHERE thread_id IN (?1, ?3) AND agent_id IS NOT ?4""",
-        *(thread_id, added.lastrowid, link, spare and spare.id),
+        f"INSERT INTO notifications (agent_id, thread_id, message_id) {' UNION '.join(sources)}",
+        *(thread_id, added.lastrowid, spare and spare.id, *([link] if link else [])),
     )
     tx.announce("message", thread_id=thread_id)
     return added.lastrowid
@@ -2128,11 +2129,10 @@ def listing_sql(
     if len(states) == len(every) and not roles:
         sources = ["WHERE true"]
     title = f"{folded_sql('title')} LIKE ?4 ESCAPE '\\'" if titled else "?4 IS NULL"
-    arms = [
-        f"SELECT id, listing FROM threads {source} AND id < ?1 AND {title}" for source in sources
-    ]
+    arms = [f"SELECT id FROM threads {source} AND id < ?1 AND {title}" for source in sources]
     merged = " UNION ALL ".join(arms) + " ORDER BY id DESC LIMIT ?2"
-    return f"SELECT CAST(group_concat(listing) AS BLOB) FROM ({merged})"
+    row = "SELECT listing FROM threads WHERE id = page.id"
+    return f"SELECT CAST(group_concat(({row})) AS BLOB) FROM ({merged}) AS page"
 
 
 @Operation(
