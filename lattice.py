@@ -266,7 +266,7 @@ def take_lock(path: Path, patience: float = 0) -> sqlite3.Connection | None:
     """
     with suppress(FileExistsError):
         open(path, "x", opener=open_private).close()
-    lock = sqlite3.connect(path, patience, isolation_level=None, check_same_thread=False)
+    lock = sqlite3.connect(path, timeout=patience, isolation_level=None, check_same_thread=False)
     try:
         lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
     except sqlite3.OperationalError as error:
@@ -1159,7 +1159,9 @@ ORIGINAL_IMPORT = {
 def connect(path: Path, mode: str, patience: float = 5) -> sqlite3.Connection:
     """Open a database `ro` or `rw`, with transactions left to the caller."""
     uri = f"{path.as_uri()}?mode={mode}"
-    db = sqlite3.connect(uri, patience, isolation_level=None, check_same_thread=False, uri=True)
+    db = sqlite3.connect(
+        uri, timeout=patience, isolation_level=None, check_same_thread=False, uri=True
+    )
     db.row_factory = sqlite3.Row
     db.create_function("fold", 1, lambda text: text and fold(str(text)), deterministic=True)
     return db
@@ -5229,8 +5231,10 @@ def do_task(client: Client, task: Json, argv: list[str], then: str | None) -> bo
         "LATTICE_URL": client.url,
         "LATTICE_AGENT": client.name,
         "LATTICE_DIR": str(client.home),
+        "LATTICE_ROLE": "",  # or the command's hooks would take on the role of whoever started us
+        "LATTICE_THREAD": str(thread_id),
     }
-    command = Command(argv, thread_text(task) + "\n", {**told, "LATTICE_THREAD": str(thread_id)})
+    command = Command(argv, thread_text(task) + "\n", told)
     try:
         held = True
         while held and not command.exited.wait(0.5):

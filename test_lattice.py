@@ -3132,9 +3132,21 @@ def last_message(caller, thread_id):
 
 def test_work_gives_the_thread_to_the_command_and_posts_its_output(spawn, site, ann):
     ann.task("Export", body="$(boom)", wants_role="builder")
-    script = 'echo "$LATTICE_AGENT $LATTICE_THREAD $LATTICE_URL"; tail -n 1; echo noise >&2'
+    script = (
+        'echo "$LATTICE_AGENT $LATTICE_THREAD $LATTICE_URL$LATTICE_ROLE"; tail -n 1; echo noise >&2'
+    )
     builder = spawn(
-        "work", "--role", "builder", "--then", "reviewer", "--once", "--", "sh", "-c", script
+        "work",
+        "--role",
+        "builder",
+        "--then",
+        "reviewer",
+        "--once",
+        "--",
+        "sh",
+        "-c",
+        script,
+        LATTICE_ROLE="lead",
     )
     assert (outcome(builder)[0], last_message(ann, 1)) == (0, f"builder 1 {site.url}\n$(boom)")
     assert outcome(spawn("work", "--once", "--role", "reviewer", "--", "true"))[0] == 0
