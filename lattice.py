@@ -5208,9 +5208,17 @@ def register_in_any_case(client: Client, role: str | None) -> None:
         client.register(ANY)
 
 
-def holds(client: Client, thread_id: int) -> bool:
-    """Whether the claim stands. Asking also renews its lease."""
-    return any(thread["id"] == thread_id for thread in client.call("me")["claims"])
+def keep_claim(client: Client, thread_id: int, until: threading.Event) -> bool:
+    """Renew a claim's lease until the event is set. False as soon as the claim has ended."""
+    pause = 0.25
+    while not until.wait(pause):
+        me = client.call("me")
+        ends = {thread["id"]: thread["lease_expires_at"] for thread in me["claims"]}
+        if thread_id not in ends:
+            return False
+        lease = ((ends[thread_id] or math.inf) - me["agent"]["last_seen"]) / 1000
+        pause = min(pause * 2, lease / 3, 3)
+    return True
 
 
 def was_taken_away(client: Client, task: Json) -> bool:
@@ -5236,10 +5244,7 @@ def do_task(client: Client, task: Json, argv: list[str], then: str | None) -> bo
     }
     command = Command(argv, thread_text(task) + "\n", told)
     try:
-        held = True
-        while held and not command.exited.wait(0.5):
-            held = holds(client, thread_id)
-        if not held and was_taken_away(client, task):
+        if not keep_claim(client, thread_id, command.exited) and was_taken_away(client, task):
             note(f"thread {thread_id} was taken away, so its command was stopped")
             return True
         command.exited.wait()
