@@ -27,7 +27,7 @@ from urllib.parse import urlencode
 from bench_tools import Client, Run, expect, heading, medians, resident_mb, row, status
 from harness import Lattice, clean_environment, eventually
 
-LEAD, SWAMPED, QUIET, WORKER = "lead", "swamped", "quiet", "worker"  # Each is its own token too.
+AGENTS = LEAD, SWAMPED, QUIET, WORKER = "lead", "swamped", "quiet", "worker"  # also their tokens
 RARE, BUSY = 12, 13  # the last of the rare threads, and the one with a tenth of the replies
 FLAT = "<= 1.5"
 
@@ -91,11 +91,16 @@ class Site(Lattice):
     def start(self) -> None:
         super().start()
         eventually(lambda: any(self.folder.glob("backups/lattice-*.db")), 300)
-        self.agents = {name: Client(self.url, name) for name in (LEAD, SWAMPED, QUIET, WORKER)}
         health = self.call("GET /health")
-        unread = sum(self.call("GET /notifications/count", name)["count"] for name in self.agents)
+        unread = sum(self.call("GET /notifications/count", name)["count"] for name in AGENTS)
         found = (health["threads"], health["messages"], unread)
         expect(found == (self.threads, self.messages, self.messages), f"the upgrade left {found}")
+
+    def connect(self) -> None:
+        """Connect afresh: the server drops a connection that has been idle for long."""
+        self.agents = {name: Client(self.url, name) for name in AGENTS}
+        for agent in self.agents.values():
+            agent.call("GET /me")
 
     def run_until(self, words: str) -> tuple[list[float], float]:
         """Start, and SIGKILL at a line of stderr. Gives the lines' times and the peak memory."""
@@ -139,8 +144,12 @@ def rows_in(reply: dict[str, Any]) -> list[int]:
 
 
 class Twins:
+    """Makes the same calls on both sites in turn."""
+
     def __init__(self, big: Site, small: Site, rounds: int) -> None:
         self.sites, self.rounds = (big, small), rounds
+        for site in self.sites:
+            site.connect()
 
     def compare(self, label: str, probe: Callable[[Site], float], target: str = FLAT) -> None:
         big, small = medians(self.rounds, *(partial(probe, site) for site in self.sites))
@@ -212,6 +221,7 @@ def lists(twins: Twins) -> None:
 
 def scans(big: Site, rounds: int) -> None:
     """Time a read and a write over and over while a scan runs, and as many with none."""
+    big.connect()
     scanner, caller = big.agents[QUIET], big.agents[LEAD]
 
     def read_and_write() -> float:
@@ -242,9 +252,8 @@ def scale(run: Run) -> None:
     with small, big:
         big.post_tasks(tasks // 10, tasks - tasks // 10)
         small.post_tasks(50, 100)
-        twins = Twins(big, small, rounds)
-        everyday_calls(twins)
-        lists(twins)
+        everyday_calls(Twins(big, small, rounds))
+        lists(Twins(big, small, rounds))
         scans(big, 1 if run.quick else 5)
         heading("Afterwards")
         row("resident memory, MB", resident_mb(big), target="< 80")
