@@ -474,6 +474,10 @@ def restore_backup(server, backup, code=0):
     return run(sys.executable, PROGRAM, "restore", backup, code=code, DB_PATH=str(server.db_path))
 
 
+def version_in(text):
+    return [*map(int, re.search(r"(\d+)\.(\d+)\.(\d+)", text).groups())]
+
+
 class Litestream:
     """The commands of the Compose services, with a folder for the volume."""
 
@@ -491,8 +495,19 @@ class Litestream:
         run(*self.command("restore", volume or self.volume), code=code, **settings)
 
     def replicating(self):
-        log = self.volume.with_name("litestream.log")
-        return running(*self.command("replicate", self.volume), log=log)
+        command = self.command("replicate", self.volume)
+        shipped = version_in(self.services["replicate"]["image"])
+        if version_in(run(tool("litestream"), "version").stdout) < shipped:
+            # 0.5.10 can lose a commit that meets its own checkpoint, whatever program writes.
+            warnings.warn("Litestream is older than the shipped one: no checkpoints", stacklevel=1)
+            program, verb, path, url = command
+            database = {"path": path, "replica": {"url": url}, "checkpoint-interval": "24h"}
+            config = self.volume.with_name("litestream.yml")
+            config.write_text(
+                json.dumps({"dbs": [database | {"min-checkpoint-page-count": 10**6}]})
+            )
+            command = (program, verb, "-config", config)
+        return running(*command, log=self.volume.with_name("litestream.log"))
 
     def replicated(self):
         """How many messages a restore would bring back now."""

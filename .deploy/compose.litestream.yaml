@@ -8,7 +8,7 @@
 # Never give two servers the same URL.
 
 x-litestream: &litestream
-  image: litestream/litestream:0.5.17 # up to 0.5.16, its SQLite has the WAL-reset bug
+  image: litestream/litestream:0.5.17 # no older: those can damage the replica or the database
   user: "10001:10001" # the server's user: no other may read the database
   environment:
     LITESTREAM_ACCESS_KEY_ID: ${LITESTREAM_ACCESS_KEY_ID:?set it in .deploy/.env}
