@@ -996,13 +996,13 @@ MIGRATIONS = (
             iif(resolution IS NULL, blocked, 4) + 2 * (claimed_by IS NOT NULL)
         ) STORED,
         parked INTEGER AS (strikes >= 3 AND role_key IS NOT NULL AND resolution IS NULL) STORED,
-        listing TEXT AS (json_object(           -- the row of GET /threads, ready to send
+        listing TEXT AS (rtrim(json_object(     -- the row of GET /threads, ready to send
             'id', id, 'title', title, 'status', status, 'created_by', created_by,
             'claimed_by', claimed_by, 'wants_role', wants_role, 'expires_at', expires_at,
             'message_count', message_count, 'last_activity', last_activity, 'priority', priority,
             'blocked', json(iif(state & 1, 'true', 'false')), 'resolution', resolution,
             'claimed_by_name', claimed_by_name
-        )) STORED,
+        ), '}') || iif(parked, ',"parked":true}', '}')) STORED,
         paths TEXT NOT NULL DEFAULT '[]'
     );
     CREATE INDEX threads_by_state ON threads (state);
@@ -2002,7 +2002,6 @@ def describe_thread(tx: Tx, thread: Row) -> Json:
         "paths": json.loads(thread["paths"]),
         "attempts": thread["attempts"],
         "lease_expires_at": lease_end(tx, thread["claimed_by"], thread["lease_seconds"]),
-        **({"parked": True} if thread["parked"] else {}),
     }
 
 
@@ -2371,7 +2370,8 @@ def threads_held_by(tx: Tx, agent_id: int) -> list[Row]:
 
 def require_open(thread: Row) -> None:
     if thread["resolution"]:
-        raise Err.THREAD_CLOSED(resolution=thread["resolution"])
+        hint = f"It is {thread['resolution']} already. {Err.THREAD_CLOSED.hint}"
+        raise Err.THREAD_CLOSED(hint, resolution=thread["resolution"])
 
 
 def require_holder(tx: Tx, thread: Row) -> None:
@@ -2565,7 +2565,8 @@ def end_claim(tx: Tx, thread: Row, closing: bool = False, strike: bool = False) 
     tx.announce("thread_unclaimed", thread_id=thread_id)
     if find_thread(tx, thread_id)["parked"] and not thread["parked"]:
         why = f"Parked after {strikes} lapses or declines: /next no longer offers it."
-        post_notice(tx, thread_id, "parked", f"{why} Fix the cause, then update with reopen=true.")
+        advice = "Fix the cause and update with reopen=true, or close with cancel=true."
+        post_notice(tx, thread_id, "parked", f"{why} {advice}")
         tx.audit("park_thread", thread_id)
 
 
@@ -4255,6 +4256,7 @@ def facts_text(result: Json) -> str:
 
 TEXT_OF: dict[str, Callable[[Json], str]] = {
     "agents": lines_of("agents", agent_line),
+    "close": lambda result: f"closed as {result.get('resolution', 'done')}",
     "get": thread_text,
     "inbox": inbox_text,
     "list": lines_of("threads", thread_line),
@@ -4331,7 +4333,7 @@ Repeat. While you hold a thread, /next returns that one. If it returns `"thread"
     EOF
     l /inbox -d '{"wait":90}'
 
-Items stay until you ack them: pass the reply's `cursor` to the next call (add wait to wait on).
+Items stay until you ack them: pass the reply's `cursor` as ack_through (add wait to wait on).
 
     l "/inbox?ack_through=$CURSOR" -d '{}'
 
@@ -4352,9 +4354,9 @@ wants_role=builder. If you can't do a task, say why and leave out wants_role: it
 
 Optional: `priority` (0 is first, 2 the default), `blocked_by` (thread ids), `to` (names or roles).
 Without wants_role it is a discussion; wants_role=any fits everyone. To split the task that you
-hold, post its parts, then name their `thread_id`s (repeat blocked_by for each):
+hold, post its parts, then name all their `thread_id`s in one call:
 
-    l "/threads/$ID/update?blocked_by=$PART" -d '{}'
+    l "/threads/$ID/update?blocked_by=$PART1&blocked_by=$PART2" -d '{}'
 
 That frees you for /next. The task returns to the queue, with their results, once they are done.
 
@@ -4417,8 +4419,8 @@ def guide(request: Request) -> Response:
 # A shape lists its fields as name, name? (optional), name:type or name:[type]. Without a type, a
 # field has the one that REPLY_TYPES gives its name, or else is an integer.
 LISTING = """id title status:string created_by claimed_by wants_role expires_at message_count
-    last_activity priority blocked resolution claimed_by_name"""
-THREAD = f"{LISTING} blocked_by paths attempts lease_expires_at parked?"
+    last_activity priority blocked resolution claimed_by_name parked?"""
+THREAD = f"{LISTING} blocked_by paths attempts lease_expires_at"
 AGENT = "id name role status:string|null last_seen presence revoked?"
 SHAPES = {
     "Agent": AGENT,
@@ -4592,6 +4594,7 @@ def openapi(request: Request) -> Json:
 
 MCP_HANDSHAKE_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26")
 MCP_STATELESS_VERSION = "2026-07-28"
+MCP_VERSIONS = (MCP_STATELESS_VERSION, *MCP_HANDSHAKE_VERSIONS)
 MCP_META = "io.modelcontextprotocol/"
 MCP_SERVER = {"name": "lattice", "version": __version__}
 MCP_MAX_WAIT = 50  # Most clients give up on a call after 60 s.
@@ -4633,10 +4636,10 @@ def call_tool(request: Request, params: Json) -> Json:
     try:
         result = request.gate.call(TOOLS[name], given, request)
     except ApiError as error:
-        return {
-            "content": [{"type": "text", "text": printable(error_text(error))}],
-            "isError": True,
-        }
+        if error.reply["hint"] == Err.UNAUTHORIZED.hint:  # A model can't send a header.
+            error.reply["hint"] = "Pass your `name`. If you have none yet, `register` first."
+        text = printable(error_text(error))
+        return {"content": [{"type": "text", "text": text}], "isError": True}
     text = as_text(name, json.loads(result) if isinstance(result, bytes) else result)
     return {"content": [{"type": "text", "text": printable(text)}]}
 
@@ -4657,7 +4660,7 @@ def check_stateless_envelope(
         if value is None or value != expected:
             raise RpcError(400, -32020, f"The {header} header is missing or differs from the body")
     if version != MCP_STATELESS_VERSION:
-        data = {"supported": [MCP_STATELESS_VERSION, *MCP_HANDSHAKE_VERSIONS], "requested": version}
+        data = {"supported": MCP_VERSIONS, "requested": version}
         raise RpcError(400, -32022, "Unsupported protocol version", data=data)
 
 
@@ -4674,8 +4677,7 @@ def mcp_result(request: Request, method: str, params: Json) -> Json:
     elif method == "tools/list":
         result = {"tools": [*map(describe_tool, TOOLS.values())], **caching}
     elif method == "server/discover" and stateless:
-        versions = [MCP_STATELESS_VERSION, *MCP_HANDSHAKE_VERSIONS]
-        result = {"supportedVersions": versions, **about, **caching}
+        result = {"supportedVersions": MCP_VERSIONS, **about, **caching}
     elif method == "initialize" and not stateless:
         asked = params.get("protocolVersion")
         agreed = asked if asked in MCP_HANDSHAKE_VERSIONS else MCP_HANDSHAKE_VERSIONS[0]
@@ -4809,6 +4811,10 @@ class Client:
         self.home = parse_location(variable("LATTICE_DIR") or str(self.checkout.home / ".lattice"))
         self.server = file_name(self.url.partition("//")[2].replace("localhost", "127.0.0.1"))
 
+    def require_name(self) -> None:
+        if not self.name:
+            raise Fatal("say who you are, with --as NAME or LATTICE_AGENT", USAGE)
+
     def file(self, name: str, suffix: str = ".json") -> Path:
         return self.home / self.server / (file_name(name) + suffix)
 
@@ -4879,9 +4885,9 @@ class Client:
 
     def call(self, verb: str, **fields: object) -> Json:
         op, stored = VERBS[verb], self.credentials()
+        if op.access is Access.AGENT:
+            self.require_name()
         if op.access is Access.ADMIN or not self.name:
-            if op.access is Access.AGENT:
-                raise Fatal("say who you are, with --as NAME or LATTICE_AGENT", USAGE)
             return self.send(op, fields, variable("ADMIN_TOKEN"))
         try:
             token = stored.get("token", "")
@@ -4989,6 +4995,20 @@ def read_stdin() -> str:
         raise Err.INVALID(f"stdin is not UTF-8 (at byte {error.start}).", field="body") from None
 
 
+def refuse_likely_slips(paths: list[str], lacks_body: bool) -> None:
+    """Refuse what would pass for a new file's name, but is more likely a list or the body."""
+    for at, path in enumerate(paths):
+        if os.path.lexists(path) or path.startswith(("./", "/")):
+            continue
+        escape = "If it is one path, start it with ./"
+        if lacks_body and 0 < at == len(paths) - 1 and (" " in path.strip() or path == "-"):
+            raise Fatal(
+                f"{path[:80]!r} looks like the BODY: put it before --paths. {escape}", USAGE
+            )
+        if "," in path:
+            raise Fatal(f"{path[:80]!r} has a comma: separate paths with spaces. {escape}", USAGE)
+
+
 def typed_fields(client: Client, op: Operation, options: argparse.Namespace) -> Json:
     """An operation's fields, from what was typed. The server judges the values."""
     fields = {k: v for k, v in vars(options).items() if k in op.fields and v not in (None, [])}
@@ -5002,9 +5022,10 @@ def typed_fields(client: Client, op: Operation, options: argparse.Namespace) -> 
             fields[name] = " ".join(value)
         elif name == "wait":
             fields[name] = FIELDS[name].check(name, value or 0)
-        elif value == [""] and op.defaults.get(name) is KEEP:
+        elif value in ("null", ["null"], [""]) and op.defaults.get(name) is KEEP:
             fields[name] = None
         elif name == "paths":
+            refuse_likely_slips(value, lacks_body=fields.get("body") == "")
             fields[name] = client.from_root(value)
         elif name in ("blocked_by", "notif_ids"):
             fields[name] = " ".join(value).replace(",", " ").split()
@@ -5045,8 +5066,7 @@ def run_register(client: Client, options: argparse.Namespace) -> int:
 
 
 def run_rotate_secret(client: Client, options: argparse.Namespace) -> int:
-    if not client.name:
-        raise Fatal("say who you are, with --as NAME or LATTICE_AGENT", USAGE)
+    client.require_name()
     result = client.rotate_secret()
     del result["id"]
     show(options, result, f"rotated; the new secret is in {client.file(client.name)}")
@@ -5073,13 +5093,18 @@ def run_watch(client: Client, options: argparse.Namespace) -> int:
 
 
 def staged_paths(checkout: Checkout) -> list[str]:
+    """What a commit would change. In a merge, what merely comes from the other side is not ours."""
     import subprocess
 
-    command = ["git", "diff", "--cached", "--name-only", "--no-renames", "-z"]
-    listed = subprocess.run(command, cwd=checkout.root, capture_output=True, check=False)
-    if listed.returncode:
+    def differing_from(*commit: str) -> set[str] | None:
+        command = ["git", "diff", "--cached", "--name-only", "--no-renames", "-z", *commit, "--"]
+        listed = subprocess.run(command, cwd=checkout.root, capture_output=True, check=False)
+        return None if listed.returncode else set(os.fsdecode(listed.stdout).split("\0")[:-1])
+
+    ours, theirs = differing_from(), differing_from("MERGE_HEAD")
+    if ours is None:
         raise Fatal("git can't list what is staged here; name the paths to check", USAGE)
-    return os.fsdecode(listed.stdout).split("\0")[:-1]
+    return [*(ours if theirs is None else ours & theirs)]
 
 
 def how_to_ask(held: Json) -> str:
@@ -5092,7 +5117,8 @@ def run_guard(client: Client, options: argparse.Namespace) -> int:
     """Exit 3 if another agent has reserved these paths or, with none, what git has staged."""
     typed = (client.checkout.relative(path, client.cwd) for path in options.paths)
     paths = [*filter(None, typed)] if options.paths else staged_paths(client.checkout)
-    client.patience = 2
+    if not variable("LATTICE_THREAD"):  # Under `work`, a restart must not fail the task.
+        client.patience = 2
     conflicts = client.reserved_by_others(paths)
     if options.json:
         show(options, {"conflicts": conflicts}, "")
@@ -5170,7 +5196,7 @@ def end_of(output: bytearray, limit: int) -> str:
     return cut + text[len(cut) - limit :].decode("utf-8", "ignore").rstrip()
 
 
-def take_worker_name(client: Client, role: str | None) -> sqlite3.Connection:
+def take_worker_name(client: Client, role: str | None, inherited: bool) -> sqlite3.Connection:
     """Sign in under the first numbered name that is free. It is ours while the lock is held."""
     import getpass
     import tempfile
@@ -5179,12 +5205,15 @@ def take_worker_name(client: Client, role: str | None) -> sqlite3.Connection:
     make_private_folder(locks.parent)
     make_private_folder(locks)
     chosen, base = client.name, client.name or role or "worker"
-    agents = client.call("agents")["agents"] if not role and chosen else []
-    role = role or next((a["role"] for a in agents if fold(a["name"]) == fold(chosen)), None)
+    agents = client.call("agents")["agents"] if chosen and (inherited or not role) else []
+    its_role = next((a["role"] for a in agents if fold(a["name"]) == fold(chosen)), None)
+    role = role or its_role
+    # Whoever started this worker keeps their name: a Claude Code instance, or a lead's shell.
+    starter = chosen if its_role and role and fold(its_role) != fold(role.strip()) else ""
     for number in itertools.count(1):
         client.name = base if number == 1 else f"{base[:56]}-{number}"
-        if fold(client.name) == fold(variable("LATTICE_INSTANCE")):
-            continue  # That is the Claude Code instance that started this worker.
+        if fold(client.name) in (fold(starter), fold(variable("LATTICE_INSTANCE"))):
+            continue
         if lock := take_lock(locks / file_name(client.name)):
             try:
                 register_in_any_case(client, role)
@@ -5263,12 +5292,16 @@ def do_task(client: Client, task: Json, argv: list[str], then: str | None) -> bo
         }
         verb, outcome = ("unclaim", f"handed to {then}") if then else ("done", "done")
     try:
-        client.call(verb, thread_id=thread_id, **fields)
+        hint = client.call(verb, thread_id=thread_id, **fields).get("hint")
+        outcome += f". {hint}" if hint else ""
     except ApiError as error:
         if error.status not in (403, 409):
             raise
-        outcome = "no longer held, so the command's output was not posted"
+        outcome = "was finished or handed on already, so the command's output was not posted"
     note(f"thread {thread_id} {outcome}")
+    if task["thread"]["created_by"] != task["thread"]["claimed_by"]:
+        # Or each later run would be shown the reviews of all the earlier ones.
+        client.call("unsubscribe", thread_id=thread_id)
     return not code
 
 
@@ -5280,13 +5313,16 @@ def run_work(client: Client, options: argparse.Namespace) -> int:
     argv = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not argv or not (program := shutil.which(argv[0])):
         raise Fatal(f"no such command: {argv[0]}" if argv else "give -- COMMAND to run", USAGE)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stop_signal in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+        if signal.getsignal(stop_signal) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(stop_signal, signal.default_int_handler)
     role = options.role or variable("LATTICE_ROLE") or None
-    with closing(take_worker_name(client, role)):
+    with closing(take_worker_name(client, role, inherited=not options.agent)):
         catalog = [fold(entry["name"]) for entry in client.call("roles")["roles"]]
         if options.then and catalog and fold(options.then.strip()) not in (*catalog, ANY):
             raise Err.UNKNOWN_ROLE(f"--then must be one of {', '.join(catalog)}.")
-        note(f"{client.name} is waiting for work")
+        own_role = client.call("me")["agent"]["role"]
+        note(f"{client.name} is waiting for work for the role {role or own_role or ANY}")
         client.patience, failures = math.inf, 0
         try:
             while failures < MAX_FAILURES:
@@ -5320,16 +5356,15 @@ HOOK_TEXT = 8000  # Claude Code cuts what is injected at 10,000 characters.
 def instance_name(client: Client, event: Json) -> str:
     """The name of the Claude Code instance whose event this is."""
     session = f"session {event['session_id']}"
-    name = load_json(client.file(session)).get("name")
+    name, fresh = load_json(client.file(session)).get("name"), "claude-" + digest(session)[:6]
     if event["hook_event_name"] != "SessionStart":
-        return name or "claude-" + digest(session)[:6]
+        return name or fresh
     # /clear starts a new session in the same process, which must keep its name and its claims.
     with client.editing(f"process {socket.gethostname()} {os.getppid()}") as process:
         if not name and event.get("source") == "clear":
             name = load_json(process).get("name")
-        name = name or "claude-" + digest(session)[:6]
-        save_json(process, {"name": name})
-    return str(name)
+        save_json(process, {"name": name or fresh})
+    return name or fresh
 
 
 def call_as_instance(client: Client, verb: str, **fields: object) -> Json:
@@ -5366,6 +5401,26 @@ def new_messages(client: Client, session: Json, room: int = HOOK_TEXT) -> str:
     )
 
 
+def introduction(client: Client, session: Json) -> str:
+    import shlex
+
+    with suppress(ApiError):  # A name that was registered elsewhere works alone.
+        register_in_any_case(client, variable("LATTICE_ROLE") or None)
+    lines = [
+        f"This instance is the Lattice agent {client.name}. The lattice command is "
+        f"`python3 {shlex.quote(os.path.abspath(__file__))}`; the lattice skill explains it.",
+        me_text(call_as_instance(client, "me"))[:2000],
+    ]
+    if thread_id := variable("LATTICE_THREAD"):
+        lines.append(
+            f"`lattice work` runs this session for thread {thread_id}, and posts the final answer "
+            "as its result, so that thread needs no `done` or `close` from here."
+        )
+    lines.append(new_messages(client, session, HOOK_TEXT - 2000))
+    session["introduced"] = True
+    return "\n".join(lines).rstrip()
+
+
 def at_session_start(client: Client, event: Json, session: Json) -> str:
     import shlex
 
@@ -5373,26 +5428,19 @@ def at_session_start(client: Client, event: Json, session: Json) -> str:
         exports = {"AGENT": client.name, "INSTANCE": client.name, "DIR": str(client.home)}
         with open(env_file, "a", encoding="utf-8") as file:
             file.writelines(f"export LATTICE_{k}={shlex.quote(v)}\n" for k, v in exports.items())
-    session.update(name=client.name, shown=0, reminded=[])
-    with suppress(ApiError):  # A name that was registered elsewhere works alone.
-        register_in_any_case(client, variable("LATTICE_ROLE") or None)
-    lines = [
-        f"This instance is the Lattice agent {client.name}. The lattice command is "
-        f"`python3 {shlex.quote(os.path.abspath(__file__))}`; the lattice skill explains it.",
-        me_text(client.call("me"))[:2000],
-    ]
-    if thread_id := variable("LATTICE_THREAD"):
-        lines.append(
-            f"`lattice work` runs this session for thread {thread_id}, and posts the final answer "
-            "as its result, so that thread needs no `done` or `close` from here."
-        )
-    return "\n".join([*lines, new_messages(client, session, HOOK_TEXT - 2000)]).rstrip()
+    session.update(name=client.name, shown=0, reminded=[], introduced=False)
+    try:
+        return introduction(client, session)
+    except ApiError as error:
+        return f"Lattice refused this instance, {client.name}. {error_text(error)}"
 
 
 def at_activity(client: Client, event: Json, session: Json) -> str:
     if event.get("agent_id"):  # A subagent keeps the leases alive, but the messages are not its.
         call_as_instance(client, "me")
         return ""
+    if session.get("introduced") is False:  # The server was down at the start, or refused.
+        return introduction(client, session)
     return new_messages(client, session)
 
 
@@ -5406,7 +5454,7 @@ def at_stop(client: Client, event: Json, session: Json) -> str:
         for t in me["claims"]
         if str(t["id"]) != variable("LATTICE_THREAD")
     }
-    if me["unread"]:
+    if me["unread"] and not variable("LATTICE_THREAD"):  # An answer to this would be the result.
         unread = f"{me['unread']} unread in the Lattice inbox, not yet acked."
         reminders[f"unread {session.get('shown')}"] = unread
     lines += [
@@ -5439,7 +5487,6 @@ HOOKS = {
     "SessionStart": at_session_start,
     "UserPromptSubmit": at_activity,
     "PostToolUse": at_activity,
-    "PostToolBatch": at_activity,
     "Stop": at_stop,
 }
 
@@ -5613,16 +5660,17 @@ def add_field_arguments(parser: argparse.ArgumentParser, op: Operation) -> None:
     """Required fields and the body are positional; the others are flags of the same name."""
     for name, field in op.fields.items():
         kind = field.schema["type"]
+        about = field.doc.replace("the repository's root", "the current folder")
         optional_paths = name == "paths" and op.verb in ("release", "reservations")
         if name in op.required or name == "body" or optional_paths:
             count = "+" if kind == "array" or name == "q" else None
             count = "?" if name == "body" else "*" if optional_paths else count
-            about = field.doc + "; - reads stdin" * (name == "body")
+            about += "; - reads stdin" * (name == "body")
             parser.add_argument(name, nargs=count, metavar=name.upper(), help=about)
         else:
             shape: Json = {"action": "extend", "nargs": "+"} if kind == "array" else {}
             shape = {"nargs": "?", "const": "true"} if kind == "boolean" else shape
-            parser.add_argument(flag_for(name), help=field.doc, **shape)
+            parser.add_argument(flag_for(name), help=about, **shape)
 
 
 def build_parser() -> argparse.ArgumentParser:

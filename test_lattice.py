@@ -489,7 +489,7 @@ def test_the_embedded_console_is_admin_html():
 
 
 def test_landed_migrations_never_change():
-    landed = ["8bcd71da756c23ad"]
+    landed = ["3220e33b365f5d31"]
     sums = [hashlib.sha256(script.encode()).hexdigest()[:16] for script in lattice.MIGRATIONS]
     assert sums == landed, "add a migration, and its sum here"
 
@@ -2776,7 +2776,8 @@ def test_the_guides_commands_work(request, tmp_path, mode):
     for step in steps:
         task, part = lead.task(to="ada"), lead.create()
         ada.do("claim", task)
-        values = {"TOKEN": ada.token, "ID": str(task), "PART": str(part), "CURSOR": "1"}
+        values = {"TOKEN": ada.token, "ID": str(task), "CURSOR": "1"}
+        values.update(PART1=str(part), PART2=str(lead.create()))
         replies = list(json_values(bash(helpers + step, tmp_path, **values)))
         assert replies and not any("error" in reply for reply in replies), (step, replies)
     assert (len(steps), lead.listed(role="reviewer") != lead.listed(role="any")) == (11, True)
@@ -2881,6 +2882,7 @@ def test_mcp_tools_speak_text_and_wait_50_seconds_at_most(site, ann, bob):
         True,
         "not the claimant: bob holds thread 1. Leave it to them.",
     )
+    assert "Pass your `name`" in text(use_tool(site.anyone, "next"))[1]
     waiter = in_background(use_tool, ann, "inbox", wait=300)
     site.until_asleep(1)
     site.advance(50)
@@ -2934,10 +2936,10 @@ def spawn(repo):
 
     def spawn(*arguments, **variables):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        command = [
-            *imported("import time; time.sleep = lambda s, z=time.sleep: z(s / 50)"),
-            *arguments,
-        ]
+        hurry = "import time; time.sleep = lambda s, z=time.sleep: z(s / 50)"
+        # Under nohup, or as a background job, the tests themselves ignore these.
+        listen = "import signal as s; s.signal(1, s.SIG_DFL); s.signal(2, s.default_int_handler)"
+        command = [*imported(f"{hurry}; {listen}"), *arguments]
         started.append(subprocess.Popen(command, env={**os.environ, **variables}, **pipes))
         return started[-1]
 
@@ -2989,7 +2991,7 @@ def test_a_whole_task_from_the_command_line(cli, monkeypatch):
         ("unclaim 2", "ok"),
         ("unsubscribe 2", "ok"),
         ("subscribe 2", "ok"),
-        ("close 2 --cancel", "resolution cancelled"),
+        ("close 2 --cancel", "closed as cancelled"),
         ("update 2 --reopen --blocked-by= --paths=", "ok"),
         ("get 2 --after 2", "thread 2 [open] Later"),
         ("add-role lead", "ok"),
@@ -3110,6 +3112,41 @@ def test_paths_are_from_the_root_in_any_subfolder_or_worktree(cli, repo, ann, mo
     assert [path for path, _ in ann.reserved()] == ["docs", "src/a.py", "x", "y", "z"]
 
 
+def test_a_body_or_a_list_is_not_taken_for_a_path(cli, ann):
+    assert "before --paths" in cli("create t --as ann --paths src/x", "Fix the export")[1]
+    assert "comma" in cli("create t --as ann --paths src/x,docs")[1]
+    assert cli("create t --as ann --paths", "my notes", "./a,b", "./and more")[0] == 0
+    assert (ann.listed(), ann.thread(1)["paths"]) == ([1], ["my notes", "a,b", "and more"])
+
+
+def test_null_clears_on_the_command_line_too(cli, ann):
+    ann.task(paths="src", ttl_seconds=9)
+    assert cli("update 1 --as ann --wants-role null --paths null --expires-at null")[0] == 0
+    assert [ann.thread(1)[name] for name in ("wants_role", "paths", "expires_at")] == [
+        None,
+        [],
+        None,
+    ]
+
+
+def test_parked_work_is_listed_as_parked_and_a_close_says_what_it_counted_as(cli, site, ann):
+    ann.task("Poison")
+    for agent in site.agents("a b c"):
+        agent.do("unclaim", agent.next())
+    assert cli("list")[1] == "thread 1 [parked; for any] Poison"
+    assert cli("close 1 --as ann")[1].startswith("closed as done")
+
+
+def test_guard_lets_a_merge_bring_in_what_others_changed(cli, repo, ann, bob):
+    git(repo, "commit", "--allow-empty", "-m", "start"), git(repo, "switch", "-c", "theirs")
+    (repo / "src/a.py").write_text("theirs")
+    git(repo, "add", "."), git(repo, "commit", "-m", "theirs"), git(repo, "switch", "-")
+    git(repo, "merge", "--no-commit", "--no-ff", "theirs"), ann("POST /reserve", paths="src")
+    assert cli("guard --as bob") == (0, "")
+    (repo / "src/a.py").write_text("mine"), git(repo, "add", ".")
+    assert cli("guard --as bob")[0] == 3
+
+
 def test_guard(cli, repo, ann, bob):
     (repo / "src/old é*.py").write_text("text\n" * 9)
     git(repo, "add", "."), git(repo, "commit", "-m", "start"), ann("POST /reserve", paths="src")
@@ -3135,22 +3172,13 @@ def test_work_gives_the_thread_to_the_command_and_posts_its_output(spawn, site, 
     script = (
         'echo "$LATTICE_AGENT $LATTICE_THREAD $LATTICE_URL$LATTICE_ROLE"; tail -n 1; echo noise >&2'
     )
-    builder = spawn(
-        "work",
-        "--role",
-        "builder",
-        "--then",
-        "reviewer",
-        "--once",
-        "--",
-        "sh",
-        "-c",
-        script,
-        LATTICE_ROLE="lead",
-    )
-    assert (outcome(builder)[0], last_message(ann, 1)) == (0, f"builder 1 {site.url}\n$(boom)")
+    flags = ["--role", "builder", "--then", "reviewer", "--once"]
+    code, said = outcome(spawn("work", *flags, "--", "sh", "-c", script, LATTICE_ROLE="lead"))
+    assert (code, last_message(ann, 1)) == (0, f"builder 1 {site.url}\n$(boom)")
+    assert "No agent has the role reviewer" in said
     assert outcome(spawn("work", "--once", "--role", "reviewer", "--", "true"))[0] == 0
     assert (ann.thread(1)["claimed_by_name"], last_message(ann, 1)) == ("reviewer", "Done.")
+    assert site.anyone("GET /me", name="builder")["unread"] == 0
 
 
 def test_work_copes_with_any_output(spawn, ann):
@@ -3180,7 +3208,7 @@ def test_a_broken_command_stops_its_worker_not_the_queue(spawn, ann):
     assert outcome(spawn("work", "--", "no-such-command"))[0] == 2
 
 
-@each("ending", ["ctrl-c", "release"])
+@each("ending", [signal.SIGINT, signal.SIGHUP, "release"])
 def test_work_renews_its_lease_and_stops_the_command_when_the_claim_ends(spawn, site, ann, ending):
     ann.task()
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -3191,10 +3219,10 @@ def test_work_renews_its_lease_and_stops_the_command_when_the_claim_ends(spawn, 
         with listener.accept()[0] as grandchild:
             site.advance(59)
             eventually(lambda: ann.thread(1)["lease_expires_at"] == NOON + 119_000)
-            if ending == "ctrl-c":
-                worker.send_signal(signal.SIGINT)
-            else:
+            if ending == "release":
                 site.admin("POST /admin/threads/1/release")
+            else:
+                worker.send_signal(ending)
             assert (outcome(worker)[0], grandchild.recv(1)) == (0, b"")
     assert site.anyone("POST /next", name="worker")["resumed"] is False  # free, and not declined
 
@@ -3205,8 +3233,10 @@ def test_a_second_worker_takes_a_numbered_name(spawn, site, ann, bob, tmp_path):
         site.until_asleep(count)
     spawn("work", "--", "true", LATTICE_AGENT="ann", LATTICE_INSTANCE="ann")
     site.until_asleep(3)
+    spawn("work", "--role", "reviewer", "--", "true", LATTICE_AGENT="ann")
+    site.until_asleep(4)
     newcomers = [(agent["name"], agent["role"]) for agent in ann("GET /agents")["agents"][2:]]
-    assert newcomers == [("bob-2", "builder"), ("ann-2", "lead")]
+    assert newcomers == [("bob-2", "builder"), ("ann-2", "lead"), ("ann-3", "reviewer")]
 
 
 # ==================================================================================================
@@ -3297,6 +3327,14 @@ def test_stop_reminds_once_and_leaves_a_workers_thread_alone(hook, cli, ann, mon
     assert ("Export" in hook("Stop"), hook("Stop")) == (True, None)
     ann.do("reply", 1, body="wait!")
     assert ("> wait!" in hook("Stop"), hook("Stop")) == (True, None)
+    monkeypatch.setenv("LATTICE_THREAD", "1")
+    assert ("> wait!" in hook("SessionStart", source="resume"), hook("Stop")) == (True, None)
+
+
+def test_an_instance_that_is_refused_is_told_why_once(hook, ann, monkeypatch):
+    ann("POST /roles", role="builder")
+    monkeypatch.setenv("LATTICE_ROLE", "buidler")
+    assert ("unknown role" in hook("SessionStart"), hook("UserPromptSubmit")) == (True, None)
 
 
 def test_a_hook_never_blocks_the_user(hook, cli, spawn, site, repo, monkeypatch):
@@ -3311,4 +3349,5 @@ def test_a_hook_never_blocks_the_user(hook, cli, spawn, site, repo, monkeypatch)
     site.stop()
     assert hook("SessionStart", source="startup") is hook("Stop") is None
     site.start()
-    assert (hook("UserPromptSubmit"), len(site.anyone("GET /agents")["agents"])) == (None, 1)
+    assert name_in(hook("UserPromptSubmit")) == site.anyone("GET /agents")["agents"][0]["name"]
+    assert hook("PostToolUse") is None
