@@ -40,7 +40,7 @@ The sections, each of which uses only those above it
     database      the schema, its migrations, the original's format, copies
     store         transactions, the one writer, and what is announced after a commit
     operations    agents | threads | paths | work | notifications | search | oversight
-    upkeep        the sweep and backups
+    upkeep        the sweep, backups, and offers of work to those who wait
     gate          access, limits, retries and waiting: the one way in to an operation
     http          parser, router, server
     descriptions  replies as text, the guide, OpenAPI, MCP
@@ -81,7 +81,7 @@ import time
 import unicodedata
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import datetime, timezone
 from enum import Enum
@@ -127,7 +127,13 @@ def utf8(text: str) -> bytes:
 
 def fold(text: str) -> str:
     """The form in which names, roles, paths and search words are compared."""
+    if len(text) > 2048:  # In pieces, as a long run of combining marks takes quadratic time.
+        return "".join(map(fold, re.findall(r"(?s).{1,1024}\W{0,30}", text)))
     return unicodedata.normalize("NFC", unicodedata.normalize("NFD", text).casefold())
+
+
+def name_key(name: str) -> str:
+    return fold(name.strip())
 
 
 def digest(text: str) -> str:
@@ -565,6 +571,12 @@ def parse_body(value: Any) -> str:
     return str(value)
 
 
+def parse_opening(value: Any) -> str:
+    if value is None:
+        raise Err.REQUIRED('Send body; it may be "".', field="body")
+    return parse_body(value)
+
+
 def parse_line(value: Any, limit: int = 500) -> str:
     line = parse_string(value).strip()
     if len(line) > limit:
@@ -696,7 +708,7 @@ FIELDS = {
     "new_secret": Field(parse_new_secret, {"type": "string", "minLength": MIN_SECRET}),
     "notif_id": ID,
     "notif_ids": list_of(ID),
-    "paths": list_of(PATH).about("files or folders, from the repository's root"),
+    "paths": list_of(PATH).about(SOME_PATHS.doc),
     "priority": integer(0, 4).about("0 is the most urgent; 2 by default"),
     "q": LINE.about("words that must all occur"),
     "reopen": BOOLEAN.about("make closed or parked work ready again"),
@@ -881,7 +893,8 @@ class Logs:
     ) -> None:
         # A value is logged only under a key known to be harmless: a mistyped key may hold a secret.
         harmless = "|".join(FIELDS.keys() - {"token", "secret", "new_secret", "body"})
-        self._hide = partial(re.compile(rf"([?&](?!(?:{harmless})=)[^=&]*=)[^&]*").sub, r"\1***")
+        keys = rf"""[?&](?!(?:{harmless})=)[^=&]*=|(?i:token|secret)(?:["':=]|%22|%3[AaDd])"""
+        self._hide = partial(re.compile(f"({keys})[^&]*").sub, r"\1***")
         self._out, self._audit_path = out, audit_path
         self._warned: dict[str, float] = {}
         self._warnings = Spool("error log", partial(write_lines, err), 0, lambda line: None)
@@ -913,11 +926,11 @@ class Logs:
             spool.close()
 
     def _write_requests(self, batch: list[tuple[int, str, str, int, float]]) -> None:
-        lines, stamp = [], cache(iso_time)
+        lines, stamp, hide, quoted = [], cache(iso_time), cache(self._hide), cache(json.dumps)
         for ts, method, target, status, ms in batch:
-            url = self._hide(target) if "=" in target else target
+            url = hide(target)
             lines.append(
-                f'{{"ts":"{stamp(ts)}","method":"{method}","url":{json.dumps(url)},'
+                f'{{"ts":"{stamp(ts)}","method":"{method}","url":{quoted(url)},'
                 f'"status":{status},"ms":{ms:.2f}}}'
             )
             if self._export:
@@ -1123,6 +1136,11 @@ ORIGINAL_LATER_COLUMNS = {
     "agents": {"role", "status", "token", "last_seen"},
     "threads": {"claimed_by", "wants_role", "expires_at"},
 }
+# Text that clients chose. JavaScript can store half an emoji, which no reader could decode.
+ORIGINAL_FREE_TEXT = (
+    *(("agents", column) for column in ("name", "role", "status")),
+    *(("threads", "title"), ("threads", "wants_role"), ("messages", "body"), ("roles", "name")),
+)
 
 # Fills version 1 from the original's tables, renamed old_*. Triggers work out the counts.
 ORIGINAL_IMPORT = {
@@ -1240,12 +1258,16 @@ def adopt_original(config: Config, report: Callable[[str], None]) -> None:
         copy_database(db, copy)
         db.create_function("digest", 1, lambda text: None if text is None else digest(str(text)))
         db.create_function("derive_token", 2, derive_token)
+        db.create_function("decoded", 1, lambda raw: (raw or b"").decode("utf-8", "replace"))
         # VACUUM clears old secrets from free pages; secure_delete, those in the dropped table.
         db.executescript("VACUUM; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
         tables = [*ORIGINAL_TABLES, "roles"]
         script = ["BEGIN", "CREATE TABLE IF NOT EXISTS roles (name, created_by, created_at)"]
         for table, later in ORIGINAL_LATER_COLUMNS.items():
             script += [f"ALTER TABLE {table} ADD {name}" for name in later - columns_of(db, table)]
+        for table, column in ORIGINAL_FREE_TEXT:
+            repaired = f"decoded(CAST({column} AS BLOB))"
+            script += [f"UPDATE {table} SET {column} = {repaired} WHERE {column} != {repaired}"]
         script += [f"ALTER TABLE {table} RENAME TO old_{table}" for table in tables]
         db.executescript(";".join([*script, migration(0)]))
         for step, (table, statements) in enumerate(ORIGINAL_IMPORT.items(), 1):
@@ -1265,22 +1287,22 @@ def adopt_original(config: Config, report: Callable[[str], None]) -> None:
 
 
 def lock_database(path: Path) -> sqlite3.Connection:
-    """Make the database's folder, and take the lock that allows one server."""
+    """Make the database's folder, and take the lock that allows one server in it."""
     if path == parse_location(str(LOCAL_DB_PATH)):
         make_private_folder(path.parent)
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.is_dir():
         raise Fatal(f"{path} is a folder; DB_PATH names a file, such as {path / 'threads.db'}")
-    for needed in (str(path.parent), *(f"{path}{end}" for end in ("", "-wal", "-shm", ".lock"))):
+    lock_path = path.with_name("server.lock")  # Two databases here would share backups and audits.
+    for needed in (path.parent, lock_path, path, f"{path}-wal", f"{path}-shm"):
         if os.path.exists(needed) and not os.access(needed, os.W_OK):
             user = f"{os.getuid()}:{os.getgid()}" if os.name == "posix" else "USER"
             raise Fatal(
                 f"can't write to {needed}; give {path.parent} to user {user}. For a Docker volume: "
                 f"docker run --rm -u 0 -v lattice-data:/data lattice chown -R {user} /data"
             )
-    lock = take_lock(Path(f"{path}.lock"))
-    if not lock:
-        raise Fatal(f"another Lattice server is already using {path}")
+    if not (lock := take_lock(lock_path)):
+        raise Fatal(f"another Lattice server is already using {path}, or a database beside it")
     return lock
 
 
@@ -1359,7 +1381,7 @@ class Agent:
 
     def mirror(self, row: Row) -> None:
         self.role: str | None = row["role"]
-        self.role_key = self.role and fold(self.role)
+        self.role_key = self.role and name_key(self.role)
         self.status: str | None = row["status"]
         self.secret_hash: str = row["secret_hash"]
         self.token_hashes = {row["token_hash"], row["original_token_hash"]} - {None}
@@ -1383,7 +1405,7 @@ class Roster:
         """The exact spelling wins; else the one agent whose name compares equal."""
         if exact := self._by_name.get(name) or self._by_name.get(name.strip()):
             return exact
-        alike = self._by_key.get(fold(name.strip()[:1024]), ())
+        alike = self._by_key.get(name_key(name), ())
         return alike[0] if len(alike) == 1 else None
 
     def with_token(self, token: str) -> Agent | None:
@@ -1534,6 +1556,7 @@ class Store:
         # Event ids start above those of earlier runs, so that an old cursor gets a reset.
         self.events = Events(clock.now() * 1000 if self.roster.by_id else 0)
         self.seekers: dict[Bell, tuple[int, str]] = {}  # who waits in /next, for which role
+        self.offers_due = Bell()
         self.backup_lock = threading.Lock()
         self.backup_error: str | None = None
         db.executescript(
@@ -1775,12 +1798,6 @@ def ok(**more: object) -> Json:
     return {"ok": True, **more}
 
 
-def parse_opening(value: Any) -> str:
-    if value is None:
-        raise Err.REQUIRED('Send body; it may be "".', field="body")
-    return parse_body(value)
-
-
 # ==================================================================================================
 # Operations: agents and roles
 # ==================================================================================================
@@ -1864,7 +1881,7 @@ def register(tx: Tx, name: str, role: str | None = None, secret: str = "") -> Js
     # The name is checked only when it is new: the original stored ones past our limits.
     alike = tx.rows(
         "SELECT * FROM agents WHERE name = ?1 OR key = ?2 ORDER BY name = ?1 DESC, name = ?3 DESC",
-        *(name, fold(name.strip()[:1024]), name.strip()),
+        *(name, name_key(name), name.strip()),
     )
     if alike:
         return reconnect(tx, alike[0], role, secret)
@@ -1908,7 +1925,7 @@ def rotate_secret(tx: Tx, name: str, id: int, secret: str, new_secret: str = "")
     rows = tx.rows("SELECT * FROM agents WHERE id = ?", id)
     if not rows:
         raise Err.NO_SUCH_AGENT()
-    named = name == rows[0]["name"] or fold(name.strip()[:1024]) == rows[0]["key"]
+    named = name == rows[0]["name"] or name_key(name) == rows[0]["key"]
     if not (named and hmac.compare_digest(rows[0]["secret_hash"], digest(secret))):
         raise Err.INVALID_SECRET()
     if rows[0]["revoked"]:
@@ -2025,7 +2042,8 @@ def mentions(body: str, keys: Iterable[str]) -> set[str]:
     known, found = set(keys) - {ANY, ""}, set[str]()
     lengths = sorted({len(key) for key in known}, reverse=True)
     word_goes_on = re.compile(r"[-./@]?\w").match
-    for text in set(re.findall(r"(?<![\w@/])@(?=(\S.{0,99}))", outside_backticks(body))):
+    prose = re.sub(r"(@[\w-]{1,64})/(?=@)", r"\1 ", outside_backticks(body))  # @ann/@bob
+    for text in set(re.findall(r"(?<![\w@/])@(?=(\S.{0,99}))", prose)):
         text = fold(text)
         fits = (text[:n] for n in lengths if text[:n] in known and not word_goes_on(text, n))
         found.update(itertools.islice(fits, 1))
@@ -2044,7 +2062,7 @@ def recipients(tx: Tx, body: str, to: Sequence[str]) -> list[Agent]:
             by_key.setdefault(agent.role_key, []).append(agent)
     meant = {agent for key in mentions(body, by_key) for agent in by_key[key]}
     for entry in to:
-        key = fold(entry.strip()[:1024])
+        key = name_key(entry)
         key = key if key in by_key else key.removeprefix("@")
         if key not in by_key:
             known = [name for agent in agents for name in (agent.name, agent.role) if name]
@@ -2247,79 +2265,88 @@ RESERVATIONS = """
     SELECT path, agent_id, a.name AS agent, thread_id,
            coalesce(r.lease_seconds, t.lease_seconds) AS lease_seconds
     FROM reservations r JOIN agents a ON a.id = agent_id LEFT JOIN threads t ON t.id = thread_id"""
+READY_WORK = f"""threads INDEXED BY threads_queue
+    WHERE state = {READY} AND parked = 0 AND resolution IS NULL AND role_key IS NOT NULL"""
 
 
-def overlapping(tx: Tx, paths: Iterable[str]) -> list[Row]:
-    """The reservations at, above or below any of these paths."""
-    found: dict[Row, None] = {}
-    for key in map(path_key, paths):
-        above = [key[: slash.end()] for slash in re.finditer("/", key[:-1])]
-        rows = tx.rows(
-            f"""{RESERVATIONS} WHERE r.key IN (SELECT value FROM json_each(?))
-            UNION ALL {RESERVATIONS} WHERE r.key >= ? AND r.key < ?""",
-            *(to_json(above), *keys_at_or_below(key)),
-        )
-        found.update(dict.fromkeys(rows))
-    return [*found]
+def keys_above(key: str) -> list[str]:
+    return [key[: slash.end()] for slash in re.finditer("/", key[:-1])]
 
 
 def keys_at_or_below(key: str) -> tuple[str, str]:
     return key, key[:-1] + chr(ord("/") + 1)
 
 
-def queue_for(tx: Tx, role_keys: Iterable[str]) -> Iterator[tuple[Row, Callable[[int], bool]]]:
+def overlapping(tx: Tx, paths: Iterable[str]) -> list[Row]:
+    """The reservations at, above or below any of these paths."""
+    found: dict[Row, None] = {}
+    for key in map(path_key, paths):
+        rows = tx.rows(
+            f"""{RESERVATIONS} WHERE r.key IN (SELECT value FROM json_each(?))
+            UNION ALL {RESERVATIONS} WHERE r.key >= ? AND r.key < ?""",
+            *(to_json(keys_above(key)), *keys_at_or_below(key)),
+        )
+        found.update(dict.fromkeys(rows))
+    return [*found]
+
+
+def queue_for(tx: Tx, *role_keys: str) -> Generator[tuple[int, Callable[[int], bool]], None, None]:
     """The ready work for these roles, best first, each with a test of who may take it."""
     arm = f"""
         SELECT id, priority, attempts, paths,
             (SELECT json_group_array(agent_id) FROM declines
              WHERE thread_id = id AND until > ?1) AS declined
-        FROM threads INDEXED BY threads_queue
-        WHERE state = {READY} AND parked = 0 AND resolution IS NULL AND role_key = ?"""
+        FROM {READY_WORK} AND role_key = ?"""
     keys = sorted(set(role_keys))
     sql = " UNION ALL ".join([arm] * len(keys)) + " ORDER BY priority, attempts, id"
+    met: dict[str, int] = {}  # Below a folder that one agent holds, no other holds anything.
 
     @cache
     def reservers(path: str) -> set[int]:
-        return {row["agent_id"] for row in overlapping(tx, [path])}
+        if above := {met[key] for key in keys_above(path_key(path)) if key in met}:
+            return above
+        found = {path_key(row["path"]): row["agent_id"] for row in overlapping(tx, [path])}
+        met.update(found)
+        return set(found.values())
 
     def may_take(declined: list[int], reserving: set[int], agent_id: int) -> bool:
         return agent_id not in declined and reserving <= {agent_id}
 
     with closing(tx.run(sql, tx.now, *keys)) as threads:
-        for thread in threads:
+        for passed, thread in enumerate(threads):
+            if passed == PAGE and tx.runs is Runs.READ:
+                tx.move(Runs.SCAN)
             reserving = set[int]().union(*map(reservers, json.loads(thread["paths"])))
-            yield thread, partial(may_take, json.loads(thread["declined"]), reserving)
+            yield thread["id"], partial(may_take, json.loads(thread["declined"]), reserving)
 
 
 def offer_work(store: Store) -> None:
+    """Call this after whatever may have made work ready, and whenever a waiter leaves."""
+    if store.seekers:
+        store.offers_due.set()
+
+
+def wake_seekers(tx: Tx) -> None:
     """Wake one waiting agent for each thread that one could take, and let the rest sleep.
 
-    It runs after whatever may have made work ready, and whenever a waiter leaves: it may have left
-    an offer behind. The longest waiting are first, so a repeat rings the same bells again.
+    The longest waiting are first, so a repeat rings the same bells again.
     """
-
-    def match(tx: Tx) -> None:
-        asleep = store.seekers.copy()
-        roles = {role for _, role in asleep.values()} - {ANY}
-        with_work = tx.column(
-            f"""SELECT value FROM json_each(?) WHERE EXISTS (
-                SELECT 1 FROM threads INDEXED BY threads_queue
-                WHERE state = {READY} AND parked = 0 AND resolution IS NULL AND role_key = value
-            )""",
-            to_json([*roles, ANY]),
-        )
-        for role in with_work:
-            fitting = [bell for bell, (_, key) in asleep.items() if role in (key, ANY)]
-            for _, may_take in queue_for(tx, [role]):
+    asleep = tx.store.seekers.copy()
+    with_work = tx.column(
+        f"""SELECT value FROM json_each(?)
+        WHERE EXISTS (SELECT 1 FROM {READY_WORK} AND role_key = value)""",
+        to_json([*{role for _, role in asleep.values()} - {ANY}, ANY]),
+    )
+    for role in with_work:
+        fitting = [bell for bell, (_, key) in asleep.items() if role in (key, ANY)]
+        with closing(queue_for(tx, role)) as ready:
+            for _, may_take in ready:
                 if bell := next((bell for bell in fitting if may_take(asleep[bell][0])), None):
                     bell.set()
                     fitting.remove(bell)
                     del asleep[bell]
                 if not fitting:
                     break
-
-    if store.seekers:
-        store.run(Runs.READ, match)
 
 
 # ==================================================================================================
@@ -2457,6 +2484,14 @@ def dependents_of(tx: Tx, thread_id: int) -> list[int]:
     )
 
 
+def unfinished_blockers(tx: Tx, thread_id: int) -> list[int]:
+    return tx.column(
+        """SELECT id FROM dependencies JOIN threads ON id = blocker_id
+        WHERE thread_id = ? AND resolution IS NOT 'done'""",
+        thread_id,
+    )
+
+
 def settle(tx: Tx, *thread_ids: int) -> list[int]:
     """Work out again whether threads are blocked or stuck. Returns those that are now unblocked.
 
@@ -2488,6 +2523,16 @@ def settle(tx: Tx, *thread_ids: int) -> list[int]:
     return unblocked
 
 
+def tell_of_failed_blockers(tx: Tx, thread_id: int, blockers: Iterable[int]) -> None:
+    for blocker, resolution in tx.rows(
+        """SELECT id, resolution FROM threads
+        WHERE id IN (SELECT value FROM json_each(?)) AND resolution != 'done'""",
+        to_json([*blockers]),
+    ):
+        why = f"Its blocker, thread {blocker}, closed as {resolution}."
+        post_notice(tx, thread_id, "blocker_failed", f"{why} Reopen that, or update blocked_by.")
+
+
 def set_blockers(tx: Tx, thread_id: int, blockers: Sequence[int]) -> None:
     listed = to_json([*blockers])
     sql = "SELECT value FROM json_each(?) WHERE value NOT IN (SELECT id FROM threads)"
@@ -2500,13 +2545,14 @@ def set_blockers(tx: Tx, thread_id: int, blockers: Sequence[int]) -> None:
         *(thread_id, listed),
     ):
         raise Err.DEPENDENCY_CYCLE()
+    tell_of_failed_blockers(tx, thread_id, set(blockers) - set(blockers_of(tx, thread_id)))
     tx.run("DELETE FROM dependencies WHERE thread_id = ?", thread_id)
     tx.run("INSERT INTO dependencies SELECT ?, value FROM json_each(?)", thread_id, listed)
 
 
 def role_columns(tx: Tx, wants_role: str | None) -> Json:
     role = known_role(tx, wants_role)
-    return {"wants_role": role, "role_key": role and fold(role)}
+    return {"wants_role": role, "role_key": role and name_key(role)}
 
 
 def role_hint(tx: Tx, role: str | None) -> Json:
@@ -2585,8 +2631,7 @@ def resolve(tx: Tx, thread: Row, resolution: str) -> list[int]:
     tx.announce("thread_closed", thread_id=thread_id)
     dependents = dependents_of(tx, thread_id)
     for dependent in dependents if resolution != "done" else ():
-        why = f"Its blocker, thread {thread_id}, closed as {resolution}."
-        post_notice(tx, dependent, "blocker_failed", f"{why} Reopen that, or update blocked_by.")
+        tell_of_failed_blockers(tx, dependent, [thread_id])
     return settle(tx, thread_id, *dependents)
 
 
@@ -2637,13 +2682,13 @@ def create_thread(
     assert thread_id
     if thread_id in blocked_by:
         raise refuse_unknown_thread(thread_id)
+    tx.announce("thread_created", thread_id=thread_id)
+    posted = post(tx, thread_id, body, to)
     if blocked_by:
         set_blockers(tx, thread_id, blocked_by)
         settle(tx, thread_id)
     elif wants_role:
         tx.effects.append(offer_work)
-    tx.announce("thread_created", thread_id=thread_id)
-    posted = post(tx, thread_id, body, to)
     tx.audit("create_thread", thread_id, message_id=posted["message_id"])
     return {"thread_id": thread_id, **posted, **role_hint(tx, role["wants_role"])}
 
@@ -2661,11 +2706,7 @@ def claim(tx: Tx, thread_id: int, lease_seconds: int | None = None) -> Json:
         hint = f"{thread['claimed_by_name']} holds it. {Err.ALREADY_CLAIMED.hint}"
         raise Err.ALREADY_CLAIMED(hint, **holder)
     if thread["state"] != READY:
-        unfinished = tx.column(
-            """SELECT id FROM dependencies JOIN threads ON id = blocker_id
-            WHERE thread_id = ? AND resolution IS NOT 'done'""",
-            thread_id,
-        )
+        unfinished = unfinished_blockers(tx, thread_id)
         hint = f"It waits on thread {unfinished[0]}. POST /next for work that is ready."
         raise Err.THREAD_BLOCKED(hint, blocked_by=unfinished)
     begin_claim(tx, thread, lease_seconds)
@@ -2683,8 +2724,9 @@ def briefing(tx: Tx, thread_id: int, resumed: bool) -> Json:
         thread_id,
     )
     blockers = tx.rows(
-        f"""SELECT t.id, title, (SELECT substr(body, 1, {EXCERPT}) FROM messages m
-                                 WHERE m.thread_id = t.id ORDER BY m.id DESC LIMIT 1) AS result
+        f"""SELECT t.id, title, (
+            SELECT substr(body, 1, {EXCERPT}) FROM messages m
+            WHERE m.thread_id = t.id AND kind = 'message' ORDER BY m.id DESC LIMIT 1) AS result
         FROM dependencies d JOIN threads t ON t.id = blocker_id WHERE d.thread_id = ?""",
         thread_id,
     )
@@ -2725,9 +2767,8 @@ def next_work(
     if not another and (held := threads_held_by(tx, me.id)):
         resume_claim(tx, held[0], lease_seconds)
         return briefing(tx, held[0]["id"], resumed=True)
-    ready = (thread["id"] for thread, may_take in queue_for(tx, [role_key, ANY]) if may_take(me.id))
-    with closing(ready):
-        thread_id = next(ready, None)
+    with closing(queue_for(tx, role_key, ANY)) as ready:
+        thread_id = next((found for found, may_take in ready if may_take(me.id)), None)
     if thread_id:
         tx.move(Runs.WRITE)
         lease_seconds = tx.store.config.lease_seconds if lease_seconds is None else lease_seconds
@@ -2836,7 +2877,7 @@ def update_thread(
     ttl_seconds: int | None = KEEP,
     reopen: bool = False,
 ) -> Json:
-    """Change a thread; null clears a field. Naming new blockers of your own thread splits it."""
+    """Change a thread; null clears a field. Naming blockers of your own thread splits it."""
     thread = find_thread(tx, thread_id)
     require_participant(tx, thread_id)
     holder = holder_of(thread)
@@ -2865,6 +2906,7 @@ def update_thread(
         # New blockers split it even if they are done already: the outcome must not be a race.
         splits = not set(blocked_by or ()) <= set(blockers_of(tx, thread_id))
         set_blockers(tx, thread_id, blocked_by or ())
+        splits = splits or bool(unfinished_blockers(tx, thread_id))
     if holder and splits:
         end_claim(tx, find_thread(tx, thread_id))
     elif holder and paths is not KEEP:
@@ -2935,6 +2977,17 @@ def ack_one(tx: Tx, notif_id: int) -> Json:
     return ok()
 
 
+def count_pending_after(tx: Tx, cursor: int) -> int:
+    """Counted from whichever side of the cursor has fewer, as the other may be all of history."""
+    sql = "SELECT count(*) FROM (SELECT 1 FROM notifications WHERE agent_id = ? AND {} LIMIT ?)"
+    enough = 2 * PAGE
+    while (older := tx.value(sql.format("id <= ?"), tx.me.id, cursor, enough)) == enough:
+        if (newer := tx.value(sql.format("id > ?"), tx.me.id, cursor, enough)) < enough:
+            return int(newer)
+        enough *= 8
+    return unread_count(tx) - int(older)
+
+
 @Operation(
     "POST /inbox", Access.AGENT, Runs.READ, "items:[Item] cursor remaining", verb="inbox", tool=True
 )
@@ -2960,9 +3013,8 @@ def inbox(tx: Tx, wait: float = 0, ack_through: int = 0, after: int = 0, limit: 
         {**row, "body": row["body"][:EXCERPT], "truncated": len(row["body"]) > EXCERPT}
         for row in rows
     ]
-    cursor, remaining = rows[-1]["notif_id"], 0
-    if len(rows) == limit:
-        remaining = unread_count(tx) - tx.value(f"SELECT count(*) {through}", me, cursor)
+    cursor = rows[-1]["notif_id"]
+    remaining = count_pending_after(tx, cursor) if len(rows) == limit else 0
     return {"items": items, "cursor": cursor, "remaining": remaining}
 
 
@@ -3086,14 +3138,13 @@ def needs_attention(tx: Tx) -> Iterator[tuple[str, int, Json]]:
         WHERE t.stuck AND b.resolution != 'done' GROUP BY t.id"""
     ):
         yield "failed_blocker", thread_id, {"blocker_id": blocker_id, "resolution": resolution}
-    for thread_id in tx.column(f"SELECT id FROM {OPEN_WORK} AND state IN (0, 1) AND parked = 1"):
+    sql = f"SELECT id FROM {OPEN_WORK} AND state IN ({READY}, {BLOCKED}) AND parked = 1"
+    for thread_id in tx.column(sql):
         yield "parked", thread_id, {}
     live = {a.role_key for a in tx.store.roster if describe_agent(tx, a)["presence"] != "stale"}
     live.update(role for _, role in tx.store.seekers.copy().values())
-    for role, oldest, count in tx.rows(
-        f"""SELECT role_key, min(id), count(*) FROM {OPEN_WORK} AND state = {READY} AND parked = 0
-        GROUP BY role_key"""
-    ):
+    sql = f"SELECT role_key, min(id), count(*) FROM {READY_WORK} GROUP BY role_key"
+    for role, oldest, count in tx.rows(sql):
         if not (live if role == ANY else role in live):
             yield "no_agent", oldest, {"count": count}
 
@@ -3322,7 +3373,7 @@ def admin_backup(tx: Tx) -> Json:
 
 
 class Upkeep:
-    """The sweep and backup threads. Neither ends because a round of it failed."""
+    """The threads that sweep, back up and offer work. None ends because a round of it failed."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -3335,9 +3386,11 @@ class Upkeep:
     def start(self) -> None:
         for name, round_ in (("sweep", self.sweep), ("backup", self.back_up_if_due)):
             self._threads.append(start_thread(name, partial(self._repeat, name, round_)))
+        self._threads.append(start_thread("offers", self._offer))
 
     def stop(self) -> None:
         self._stopping.set()
+        self.store.offers_due.set()
         self._threads.append(
             start_thread("last sweep", partial(self._try, "sweep", self.save_seen))
         )
@@ -3379,13 +3432,21 @@ class Upkeep:
         while not self._stopping.wait(SWEEP_EVERY):
             self._try(name, round_)
 
-    def _try(self, name: str, round_: Callable[[], None]) -> None:
+    def _offer(self) -> None:
+        due, offer = self.store.offers_due, partial(self.store.run, Runs.READ, wake_seekers)
+        while not self._stopping.is_set() and due.wait():
+            due.clear()
+            while not self._stopping.is_set() and not self._try("offer of work", offer):
+                self._stopping.wait(0.5)
+
+    def _try(self, name: str, round_: Callable[[], None]) -> bool:
         try:
             round_()
-        except ApiError:
-            pass  # The cause has been logged, and the next round tries again.
-        except Exception:
-            self.store.logs.bug(f"the {name}")
+        except Exception as error:
+            if not isinstance(error, ApiError):  # The cause of one of those has been logged.
+                self.store.logs.bug(f"the {name}")
+            return False
+        return True
 
 
 # ==================================================================================================
@@ -3487,10 +3548,15 @@ class Gate:
         caller = self.admit(op, given, request)
         arguments = op.check(given)
         if op.runs is Runs.PAGE:
+            if caller and not request.bearer:  # A token in the URL of /mcp serves its tools too.
+                bearer = {"authorization": f"Bearer {identity_field(given, 'token')}"}
+                request = request._replace(headers={**request.headers, **bearer})
             return op.function(request, **arguments)
         key = request.headers.get("idempotency-key") if op.keyed else None
 
         def work(tx: Tx, bell: Bell | None = None, repeat: bool = False) -> Any:
+            if repeat and request.has_hung_up():  # as late as can be: it may have queued to write
+                raise HungUp
             tx.caller, tx.bell, tx.repeat = caller, bell, repeat
             if op.access is Access.PUBLIC:
                 tx.insider = bool(caller or not self.config.join_token or self._is_admin(request))
@@ -3602,8 +3668,6 @@ class Gate:
             with listening(bell, caller.bells, caller.waits):
                 while True:
                     bell.clear()
-                    if repeat and request.has_hung_up():
-                        raise HungUp
                     self._authorize(op, given, request)  # It may have been revoked meanwhile.
                     result = self.store.run(op.runs, partial(work, bell=bell, repeat=repeat))
                     mark_heard(self.store, caller)
@@ -3614,9 +3678,8 @@ class Gate:
                     mark_heard(self.store, caller)
                     repeat = True
         finally:
-            if self.store.seekers.pop(bell, None) and not self.stopping:
-                with suppress(ApiError):  # This caller's own outcome stands, whatever happens here.
-                    offer_work(self.store)
+            if self.store.seekers.pop(bell, None):  # It may leave an offer behind.
+                offer_work(self.store)
 
     def _follow(
         self, op: Operation, given: Json, request: Request, caller: Agent | None, feed: Feed
@@ -5209,7 +5272,7 @@ def take_worker_name(client: Client, role: str | None, inherited: bool) -> sqlit
     its_role = next((a["role"] for a in agents if fold(a["name"]) == fold(chosen)), None)
     role = role or its_role
     # Whoever started this worker keeps their name: a Claude Code instance, or a lead's shell.
-    starter = chosen if its_role and role and fold(its_role) != fold(role.strip()) else ""
+    starter = chosen if its_role and role and name_key(its_role) != name_key(role) else ""
     for number in itertools.count(1):
         client.name = base if number == 1 else f"{base[:56]}-{number}"
         if fold(client.name) in (fold(starter), fold(variable("LATTICE_INSTANCE"))):
@@ -5319,7 +5382,7 @@ def run_work(client: Client, options: argparse.Namespace) -> int:
     role = options.role or variable("LATTICE_ROLE") or None
     with closing(take_worker_name(client, role, inherited=not options.agent)):
         catalog = [fold(entry["name"]) for entry in client.call("roles")["roles"]]
-        if options.then and catalog and fold(options.then.strip()) not in (*catalog, ANY):
+        if options.then and catalog and name_key(options.then) not in (*catalog, ANY):
             raise Err.UNKNOWN_ROLE(f"--then must be one of {', '.join(catalog)}.")
         own_role = client.call("me")["agent"]["role"]
         note(f"{client.name} is waiting for work for the role {role or own_role or ANY}")

@@ -545,6 +545,7 @@ def test_a_bad_setting_stops_the_start_with_one_line(tmp_path, name, value):
 def test_a_taken_port_a_second_server_or_a_bad_folder_stops_the_start(site, tmp_path):
     assert f"port {site.port}" in failed_start(tmp_path, "--port", str(site.port))
     assert "already using" in failed_start(tmp_path, DB_PATH=str(site.db_path))
+    assert "beside it" in failed_start(tmp_path, DB_PATH=str(site.folder / "other.db"))
     assert "threads.db" in failed_start(tmp_path, DB_PATH=str(site.db_path / "t.db"))
     assert "is a folder" in failed_start(tmp_path, DB_PATH=str(site.folder))
 
@@ -1141,6 +1142,7 @@ def test_what_counts_as_a_mention(site, ann):
         "@bob": ["bob"],
         "(@BOB), @bob's and **@bob-2**.": ["bob", "bob-2"],
         "@bob-2.": ["bob-2"],
+        "@bob/@bob-2": ["bob", "bob-2"],
         "hi @zoe\u0308: and\r\n@jo ann": ["Zoë", "Jo Ann"],
         "a ` alone, @bob": ["bob"],
         "```\n`@Zoë`\n``` @bob": ["bob"],
@@ -1163,6 +1165,15 @@ def test_search(ann, bob):
     (hit,) = ann("GET /search", q="world", limit=1)["results"]
     assert (hit["title"], hit["author"]) == ("Größe prüfen", "bob")
     assert "the World turns" in hit["snippet"] and len(hit["snippet"]) < 170
+
+
+def test_long_text_is_folded_in_pieces_that_keep_marks_with_their_letters(monkeypatch):
+    normalize, lengths = lattice.unicodedata.normalize, []
+    monkeypatch.setattr(
+        lattice.unicodedata, "normalize", lambda f, s: lengths.append(len(s)) or normalize(f, s)
+    )
+    assert lattice.fold("x" + "E\u0301" * 5000) == "x" + "é" * 5000
+    assert lattice.fold("a" + "\u0301\u0316" * 5000) and max(lengths) < 2000
 
 
 def test_a_slow_scan_holds_up_nobody(site, ann):
@@ -1360,6 +1371,41 @@ def test_splitting_frees_the_claim_and_is_no_decline(ann, bob, part_is_done_alre
     if not part_is_done_already:
         bob.do("done", bob.next())
     assert bob.next() == task
+
+
+def test_splitting_again_on_a_reopened_part_frees_the_claim(ann, bob):
+    part = ann.task()
+    task = ann.task(paths="src", blocked_by=part)
+    bob.do("done", bob.next()), bob.next(), bob.do("update", part, reopen=True)
+    bob.do("update", task, blocked_by=part)
+    assert (bob.reserved(), bob.next()) == ([], part)
+
+
+def test_naming_a_blocker_that_has_failed_already_is_noticed_once(ann):
+    failed, later = ann.task(), ann.task()
+    ann.do("close", failed, cancel=True)
+    task = ann.task(blocked_by=failed)
+    for _ in range(2):
+        ann.do("update", later, blocked_by=failed)
+    assert (ann.heard(), ann.heard("thread_id")) == (["blocker_failed"] * 2, [task, later])
+    assert ann(f"GET /threads/{task}")["messages"][0]["body"] == "a body"
+
+
+def test_a_blockers_result_is_never_a_notice(ann, bob, cat):
+    ann.task(blocked_by=ann.task()), bob.do("reply", bob.next(), body="It is on main.")
+    ann.do("close", 1, cancel=False)
+    assert cat("POST /next")["blockers"][0]["result"] == "It is on main."
+
+
+def test_a_long_queue_behind_one_folder_is_walked_aside_with_few_queries(site, ann, bob):
+    ann("POST /reserve", paths="src")
+    for n in range(60):
+        ann.task(paths=f"src/{n}.py")
+    free, quick, slow = ann.task(paths="docs"), [], []
+    for reader, statements in zip(site.store.readers, (quick, slow, slow)):
+        reader.set_trace_callback(statements.append)
+    assert bob.next() == free
+    assert 0 < len(quick) < 12 and 0 < len(slow) < 12
 
 
 def test_update_replaces_what_is_given_and_null_clears(ann, bob, cat):
@@ -1576,6 +1622,14 @@ def test_the_inbox_loses_nothing(ann, bob):  # louislva/claude-peers-mcp#8, fuji
     assert ann("POST /inbox", ack_through=11) == {"items": [], "cursor": None, "remaining": 0}
 
 
+def test_remaining_is_right_wherever_the_cursor_is(site, ann, bob, monkeypatch):
+    monkeypatch.setattr(lattice, "PAGE", 1)
+    for _ in range(40):
+        ann.create(to="bob")
+    remaining = [bob("POST /inbox", after=n, limit=1)["remaining"] for n in range(40)]
+    assert remaining == list(range(39, -1, -1))
+
+
 def test_the_ack_commits_before_the_wait_and_only_then(site, ann, bob):
     bob.do("reply", ann.create(), body="old")
     waiter = site.waiter(ann, "POST /inbox", ack_through=999)
@@ -1643,6 +1697,29 @@ def test_a_waiter_that_hung_up_is_handed_nothing(site, ann, bob, cat):
     gone.close()
     task = ann.task()
     assert waiter()["thread"].items() >= {"id": task, "attempts": 1}.items()
+
+
+def test_nor_is_one_that_hangs_up_in_the_writers_queue(site, ann, bob, cat):
+    ann.task(), bob.do("unclaim", bob.next())
+    gone = site.socket(b"POST /next?name=bob&wait=300 HTTP/1.1\r\n\r\n")
+    site.until_asleep(1)
+    with site.writer_paused():
+        site.clock.wall += 600_000
+        lattice.offer_work(site.store)
+        eventually(site.store.jobs.qsize)
+        gone.close()
+    assert cat.next() == 1
+
+
+def test_an_offer_that_fails_is_made_again(site, ann, bob, monkeypatch):
+    waiter, queue_for, site.expects_bugs = site.waiter(bob, "POST /next"), lattice.queue_for, True
+
+    def fail_once(*_):
+        monkeypatch.setattr(lattice, "queue_for", queue_for)
+        raise RuntimeError
+
+    monkeypatch.setattr(lattice, "queue_for", fail_once)
+    assert ann.task() == waiter()["thread"]["id"]
 
 
 def test_a_waiter_is_not_silent_until_it_hangs_up(site, ann, bob):
@@ -1866,17 +1943,8 @@ def test_requests_and_changes_are_logged_without_secrets_or_bodies(site, ann):
         ann.ask(f"POST /threads/1/{route}")
     site.stop()
     lines = [json.loads(line) for line in site.logged("out").splitlines()]
-    assert [line["status"] for line in lines] == [
-        200,
-        200,
-        401,
-        400,
-        400,
-        *[200] * 3,
-        403,
-        200,
-        200,
-    ]
+    statuses = [200, 200, 401, 400, 400, 200, 200, 200, 403, 200, 200]
+    assert [line["status"] for line in lines] == statuses
     assert lines[1].pop("ms") >= 0
     assert lines[1] == {"ts": "2030-03-18T12:00:00.000Z", "method": "POST", "status": 200} | {
         "url": "/threads?title=t&body=***&token=***"
@@ -1889,6 +1957,14 @@ def test_requests_and_changes_are_logged_without_secrets_or_bodies(site, ann):
     stored = b"".join(path.read_bytes() for path in site.folder.iterdir())
     assert ann.secret.encode() not in stored and ann.token.encode() not in stored
     assert "private" not in site.logged("out") + site.logged("audit.jsonl")
+
+
+def test_a_token_in_a_mistyped_url_is_not_logged(site):
+    slips = ['?{"token":"HIDE"}', "?name=a;token=HIDE", "?name=a%26token%3DHIDE", "/secret:HIDE"]
+    for slip in slips:
+        site.anyone.ask(f"GET /me{slip}")
+    site.stop()
+    assert (site.logged("out").count("***"), "HIDE" in site.logged("out")) == (len(slips), False)
 
 
 def test_an_audit_log_that_cannot_be_written_fails_no_request(site):
@@ -2043,6 +2119,18 @@ def test_the_originals_database_opens_whole(serve, tmp_path, count):
     assert not re.search(b"clear-secret|old-token", site.db_path.read_bytes())
     (copy,) = (site.folder / "backups").glob("original-*.db")
     assert (copy.stat().st_mode & 0o777, b"clear-secret-1" in copy.read_bytes()) == (0o600, True)
+
+
+def test_half_an_emoji_in_the_originals_database_spoils_only_itself(serve, tmp_path):
+    with closing(sqlite3.connect(make_original(tmp_path / "site"), isolation_level=None)) as db:
+        for table, column in [("agents", "status"), ("threads", "title"), ("messages", "body")]:
+            db.execute(f"UPDATE {table} SET {column} = CAST(x'637574eda0bd' AS TEXT) WHERE id = 1")
+        db.execute("UPDATE messages SET body = '' WHERE id = 2")
+    anyone, cut = serve().anyone, "cut" + "\ufffd" * 3
+    page, agents = anyone("GET /threads/1"), anyone("GET /agents")["agents"]
+    assert (page["thread"]["title"], page["messages"][0]["body"]) == (cut, cut)
+    assert [agent["status"] for agent in agents] == [cut, None, None]
+    assert anyone("GET /read", thread_id=2, message_id=2)["body"] == ""
 
 
 def test_the_upgrade_waits_for_the_original_to_stop(tmp_path):
@@ -2540,7 +2628,13 @@ class Model:
         n, expires_at = len(self.threads) + 1, ttl_seconds and self.wall + ttl_seconds * 1000
         self.threads[n] = ModelThread(who, expires_at=expires_at, **fields)
         self.post(n, "message", who)
+        self.tell_of_failures(n, fields["blocked_by"])
         return {"thread_id": n}
+
+    def tell_of_failures(self, n, blockers):
+        for b in blockers:
+            if self.threads[b].resolution in ("cancelled", "expired"):
+                self.post(n, "blocker_failed")
 
     def reply(self, who, n, body):
         self.post(n, "message", who)
@@ -2611,9 +2705,10 @@ class Model:
             require(not t.resolution, "thread closed")
             require(t.holder in (None, who), "not the claimant")
             require(not any(self.reaches(b, n) for b in blocked_by), "dependency cycle")
-            if set(blocked_by) - set(t.blocked_by):
+            new, t.blocked_by = set(blocked_by) - set(t.blocked_by), sorted(set(blocked_by))
+            self.tell_of_failures(n, new)
+            if new or self.blocked(t):
                 self.drop(n)
-            t.blocked_by = sorted(set(blocked_by))
         elif t.resolution or not t.holder:
             t.resolution, t.holder, t.attempts, t.strikes, t.declined = None, None, 0, 0, {}
             t.expires_at = t.expires_at if (t.expires_at or 0) > self.wall else None
@@ -2852,6 +2947,12 @@ def test_mcp_with_a_handshake(site):
     assert rpc(site.anyone, "nope")["error"]["code"] == -32601
     assert rpc(site.anyone, "tools/call", name="nope")["error"]["code"] == -32602
     assert site.anyone.ask("POST /mcp", raw="{")["error"]["code"] == -32700
+
+
+def test_mcp_takes_a_token_in_its_url(locked):
+    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "me"}}
+    reply = locked.anyone(f"POST /mcp?token={locked.agent('ann').token}", **call)
+    assert reply["result"]["content"][0]["text"].startswith("ann [")
 
 
 def test_mcp_without_a_handshake(site):
