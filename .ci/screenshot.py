@@ -2,7 +2,7 @@
 """Play a day of a busy team on a scratch server, and photograph its board for the README.
 
 With a folder as its argument, it photographs every view there instead, in both themes and at
-phone width. It needs Playwright and Debian's chromium.
+phone width. It needs Playwright and Debian's chromium, and looks best with fonts-inter.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import random
 import shutil
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,12 +20,12 @@ from embed import embedded
 from harness import PROGRAM, ROOT, Lattice
 from playwright.sync_api import Browser, Playwright, sync_playwright
 
-# Runs the copy of lattice.py in the working folder, on a clock that the file `shift` moves.
+# Runs the copy of lattice.py in the working folder, on a clock that shows the file `time`.
 LAUNCHER = """
-import pathlib, sys, time, lattice
-seconds = lambda clock: time.time() + float(pathlib.Path("shift").read_text())
+import pathlib, sys, lattice
+seconds = lambda clock: int(pathlib.Path("time").read_text())
 lattice.Clock.steady = seconds
-lattice.Clock.now = lambda clock: int(seconds(clock) * 1000)
+lattice.Clock.now = lambda clock: seconds(clock) * 1000
 sys.exit(lattice.main([]))
 """
 
@@ -56,19 +57,24 @@ I'll insert the event id first, under a unique index, and charge only if that in
 
 
 class Stage(Lattice):
-    """A server that has the current admin.html, and a clock that can be moved."""
+    """A server that has the current admin.html, and a clock that moves only when it is set."""
 
     def __init__(self, folder: Path, **settings: str) -> None:
         super().__init__(folder, (sys.executable, "-c", LAUNCHER), **settings)
         self.tokens: dict[str, str] = {}
+        self.began = time.time()
         folder.mkdir(parents=True, exist_ok=True)
         source = embedded(PROGRAM.read_text("utf-8"), (ROOT / "admin.html").read_text("utf-8"))
         (folder / "lattice.py").write_text(source, "utf-8")
         self.set_clock(0)
 
-    def set_clock(self, minutes_from_now: float) -> None:
-        (self.folder / "shift.new").write_text(str(minutes_from_now * 60))
-        (self.folder / "shift.new").replace(self.folder / "shift")
+    def __enter__(self) -> Stage:
+        self.start()
+        return self
+
+    def set_clock(self, minutes_from_start: float) -> None:
+        (self.folder / "time.new").write_text(str(int(self.began) + int(minutes_from_start * 60)))
+        (self.folder / "time.new").replace(self.folder / "time")
 
     def join(self, name: str, role: str | None = None) -> None:
         invitation = self.settings.get("LATTICE_JOIN_TOKEN")
@@ -89,7 +95,7 @@ def play_history(stage: Stage) -> None:
     dice.shuffle(titles)
     steps = []
     for title in titles:
-        posted = dice.triangular(-1400, -90, -300)
+        posted = dice.triangular(-1380, -150, -200)
         name = dice.choice(["ada", "linus", "grace", "ken", "margaret"])
         steps += [(posted, title, name), (posted + dice.uniform(10, 50), title, name)]
     threads: dict[str, int] = {}
@@ -117,12 +123,13 @@ def play_busy_team(stage: Stage) -> dict[str, int]:
     def act(name: str, verb: str, nickname: str, /, **fields: object) -> None:
         stage.act(name, f"/threads/{ids[nickname]}/{verb}", **fields)
 
-    stage.set_clock(-48)
+    stage.set_clock(-98)
     post("talk", "Should amounts be integers in cents everywhere?", None, body="I lean to yes.")
     post("logs", "Log webhook delivery ids", "backend")
     post("sandbox", "Set up the tax provider's sandbox", "backend", priority=3)
     post("flaky", "Fix the flaky checkout test", "qa", priority=3)
     post("schema", "Move invoices to the new schema", "backend", priority=1, paths=["db/invoices"])
+    stage.set_clock(-48)
     post("picker", "Add yearly plans to the plan picker", "frontend", paths=["web/plans"])
     post("table", "Show usage by seat in the billing table", "frontend", paths=["web/billing"])
     post(
@@ -181,7 +188,7 @@ def launch(playwright: Playwright) -> Browser:
 def photograph(
     browser: Browser, url: str, file: Path, theme: Literal["light", "dark"], width: int
 ) -> None:
-    page = browser.new_page(viewport={"width": width, "height": 800}, color_scheme=theme)
+    page = browser.new_page(viewport={"width": width, "height": 860}, color_scheme=theme)
     page.goto(url)
     page.get_by_text("Live", exact=True).wait_for()
     page.screenshot(path=file, full_page=file.parent != ROOT / ".ci")
