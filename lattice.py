@@ -292,9 +292,10 @@ MAX_SECONDS = 10 * 365 * 86_400
 
 def whole_number(low: int, high: int) -> Callable[[Any], int]:
     """A parser for an integer in a range, which may come as a string of digits."""
+    is_digits = re.compile(r"\s*-?[0-9]{1,20}\s*").fullmatch
 
     def parse(value: Any) -> int:
-        if isinstance(value, str) and re.fullmatch(r"\s*-?[0-9]{1,20}\s*", value):
+        if isinstance(value, str) and is_digits(value):
             value = int(value.strip())
         elif isinstance(value, float) and value.is_integer():
             value = int(value)
@@ -3769,6 +3770,38 @@ def parse_headers(block: str) -> dict[str, str]:
     return headers
 
 
+def parse_query(query: str) -> Json:
+    fields: Json = {}
+    for name, value in parse_qsl(query, True, errors="surrogateescape"):
+        if name in fields:
+            earlier = fields[name]
+            fields[name] = earlier if isinstance(earlier, Repeated) else Repeated([earlier])
+            fields[name].append(value)
+        elif not name.startswith("_"):
+            fields[name] = value
+    return fields
+
+
+class Head:
+    """A request's line and headers. Polls repeat byte for byte and share one: never change it."""
+
+    def __init__(self, raw: bytes) -> None:
+        line, _, block = raw.decode("latin-1").lstrip("\r\n").partition("\n")
+        if not (match := REQUEST_LINE.fullmatch(line)):
+            raise Err.BAD_REQUEST("Start with `METHOD /path HTTP/1.1`; write a space as %20.")
+        self.method, target, minor = match.groups()
+        if not target.isascii():
+            target = quote(target, "".join(map(chr, range(128))), "latin-1")
+        if target[0] != "/":
+            target = re.sub(r"(?i)^https?://[^/?]*", "", target) or "/"
+        self.path, _, query = target.partition("?")
+        self.target, self.query = target, parse_query(query) if query else {}
+        self.modern, self.headers = minor == "1", parse_headers(block)
+        self.keep_open = self.modern and "close" not in self.headers.get("connection", "").lower()
+        media_type = self.headers.get("content-type", "").partition(";")[0]
+        self.is_markdown = media_type.strip().lower() == "text/markdown"
+
+
 def parse_json(raw: bytes) -> Any:
     try:
         return json.loads(raw, strict=False)
@@ -3781,25 +3814,17 @@ def parse_json(raw: bytes) -> Any:
     raise Err.MALFORMED(cause)
 
 
-def gather_fields(op: Operation, query: str, request: Request) -> Json:
+def gather_fields(op: Operation, head: Head, body: bytes) -> Json:
     """The fields of the query string and, over them, those of the body."""
-    given: Json = {}
-    for name, value in parse_qsl(query, True, errors="surrogateescape") if query else ():
-        if name in given:
-            earlier = given[name]
-            given[name] = earlier if isinstance(earlier, Repeated) else Repeated([earlier])
-            given[name].append(value)
-        elif not name.startswith("_"):
-            given[name] = value
-    if op.reply == "text/event-stream" and request.headers.get("last-event-id"):
-        given["after"] = request.headers["last-event-id"]  # A browser repeats its first URL.
-    if op.runs is Runs.PAGE:
+    given = head.query.copy()
+    if op.reply == "text/event-stream" and head.headers.get("last-event-id"):
+        given["after"] = head.headers["last-event-id"]  # A browser repeats its first URL.
+    if not (body or head.is_markdown) or op.runs is Runs.PAGE:
         return given
-    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if media_type == "text/markdown" and (request.body or "body" in op.fields):
-        given["body"] = request.body.decode("utf-8", "surrogateescape")
-    elif request.body.strip():
-        if not isinstance(fields := parse_json(request.body), dict):
+    if head.is_markdown and (body or "body" in op.fields):
+        given["body"] = body.decode("utf-8", "surrogateescape")
+    elif body.strip():
+        if not isinstance(fields := parse_json(body), dict):
             raise Err.MALFORMED('The body must be an object, such as {"name":"ada"}.')
         given.update(fields)
     return given
@@ -3890,11 +3915,11 @@ class Connection(socketserver.BaseRequestHandler):
         self.deadline = clock.steady() + REQUEST_SECONDS
         method, target, whole, keep_open, began = "-", "-", False, False, time.perf_counter()
         try:
-            method, target, modern, headers = self.read_head()
-            body = self.read_body(headers, modern)
-            whole, self.deadline, self.arrived = True, math.inf, 1
-            keep_open = modern and "close" not in headers.get("connection", "").lower()
-            result = self.dispatch(method, target, headers, body)
+            head = self.read_head()
+            method, target = head.method, head.target
+            body = self.read_body(head.headers, head.modern)
+            whole, keep_open, self.deadline, self.arrived = True, head.keep_open, math.inf, 1
+            result = self.dispatch(head, body)
         except ApiError as error:
             result = refusal(error)
         except HungUp:
@@ -3910,28 +3935,27 @@ class Connection(socketserver.BaseRequestHandler):
             clock.now(), method, target, status, (time.perf_counter() - began) * 1000
         )
         if not isinstance(result, Response):
-            self.stream(() if method == "HEAD" else result, chunked=modern and method != "HEAD")
+            self.stream(
+                () if method == "HEAD" else result, chunked=head.modern and method != "HEAD"
+            )
             return False
         self.send(response_bytes(result, keep_open and not server.gate.stopping, method == "HEAD"))
         if not whole:
             self.discard_the_rest()
         return keep_open
 
-    def dispatch(
-        self, method: str, target: str, headers: dict[str, str], body: bytes
-    ) -> Response | Iterator[bytes]:
-        server, address = self.server, self.client_address[0]
+    def dispatch(self, head: Head, body: bytes) -> Response | Iterator[bytes]:
+        server, headers, address = self.server, head.headers, self.client_address[0]
         server.refuse_other_sites(headers)
         if server.config.trust_proxy:
             forwarded = headers.get("x-forwarded-for", "").rpartition(",")[2]
             address = forwarded.strip()[:100] or address
-        path, _, query = target.partition("?")
-        op, segment = server.router.find(method, path)
+        op, segment = server.router.find(head.method, head.path)
         is_local = partial(self.is_local, headers)
         request = Request(
             server.gate, headers, body, address, is_local, self.has_hung_up, self.bell
         )
-        given = gather_fields(op, query, request)
+        given = gather_fields(op, head, body)
         if segment is not None:
             given.update(path_field(op, segment))
         result: Json | bytes | Response | Iterator[bytes] = server.gate.call(op, given, request)
@@ -3972,21 +3996,13 @@ class Connection(socketserver.BaseRequestHandler):
         length = match.start()
         return self.take(match.end())[:length] if length <= limit else None
 
-    def read_head(self) -> tuple[str, str, bool, dict[str, str]]:
+    def read_head(self) -> Head:
         if self.buffer[0] == 0x16:  # a TLS handshake, which would wait for an answer
             raise Err.BAD_REQUEST("This port speaks plain HTTP: use http://.")
         head = self.take_through(HEAD_END, MAX_HEAD)
         if head is None:
             raise Err.HEAD_TOO_LARGE() if b"\n" in self.buffer[:MAX_HEAD] else Err.URL_TOO_LONG()
-        line, _, block = head.decode("latin-1").lstrip("\r\n").partition("\n")
-        if not (match := REQUEST_LINE.fullmatch(line)):
-            raise Err.BAD_REQUEST("Start with `METHOD /path HTTP/1.1`; write a space as %20.")
-        method, target, minor = match.groups()
-        if not target.isascii():
-            target = quote(target, "".join(map(chr, range(128))), "latin-1")
-        if target[0] != "/":
-            target = re.sub(r"(?i)^https?://[^/?]*", "", target) or "/"
-        return method, target, minor == "1", parse_headers(block)
+        return self.server.recent_head(head) if len(head) < 1024 else Head(head)
 
     def read_body(self, headers: dict[str, str], modern: bool) -> bytes:
         length, coding = headers.get("content-length"), headers.get("transfer-encoding")
@@ -4076,6 +4092,7 @@ class Server(ThreadingHTTPServer):
         self.lock = threading.Lock()
         self.connections: set[Connection] = set()
         self.is_private_host = lru_cache(64)(partial(is_private_host, allowed=config.allowed_hosts))
+        self.recent_head = lru_cache(256)(Head)
         self._open = self._idle_threads = 0
         self._accepted: queue.SimpleQueue[tuple[socket.socket, Any]] = queue.SimpleQueue()
         self._turned_away: deque[socket.socket] = deque()

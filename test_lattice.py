@@ -335,7 +335,8 @@ def clean_environment(**more):
 
 def imported(setup=""):
     """A command that runs lattice from its cached bytecode, which starts far sooner."""
-    lines = [f"import sys; sys.path.insert(0, {str(ROOT)!r})", setup, "import lattice"]
+    lines = [f"import sys; sys.path.insert(0, {str(ROOT)!r}); sys.dont_write_bytecode = False"]
+    lines += [setup, "import lattice"]
     return [sys.executable, "-c", "\n".join([*lines, "sys.exit(lattice.main())"])]
 
 

@@ -1,10 +1,10 @@
 """Requests a second under wrk, as a share of what a server that does nothing manages.
 
-wrk holds 32 connections from one thread. Each workload alternates with bench_baseline.py, which is
-always sent the poll, over the same kind of connection; figures are medians of five 3 s rounds.
-Lattice logs to a file and syncs every commit. A reply that is not 2xx, a socket error, or a write
-that was answered but notified nobody fails the run. Only routes that the original Lattice has are
-used, so `--url` can measure that too.
+wrk holds 32 connections from one thread. Each workload alternates with the two replies of
+bench_baseline.py, over the same kind of connection; figures are medians of five 3 s rounds. Lattice
+logs to a file and syncs every commit. A reply that is not 2xx, a socket error, or a write that was
+answered but notified nobody fails the run. Only routes that the original Lattice has are used, so
+`--url` can measure that too.
 """
 
 from __future__ import annotations
@@ -97,8 +97,10 @@ def speed(run: Run) -> None:
             ("GET /threads?role=R&claimed=false, 50 rows", Load(seconds, url + listing), (), 0.7),
             ("reply with 4 other subscribers, synced to disk", replies, (), 0.4),
         ):
-            rate, usual = medians(rounds, load, Load(seconds, baseline.url + poll, *connection))
+            yardsticks = (Load(seconds, baseline.url + to, *connection) for to in (poll, "/canned"))
+            rate, usual, canned = medians(rounds, load, *yardsticks)
             row(label, rate, usual, f">= {target}")
+            row("  against the baseline's canned reply", rate, canned)
         notified = call(url, f"GET {poll}")["count"]
         expect(0 < replies.answered <= notified, f"{replies.answered} replies, {notified} notified")
         if not run.url:
