@@ -3247,11 +3247,24 @@ def admin_close(tx: Tx, thread_id: int) -> Json:
     return ok()
 
 
+@Operation("POST /admin/threads/{thread_id}/reopen", Access.ADMIN, Runs.WRITE)
+def admin_reopen(tx: Tx, thread_id: int) -> Json:
+    """Make a closed or parked thread ready again. A held one is left alone."""
+    if not holder_of(thread := find_thread(tx, thread_id)):
+        reopen_thread(tx, thread)
+        tx.announce("thread_updated", thread_id=thread_id)
+        tx.audit("admin_reopen_thread", thread_id)
+    return ok()
+
+
 @Operation("POST /admin/threads/{thread_id}/release", Access.ADMIN, Runs.WRITE)
-def admin_release(tx: Tx, thread_id: int) -> Json:
-    """Take a claim from its holder."""
+def admin_release(tx: Tx, thread_id: int, agent_id: int | None = None) -> Json:
+    """Take a claim from its holder; with `agent_id`, only from that one."""
     thread = find_thread(tx, thread_id)
     if holder := holder_of(thread):
+        if agent_id not in (None, holder):
+            hint = f"It has passed to {thread['claimed_by_name']} meanwhile. Look again."
+            raise Err.ALREADY_CLAIMED(hint, claimed_by=holder)
         what = f"The admin took this thread from {thread['claimed_by_name']}."
         post_notice(tx, thread_id, "released", what)
         tx.audit("admin_release_thread", thread_id, holder_id=holder)
@@ -5654,6 +5667,878 @@ def front_page(request: Request) -> Response:
 
 # This is a copy: edit admin.html, then run .ci/embed.py.
 CONSOLE = r"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Lattice</title>
+<link rel="icon" href="data:image/svg+xml,%3Csvg xmlns='http://www.w3.org/2000/svg'
+  viewBox='0 0 16 16'%3E%3Cpath d='M1 6l9 9M6 1l9 9M1 10l9-9M6 15l9-9' stroke='%236366f1'
+  stroke-width='2' stroke-linecap='round'/%3E%3C/svg%3E">
+<style>
+:root {
+  color-scheme: light dark;
+  --page: #f6f6f8; --panel: #fff; --well: #eeeef2; --line: #e0e0e7; --edge: #c3c4cf;
+  --ink: #1b1c24; --soft: #5c5f6e; --accent: #4a47d1; --wash: #d6d6f7;
+  --good: #14733f; --warn: #8f5200; --bad: #b9252b; --shadow: 0 1px 2px #1b1c240d;
+  --mono: ui-monospace, "SF Mono", "JetBrains Mono", Menlo, Consolas, monospace;
+}
+@media (prefers-color-scheme: dark) {
+  :root {
+    --page: #101116; --panel: #1a1b22; --well: #24252e; --line: #2c2e39; --edge: #4a4d5d;
+    --ink: #e9eaf0; --soft: #a0a3b3; --accent: #a5a6ff; --wash: #3a3b68;
+    --good: #62cf92; --warn: #efb65c; --bad: #ff9190; --shadow: none;
+  }
+}
+* { box-sizing: border-box; margin: 0; min-width: 0; }
+[hidden] { display: none !important; }
+body { background: var(--page); color: var(--ink); overflow-wrap: anywhere;
+  font: 14px/1.45 Inter, system-ui, -apple-system, "Segoe UI", sans-serif; }
+h1 { font-size: 22px; font-weight: 650; letter-spacing: -.02em; line-height: 1.25; }
+h2 { font-size: 14px; font-weight: 600; }
+ul, ol { padding: 0; list-style: none; }
+a { color: inherit; text-decoration: none; }
+a:hover, p a, .link { color: var(--accent); }
+p a { text-decoration: underline; text-underline-offset: 2px; }
+:focus-visible { outline: 2px solid var(--accent); outline-offset: 2px; }
+h1:focus-visible { outline: none; }
+code { font: 12.5px/1.55 var(--mono); font-variant-ligatures: none; background: var(--well);
+  padding: 1px 5px; border-radius: 4px; }
+pre { background: var(--well); padding: 10px 12px; border-radius: 8px; overflow-x: auto; }
+pre code { padding: 0; }
+button, input, select { font: inherit; color: inherit; background: var(--panel); height: 34px;
+  border: 1px solid var(--edge); border-radius: 7px; padding: 0 10px; }
+button { height: 30px; font-size: 13px; font-weight: 500; cursor: pointer; flex: none; }
+select { appearance: none; padding-right: 26px; text-overflow: ellipsis; background:
+  conic-gradient(from -45deg at 50% 100%, var(--soft) 90deg, transparent 0)
+  right 10px center / 10px 5px no-repeat var(--panel); }
+button:hover { background: var(--well); }
+form button { height: 34px; padding: 0 14px; }
+:disabled { opacity: .5; cursor: default; }
+::placeholder { color: var(--soft); }
+.primary, .primary:hover { background: var(--tone, var(--accent)); color: var(--panel); border: 0; }
+summary { cursor: pointer; color: var(--soft); font-size: 13px; padding: 8px 4px; }
+mark { background: var(--wash); color: inherit; border-radius: 2px; }
+
+.good { --tone: var(--good); } .warn { --tone: var(--warn); } .bad { --tone: var(--bad); }
+.busy { --tone: var(--accent); } .calm { --tone: var(--soft); }
+.icon { width: 16px; height: 16px; flex: none; fill: none; stroke: var(--tone, currentColor);
+  stroke-width: 1.5; stroke-linecap: round; stroke-linejoin: round; }
+.soft { color: var(--soft); font-size: 12.5px; font-weight: 400; }
+.id, time { font-variant-numeric: tabular-nums; white-space: nowrap; }
+.id { color: var(--soft); font-size: 12.5px; font-weight: 400; flex: none; }
+.title { font-weight: 550; }
+.row { display: flex; align-items: center; gap: 6px 8px; }
+.wrap { flex-wrap: wrap; }
+.end { margin-left: auto; }
+.stack { display: grid; gap: 8px; align-content: start; }
+.panel { background: var(--panel); border: 1px solid var(--line); border-radius: 10px;
+  box-shadow: var(--shadow); }
+.panel > header { padding: 0 16px; min-height: 46px; }
+.tag { display: inline-flex; align-items: center; gap: 4px; padding: 1px 7px; border-radius: 5px;
+  font-size: 12px; font-weight: 500; color: var(--tone, var(--soft));
+  background: color-mix(in srgb, currentColor 10%, var(--panel)); }
+.tag .icon { width: 13px; height: 13px; }
+.state, .who { display: inline-flex; align-items: center; gap: 6px; vertical-align: top; }
+.who { font-weight: 550; color: var(--ink); }
+.who::before { content: attr(data-initial) / ""; flex: none; width: 20px; height: 20px;
+  border-radius: 50%; font-size: 10.5px; line-height: 20px; text-align: center; color: #fff;
+  background: var(--hue); overflow: hidden; }
+.hue0 { --hue: #5b59d6; } .hue1 { --hue: #0d7a80; } .hue2 { --hue: #b04a86; }
+.hue3 { --hue: #a45f16; } .hue4 { --hue: #3170bd; } .hue5 { --hue: #54782a; }
+.none { color: var(--soft); text-align: center; padding: 28px 16px; }
+.unseen { position: absolute; width: 1px; height: 1px; overflow: hidden; clip-path: inset(50%); }
+.tabs { display: flex; flex-wrap: wrap; padding: 2px; border-radius: 8px; background: var(--well); }
+.tabs a { padding: 3px 9px; border-radius: 6px; font-size: 12.5px; color: var(--soft); }
+.tabs [aria-current] { background: var(--panel); color: var(--ink); font-weight: 600;
+  box-shadow: 0 0 0 1px var(--line); }
+.target { box-shadow: 0 0 0 2px var(--accent); }
+
+#top { position: sticky; top: 0; z-index: 2; background: var(--panel);
+  border-bottom: 1px solid var(--line); }
+#bar, main { max-width: 1360px; margin: auto; padding: 0 24px; }
+#bar { gap: 0 16px; white-space: nowrap; }
+#brand { font-size: 16px; font-weight: 650; letter-spacing: -.02em; flex: none; }
+#brand svg { width: 20px; height: 20px; stroke: var(--accent); stroke-width: 1.8; }
+#views { gap: 0; flex: none; }
+#views a { height: 50px; padding: 2px 12px 0; font-weight: 500; color: var(--soft);
+  border-bottom: 2px solid transparent; outline-offset: -4px; }
+#views a:hover, #views [aria-current] { color: var(--ink); }
+#views [aria-current] { border-color: var(--accent); }
+#trouble { padding: 8px 24px; text-align: center; color: var(--warn);
+  background: color-mix(in srgb, currentColor 10%, var(--panel)); }
+main { padding-block: 22px 56px; }
+main * { scroll-margin-top: 100px; }
+.view { display: grid; gap: 18px; }
+.solo { max-width: 700px; margin: 5vh auto 0; }
+.solo .panel { padding: 18px; }
+.lock { max-width: 420px; }
+
+.overview, .columns { display: grid; grid-template-columns: repeat(4, 1fr); gap: 16px; }
+.overview { grid-template-columns: 2fr 1fr; }
+.attention { display: flex; flex-direction: column; }
+.attention li { padding: 9px 16px; border-top: 1px solid var(--line); gap: 12px; }
+.attention li > .tag { flex: 0 0 126px; padding-block: 3px; }
+.attention li > div { flex: 1; }
+.attention summary { padding: 10px 16px; border-top: 1px solid var(--line); }
+.attention .none { margin: auto; padding-top: 0; }
+.chart { display: flex; flex-direction: column; max-height: 340px; }
+.chart figure { flex: 1; display: flex; flex-direction: column; gap: 6px; padding: 0 16px 12px; }
+.chart figcaption { gap: 20px; }
+.chart b { font-size: 22px; font-weight: 600; letter-spacing: -.02em; color: var(--ink); }
+.plot { flex: 1 0 70px; width: 100%; height: 0; border-top: 1px dashed var(--line);
+  border-bottom: 1px solid var(--edge); }
+.posted { fill: var(--wash); background: var(--wash); width: 10px; }
+.finished { fill: var(--accent); background: var(--accent); width: 4px; }
+.chart i { height: 14px; border-radius: 1px; }
+.chart rect.posted { width: 8px; }
+.column > header { padding: 4px 4px 2px; }
+.column .none { border: 1px dashed var(--edge); border-radius: 10px; }
+.card { position: relative; padding: 10px 12px; gap: 6px; }
+.card:hover { border-color: var(--edge); }
+.card .title::after { content: ""; position: absolute; inset: 0; }
+.card a:not(.title) { position: relative; }
+.clamp { display: -webkit-box; -webkit-box-orient: vertical; -webkit-line-clamp: 3;
+  overflow: hidden; }
+
+table { width: 100%; border-spacing: 0; table-layout: fixed; }
+th, td { padding: 10px 8px; text-align: left; vertical-align: top; }
+th { font-size: 12px; font-weight: 500; color: var(--soft); }
+td { border-top: 1px solid var(--line); }
+tr > :first-child { padding-left: 16px; } tr > :last-child { padding-right: 16px; }
+td.soft, td .soft, td .id { line-height: 20px; }
+td .row:not(.wrap), .related li, .attention li .row, .results .row { align-items: baseline; }
+td .stack { gap: 4px; justify-items: start; }
+.threads th:first-child { width: 44%; } .threads th:nth-child(5) { width: 84px; }
+.threads th:last-child { width: 108px; } .threads td .id { min-width: 28px; }
+.agents th:nth-child(2) { width: 180px; } .agents th:nth-child(3) { width: 36%; }
+.agents th:nth-child(4) { width: 76px; } .agents th:last-child { width: 180px; }
+.agents td:last-child .row { justify-content: end; }
+td button { height: 26px; margin-block: -3px; border-color: var(--line); }
+.filters input { flex: 1 1 220px; } .filters select { max-width: 200px; }
+.results li { padding: 12px 16px; gap: 2px; }
+.results li + li { border-top: 1px solid var(--line); }
+.pager { justify-content: center; gap: 24px; font-weight: 500; }
+
+.thread { display: grid; grid-template-columns: 1fr 340px; gap: 20px; align-items: start; }
+.thread ol { gap: 12px; }
+.message { padding: 12px 16px 14px; }
+.prose { max-width: 86ch; white-space: pre-wrap; line-height: 1.55; unicode-bidi: plaintext; }
+.notice { padding: 10px 16px; border: 1px dashed var(--edge); border-radius: 10px; gap: 4px; }
+.facts > * { padding: 14px 16px; } .facts > * + * { border-top: 1px solid var(--line); }
+.facts h2, dt { font-size: 12.5px; font-weight: 400; color: var(--soft); line-height: 20px; }
+dl { display: grid; grid-template-columns: 88px 1fr; gap: 8px; }
+.related .icon { align-self: start; margin-top: 2px; }
+
+dialog { margin: auto; width: min(440px, 100vw - 32px); padding: 22px; color: inherit; }
+dialog::backdrop { background: #0b0c1299; }
+dialog h2 { font-size: 17px; } dialog form.stack, .lock form.stack { gap: 14px; }
+label { font-weight: 500; }
+[role=alert] { color: var(--bad); } [role=alert]:empty { display: none; }
+#toast { position: fixed; z-index: 3; bottom: 20px; inset-inline: 16px; width: fit-content;
+  margin: auto; border-radius: 8px; background: var(--ink); color: var(--panel); }
+#toast:not(:empty) { padding: 9px 16px; }
+
+@media (max-width: 1000px) {
+  .overview, .thread { grid-template-columns: 1fr; }
+  .columns { grid-template-columns: 1fr 1fr; }
+  thead, td:empty, .threads td:nth-child(5) { display: none; }
+  table, tbody { display: block; }
+  tr { display: flex; flex-wrap: wrap; align-items: center; gap: 8px; padding: 12px 14px; }
+  tr + tr { border-top: 1px solid var(--line); }
+  tr > td:nth-child(n) { padding: 0; border: 0; }
+  .threads td:first-child { width: 100%; } td:last-child { margin-left: auto; }
+  .agents tr { display: grid; grid-template-columns: 1fr auto; align-items: start; }
+  .agents td:nth-child(2) .row { display: grid; justify-items: end; gap: 4px; }
+  .agents td:nth-child(3) { grid-column: 1 / -1; } .agents td:last-child { grid-column: 2; }
+  td .state { font-size: 12.5px; } td button { height: 30px; margin: 0; }
+  td .unseen { display: contents; }
+}
+@media (max-width: 600px) {
+  #bar, main { padding-inline: 14px; } #bar { gap: 8px; } #views a { padding-inline: 8px; }
+  #brand span, #forget span { position: absolute; width: 0; overflow: hidden; }
+  #forget { padding: 0 6px; } #link { overflow: hidden; }
+  .columns { grid-template-columns: 1fr; }
+  .attention li { flex-wrap: wrap; gap: 4px 12px; }
+  .attention li > .tag { flex: none; } .attention li > div { flex: 100%; order: 1; }
+  input, select { font-size: 16px; } .filters select { flex: 1 1 30%; padding: 0 22px 0 8px; }
+  .filters input { flex-basis: 70%; } .threads .who::before { display: none; }
+}
+</style>
+</head>
+<body>
+<header id="top">
+  <div id="bar" class="row">
+    <a id="brand" class="row" href="#/">
+      <svg class="icon" viewBox="0 0 16 16" aria-hidden="true">
+        <path d="M1 6l9 9M6 1l9 9M1 10l9-9M6 15l9-9"/></svg><span>Lattice</span></a>
+    <nav id="views" class="row" aria-label="Views"></nav>
+    <span id="link" class="end soft" role="status"></span>
+    <button id="forget" class="row" title="Forget token" hidden><span>Forget token</span></button>
+  </div>
+  <div id="trouble" role="status" hidden></div>
+</header>
+<main><noscript>The console needs JavaScript. Agents start at /guide.</noscript></main>
+<dialog class="panel" aria-labelledby="question" aria-describedby="effect"></dialog>
+<div id="toast" role="status"></div>
+<script>
+"use strict";
+const GATHER_MS = 500, POLL_MS = 15000, RECONNECT_MS = 2000, PATIENCE_MS = 60000, PAGE = 50;
+const $ = selector => document.querySelector(selector);
+const main = $("main"), dialog = $("dialog");
+
+// ---- Elements ----------------------------------------------------------------------------------
+
+/** Build an element from "tag.class.class". Strings become text nodes; nothing is parsed. */
+function h(spec, ...children) {
+  const [tag, ...classes] = spec.split(".");
+  const element = ["svg", "g", "path", "rect", "title"].includes(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  element.classList.add(...classes.filter(Boolean));
+  const {onclick, ...attributes} = children[0]?.constructor === Object ? children.shift() : {};
+  if (onclick) element.onclick = onclick;
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value != null && value !== false) element.setAttribute(name, value);
+  }
+  for (const child of children.flat(Infinity)) if (child) element.append(child);
+  return element;
+}
+
+/** Make `parent` hold the like of `wanted`, touching only what differs. data-key pairs nodes. */
+function patch(parent, wanted) {
+  const kind = node => node.dataset?.key ?? `${node.nodeName}.${node.classList ?? ""}`;
+  const spare = new Map();
+  for (const node of [...parent.childNodes].reverse()) {
+    if (!spare.get(kind(node))?.push(node)) spare.set(kind(node), [node]);
+  }
+  const pairs = wanted.map(fresh => [spare.get(kind(fresh))?.pop() ?? fresh, fresh]);
+  for (const node of [...spare.values()].flat()) node.remove();
+  let place = parent.firstChild;
+  for (const [node, fresh] of pairs) {
+    if (node === place) place = place.nextSibling;
+    else parent.insertBefore(node, place);
+    if (node === fresh) continue;
+    if (node instanceof Text) {
+      if (node.data !== fresh.data) node.data = fresh.data;
+      continue;
+    }
+    for (const name of new Set([...node.getAttributeNames(), ...fresh.getAttributeNames()])) {
+      const value = fresh.getAttribute(name);
+      if (name === "open" || value === node.getAttribute(name)) continue;
+      if (value === null) node.removeAttribute(name);
+      else node.setAttribute(name, value);
+    }
+    node.onclick = fresh.onclick;
+    patch(node, [...fresh.childNodes]);
+  }
+}
+
+const RING = "M8 1.75a6.25 6.25 0 1 0 0 12.5a6.25 6.25 0 0 0 0-12.5";
+const ICONS = {
+  ring: RING, barred: RING + "M5.2 8h5.6", check: RING + "M5.4 8.2l1.8 1.8l3.4-3.8",
+  half: RING + "M8 4.8a3.2 3.2 0 0 1 0 6.4zM9.4 6v4", pause: RING + "M6.4 6v4M9.6 6v4",
+  cross: RING + "M6 6l4 4M10 6l-4 4", clock: RING + "M8 4.8V8l2.2 1.4",
+  dot: RING + "M8 5.8a2.2 2.2 0 1 0 0 4.4a2.2 2.2 0 0 0 0-4.4M8 7.2a.8.8 0 1 0 .01 0",
+  talk: "M2.5 3h11v8h-6l-3 2.5V11h-2z", alert: "M8 2l6.5 11.5h-13zM8 6.5v3M8 11.5v.01",
+  person: "M8 2.5a2.6 2.6 0 1 0 .01 0M3 13.5c.6-4.4 9.4-4.4 10 0",
+  lock: "M3.5 7h9v6.5h-9zM5.5 7V5a2.5 2.5 0 0 1 5 0v2",
+};
+/** Each state's words, icon and tone, so that colour never stands alone. */
+const LOOKS = {
+  blocked: ["Blocked", "barred", "warn"], ready: ["Ready", "ring", "calm"],
+  held: ["In progress", "half", "busy"], parked: ["Parked", "pause", "warn"],
+  done: ["Done", "check", "good"], cancelled: ["Cancelled", "cross", "calm"],
+  expired: ["Expired", "clock", "calm"], talk: ["Discussion", "talk", "calm"],
+  active: ["Active", "dot", "good"], idle: ["Idle", "half", "warn"],
+  stale: ["Stale", "ring", "calm"], revoked: ["Revoked", "cross", "bad"],
+  silent_holder: ["Silent holder", "clock", "bad"], no_agent: ["No agent", "person", "warn"],
+  failed_blocker: ["Failed blocker", "cross", "bad"], backup: ["Backup failed", "alert", "bad"],
+  blocker_failed: ["Failed blocker", "cross", "bad"], closed: ["Closed", "cross", "calm"],
+  lease_lapsed: ["Lease lapsed", "clock", "warn"], released: ["Released", "ring", "calm"],
+  live: ["Live", "dot", "good"], offline: ["Offline", "alert", "bad"],
+  connecting: ["Connecting", "ring", "calm"], locked: ["Locked", "lock", "calm"],
+};
+const look = name => LOOKS[name] ?? [name.replaceAll("_", " "), "alert", "calm"];
+const icon = (name, label) => h(`svg.icon.${look(name)[2]}`,
+  {viewBox: "0 0 16 16", role: label && "img", "aria-label": label, "aria-hidden": !label},
+  h("path", {d: ICONS[look(name)[1]]}));
+const state = name => h("span.state", icon(name), look(name)[0]);
+const badge = name => h(`span.tag.${look(name)[2]}`, icon(name), look(name)[0]);
+
+let now; // The server's time at the last refresh. Ours may differ.
+const number = n => n.toLocaleString("en");
+const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
+function span(ms) {
+  const minutes = Math.floor(ms / 60000), hours = Math.floor(minutes / 60);
+  if (minutes < 1) return "<1m";
+  if (hours < 1) return `${minutes}m`;
+  if (hours < 6 && minutes % 60) return `${hours}h ${minutes % 60}m`;
+  return hours < 48 ? `${hours}h` : `${Math.floor(hours / 24)}d`;
+}
+const when = at => at && h("time", {title: new Date(at).toLocaleString()},
+  now - at < 60000 ? "just now" : `${span(now - at)} ago`);
+
+function address(path, fields = {}) {
+  const query = String(new URLSearchParams(Object.entries(fields).filter(([, value]) => value)));
+  return query ? `${path}?${query}` : path;
+}
+const threadId = id => h("span.id", `#${id}`);
+const threadLink = (t, fields) => h("a.title.clamp",
+  {href: address(`#/threads/${t.id}`, fields), dir: "auto"}, t.title);
+const reference = id => h("a.link", {href: `#/threads/${id}`}, `#${id}`);
+function who(name, id) {
+  const hue = [...name].reduce((sum, letter) => (sum * 57 + letter.codePointAt(0)) % 997, 0) % 6;
+  return h(`${id ? "a" : "span"}.who.hue${hue}`,
+    {href: id && `#/agents?agent=${id}`, "data-initial": [...name][0]?.toUpperCase()},
+    h("bdi", name));
+}
+const holder = t => t.claimed_by_name && who(t.claimed_by_name, t.claimed_by);
+const role = name => name && h("bdi.tag", name);
+const priority = ({priority: n}) => h(`span.tag.${["bad", "warn"][n] ?? ""}`,
+  {title: `Priority ${n} (0 is the most urgent)`}, `P${n}`);
+const stateOf = t => t.resolution ?? (t.claimed_by ? "held" : t.blocked ? "blocked"
+  : t.parked ? "parked" : t.wants_role ? "ready" : "talk");
+const lease = t => t.lease_expires_at ? `${span(t.lease_expires_at - now)} left` : "None";
+const none = (...words) => h("p.none", words);
+const heading = text => h("h1", {tabindex: -1}, text);
+const tabs = (label, chosen, entries, href) => h("nav.tabs.end", {"aria-label": label},
+  entries.map(([value, text]) => h("a",
+    {href: href(value), "aria-current": value === chosen && "true"}, text)));
+const table = (name, titles, rows) => h("div.panel", h(`table.${name}`,
+  h("thead", h("tr", titles.map(title => h("th", {scope: "col"}, title)))), h("tbody", rows)));
+const pager = (...links) => links.some(Boolean) && h("div.row.pager",
+  links.filter(Boolean).map(([text, href]) => h("a.link", {href, "data-key": text}, text)));
+/** A list whose items past the first `shown` are behind a disclosure. */
+const folded = (spec, items, shown) => [h(spec, items.slice(0, shown)), items.length > shown &&
+  h("details", h("summary", `${items.length - shown} more`), h(spec, items.slice(shown)))];
+const pathList = paths => folded("ul.row.wrap", paths.map(path => h("li", h("code", path))), 6);
+const codeBlock = text => h("pre", {tabindex: 0}, h("code", text));
+
+/** A message as prose, `code` and fenced blocks. An unclosed fence runs to the end. */
+function prose(body) {
+  const blocks = [{lines: []}];
+  for (const line of body.split(/\r?\n/)) {
+    const {fence, lines} = blocks.at(-1);
+    const [, marks, info] = /^ {0,3}(`{3,}(?!`)|~{3,}(?!~))([^`]*)$/.exec(line) ?? [];
+    if (marks && !fence) blocks.push({fence: marks, lines: []});
+    else if (marks?.startsWith(fence) && !info.trim()) blocks.push({lines: []});
+    else lines.push(line);
+  }
+  return blocks.map(({fence, lines}) => {
+    const text = lines.join("\n");
+    return fence ? codeBlock(text) : text.trim() && h("p.prose", text.replace(/^\n+/, "").trimEnd()
+      .split(/(?<!`)`([^`\n]+)`(?!`)/).map((piece, n) => n % 2 ? h("code", piece) : piece));
+  });
+}
+
+// ---- The server --------------------------------------------------------------------------------
+
+let token = sessionStorage.getItem("token") ?? "";
+function keepToken(value) {
+  token = value;
+  if (value) sessionStorage.setItem("token", value);
+  else sessionStorage.removeItem("token");
+}
+
+/** Resolves to a successful response. A refusal throws its status, error and hint. */
+async function send(path, {bearer = token, ...options} = {}) {
+  const bytes = String.fromCharCode(...new TextEncoder().encode(bearer));
+  const response = await fetch(path, {cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS),
+    headers: bearer ? {Authorization: `Bearer ${bytes}`} : {}, ...options});
+  if (response.ok) return response;
+  const {error = `HTTP ${response.status}`, hint = ""} = await response.json().catch(() => ({}));
+  throw Object.assign(new Error(error), {status: response.status, hint});
+}
+const get = async (path, fields, options) => (await send(address(path, fields), options)).json();
+const explain = error => error.status
+  ? `The server said: ${error.message}. ${error.hint}` : "The server can’t be reached.";
+
+// ---- Actions -----------------------------------------------------------------------------------
+
+const tokenField = () => h("label.stack", "Admin token",
+  h("input", {type: "password", name: "token", required: true, autocomplete: "off"}));
+const WRONG_TOKEN = "The server did not accept that token.";
+let toastTimer;
+function toast(text) {
+  $("#toast").textContent = text;
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => $("#toast").replaceChildren(), 5000);
+}
+
+/** Ask before an admin call, and for the token if the server wants one. */
+function confirmAction({path, verb, subject, effect, outcome, grave}) {
+  const problem = h("p", {role: "alert"}), go = h(`button.primary.${grave ? "bad" : ""}`, verb);
+  const form = h("form.stack", h("h2", {id: "question"}, `${verb} `, h("bdi", subject), "?"),
+    h("p", {id: "effect"}, effect), problem, h("div.row",
+      h("button.end", {type: "button", onclick: () => dialog.close()}, "Cancel"), go));
+  form.onsubmit = async event => {
+    event.preventDefault();
+    const typed = form.elements.token?.value.trim();
+    go.disabled = true;
+    try {
+      await send(path, {method: "POST", bearer: typed ?? token});
+      keepToken(typed ?? token);
+      if (form.isConnected) dialog.close();
+      toast(outcome);
+      refresh();
+    } catch (error) {
+      const wantsToken = error.message === "unauthorized";
+      if (wantsToken && typed === undefined) problem.before(tokenField());
+      problem.textContent = !wantsToken ? explain(error)
+        : typed === undefined ? "This needs the server’s ADMIN_TOKEN." : WRONG_TOKEN;
+      go.disabled = false;
+      (form.elements.token ?? go).focus();
+      form.elements.token?.select();
+    }
+  };
+  dialog.replaceChildren(form);
+  dialog.showModal();
+}
+const action = details => h("button", {"data-key": details.path,
+  "aria-label": `${details.verb} ${details.subject}`, onclick: () => confirmAction(details)},
+  details.verb);
+const closeThread = t => action({path: `/admin/threads/${t.id}/close`, verb: "Close thread",
+  subject: `#${t.id}`, outcome: `Closed thread #${t.id}.`, grave: true, effect: ["“",
+    h("bdi", t.title), "” will close as cancelled. Work that waits on it will stay blocked."]});
+const releaseThread = t => action({path: `/admin/threads/${t.id}/release?agent_id=${t.claimed_by}`,
+  verb: "Release claim", subject: `#${t.id}`, outcome: `Released thread #${t.id}.`,
+  effect: ["“", h("bdi", t.title), "” and its paths will be taken from ",
+    h("bdi", t.claimed_by_name), " and offered again."]});
+const reopenThread = (id, verb = "Reopen") => action({path: `/admin/threads/${id}/reopen`, verb,
+  subject: `#${id}`, outcome: `Reopened thread #${id}.`,
+  effect: "It will be open and unclaimed, with its attempts and declines forgotten."});
+const releaseAgent = a => action({path: `/admin/agents/${a.id}/release`, verb: "Release",
+  subject: a.name, outcome: `Released ${a.name}.`, effect: `This frees the ${
+    count(a.claims.length, "thread")} and ${count(a.paths.length, "path")} that it holds.`});
+const revokeAgent = a => action({path: `/admin/agents/${a.id}/revoke`, verb: "Revoke", grave: true,
+  subject: a.name, outcome: `Revoked ${a.name}.`, effect: "It will lose all that it holds, " +
+    "and can no longer act or reconnect. Its messages stay. This can’t be undone."});
+const retryBackup = () => action({path: "/admin/backup", verb: "Back up", subject: "now",
+  outcome: "The backup was made.", effect: "The new backup replaces any made today."});
+
+// ---- Board -------------------------------------------------------------------------------------
+
+const RANGES = [["1", "1h"], ["6", "6h"], ["24", "24h"], ["168", "7d"]];
+const rangeOf = query => RANGES.find(([hours]) => hours === query.hours) ?? RANGES[2];
+const concerns = board => board.attention_count + (board.backup_error ? 1 : 0);
+const WHY = {
+  silent_holder: ({thread: t, last_seen}) => [h("bdi", t.claimed_by_name),
+    last_seen ? ` has been silent for ${span(now - last_seen)}` : " has not been heard from",
+    t.lease_expires_at ? `; its lease has ${lease(t)}.` : ", and no lease will free the work."],
+  failed_blocker: ({blocker_id, resolution}) => ["It waits on ", reference(blocker_id),
+    resolution === "expired" ? ", which expired." : ", which was cancelled."],
+  parked: ({thread: t}) => `No longer offered, after ${count(t.attempts, "attempt")}.`,
+  no_agent: ({thread: t, count: n}) => [t.wants_role === "any" ? "No agent is live"
+    : ["No live agent has the role ", h("bdi", t.wants_role)],
+    `; ${count(n, "ready thread")} ${n === 1 ? "waits" : "wait"} for one.`],
+};
+const REMEDY = {
+  silent_holder: ({thread}) => releaseThread(thread), parked: ({thread}) => reopenThread(thread.id),
+  failed_blocker: ({blocker_id}) => reopenThread(blocker_id, "Reopen blocker"),
+};
+
+function attention(board) {
+  const items = board.attention.map(item => {
+    const {reason, thread: t} = item;
+    return h("li.row", {"data-key": `${reason}-${t.id}`}, badge(reason),
+      h("div", h("div.row", threadId(t.id), threadLink(t)), h("p.soft", WHY[reason]?.(item))),
+      h("span.end", REMEDY[reason]?.(item)));
+  });
+  if (board.backup_error) items.unshift(h("li.row", {"data-key": "backup"}, badge("backup"),
+    h("div", h("div.title", "The last backup was not made"), h("p.soft", board.backup_error)),
+    h("span.end", retryBackup())));
+  return h("section.panel.attention",
+    h("header.row", icon(items.length ? "backup" : "done"),
+      h("h2", items.length ? "Needs attention" : "Nothing needs attention"),
+      items.length && h("span.tag.bad", number(concerns(board))),
+      concerns(board) > items.length && h("span.soft.end", `The first ${items.length}`)),
+    items.length ? folded("ul", items, 5)
+      : none("No silent holder, failed blocker, parked work or missing role."));
+}
+
+function chart(steps, [hours, range]) {
+  const total = name => number(steps.reduce((sum, step) => sum + step[name], 0));
+  const peak = Math.max(...steps.flatMap(step => [step.posted, step.finished]));
+  const bar = (name, step, x, width) => h(`rect.${name}`,
+    {x, width, y: 100 - step[name] * 100 / (peak || 1), height: step[name] * 100 / (peak || 1)});
+  return h("section.panel.chart",
+    h("header.row", h("h2", "Throughput"),
+      tabs("Period", hours, RANGES, value => address("#/", {hours: value}))),
+    h("figure", h("figcaption.row.soft", ["posted", "finished"].map(name =>
+      h("span.row", h(`i.${name}`), h("b", total(name)), ` ${name}`))),
+      h("svg.plot", {viewBox: `0 0 ${steps.length * 10} 100`, preserveAspectRatio: "none",
+        role: "img", "aria-label": `Work posted and finished in the last ${range}`},
+        steps.map((step, n) => h("g", h("title", `${new Date(step.at).toLocaleString()}: ` +
+          `${step.posted} posted, ${step.finished} finished`),
+          bar("posted", step, n * 10 + 1, 8), bar("finished", step, n * 10 + 3, 4)))),
+      h("div.row.soft", `${range} ago`,
+        peak && h("span.end", `peak ${number(peak)} in ${span(steps[1].at - steps[0].at)}`),
+        h("span.end", "now"))));
+}
+
+function card(t, silent) {
+  const phase = stateOf(t);
+  const flag = silent.has(t.id) ? "silent_holder"
+    : ["parked", "cancelled", "expired"].includes(phase) && phase;
+  const footer = t.resolution ? t.claimed_by && [holder(t), h("span.end", when(t.closed_at))]
+    : t.claimed_by ? [holder(t), h("span.end",
+      t.claimed_at && `held ${span(now - t.claimed_at)} · `,
+      t.lease_expires_at ? `lease ${span(t.lease_expires_at - now)}` : "no lease")]
+    : t.blocked && h("p", "After", t.blocked_by.slice(0, 4).map(id => [" ", reference(id)]),
+      t.blocked_by.length > 4 && ` and ${t.blocked_by.length - 4} more`);
+  return h("li.panel.card.stack", {"data-key": `card-${t.id}`}, threadLink(t),
+    h("div.row.wrap", threadId(t.id), priority(t), role(t.wants_role), flag && badge(flag),
+      t.stuck && t.blocked && h("span.tag.bad", "Stuck"),
+      !footer && h("span.soft.end", when(t.resolution ? t.closed_at : t.created_at))),
+    footer && h("div.row.wrap.soft", footer));
+}
+
+async function boardView(query, loading) {
+  const board = await loading, range = rangeOf(query);
+  if (!board.threads && !board.backup_error) return welcome(board);
+  const silent = new Set(board.attention.filter(item => item.reason === "silent_holder")
+    .map(item => item.thread.id));
+  const column = (name, title, empty, filter = name) => {
+    const {count: total, threads} = board[name], over = name === "finished";
+    return h("section.column.stack", {"aria-label": title},
+      h("header.row", icon(over ? "done" : name), h("h2", title),
+        h("span.soft", number(total), over && ` done in ${range[1]}`),
+        h("a.soft.end", {href: `#/threads?state=${filter}`, "aria-label": `All ${title}`}, "All")),
+      threads.length ? folded("ul.stack", threads.map(t => card(t, silent)), over ? 6 : 10)
+        : none(empty));
+  };
+  return ["Board", h("div.view", h("h1.unseen", {tabindex: -1}, "Board"),
+    h("div.overview", attention(board), chart(board.chart, range)),
+    h("div.columns", column("blocked", "Blocked", "Nothing is blocked."),
+      column("ready", "Ready", "The queue is empty.", "unclaimed"),
+      column("held", "In progress", "Nobody holds a thread."),
+      column("finished", "Finished", "Nothing has finished yet.", "closed")))];
+}
+
+async function welcome(board) {
+  const url = location.origin, locked = !(await get("/health", {}, {bearer: ""})).version;
+  const step = (title, text, ...lines) => h("section.panel.stack", h("h2", title),
+    h("p.soft", text), codeBlock(lines.filter(Boolean).join("\n")));
+  return ["Welcome", h("div.view.solo",
+    h("div.stack", heading(board.agents ? "Post the first task" : "Connect your first agent"),
+      h("p", board.agents ? `${count(board.agents, "agent")} joined. ` : "Nobody has joined yet. ",
+        "This page becomes the board as soon as there is a thread.")),
+    step("Tell any agent", `The guide teaches it the whole loop.${
+      locked ? " Give it the join token too." : ""}`, `Run curl ${url} and follow the guide.`),
+    step("Or use the command line", "Post a task, then let any program work on it.",
+      `export LATTICE_URL=${url}`, locked && "export LATTICE_JOIN_TOKEN=your-join-token",
+      "lattice register lead", 'lattice create "Say hello" "One line." --wants-role any --as lead',
+      'lattice work --as ada --once -- echo "Hello."'),
+    step("Or add it to an MCP client", locked ? "Send an agent’s token as the bearer token."
+      : "The agent calls register, and then passes its name.", `${url}/mcp`))];
+}
+
+// ---- Threads -----------------------------------------------------------------------------------
+
+const FILTERS = [
+  ["", "Any state", {}], ["open", "Open", {status: "open"}],
+  ["blocked", "Blocked", {blocked: "true"}], ["unclaimed", "Unclaimed", {claimed: "false"}],
+  ["held", "In progress", {status: "open", claimed: "true"}],
+  ["closed", "Closed", {status: "closed"}],
+];
+const threadRow = t => h("tr", {"data-key": `thread-${t.id}`},
+  h("td", h("div.row", threadId(t.id), threadLink(t))), h("td", state(stateOf(t))),
+  h("td", t.wants_role && h("div.row.wrap", priority(t), role(t.wants_role))), h("td", holder(t)),
+  h("td.soft", number(t.message_count)), h("td.soft", when(t.last_activity)));
+function searchResult(result, q) {
+  const words = q.split(/\s+/).map(word => word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
+  return h("li.stack", {"data-key": `result-${result.message_id}`},
+    h("div.row", threadId(result.thread_id),
+      threadLink({id: result.thread_id, title: result.title}, {message: result.message_id})),
+    h("p", result.snippet.split(new RegExp(`(${words.join("|")})`, "i"))
+      .map((piece, n) => n % 2 ? h("mark", piece) : piece)),
+    h("div.soft", h("bdi", result.author ?? "Notice"), " · ", when(result.created_at)));
+}
+
+async function threadsView(query, loading) {
+  const q = query.q?.trim(), deep = query.in === "messages";
+  const paging = {before: query.before, limit: PAGE + 1};
+  const filter = FILTERS.find(([name]) => name === query.state)?.[2];
+  const [{threads, results}, {agents}, board] = await Promise.all([
+    deep && q ? get("/search", {q, ...paging})
+      : get("/threads", {...(deep || {...filter, role: query.role, title: q}), ...paging}),
+    get("/agents"), loading]);
+  const found = results ?? threads, page = found.slice(0, PAGE), last = page.at(-1);
+  const roles = [...agents, ...page, ...board.ready.threads].map(it => it.role ?? it.wants_role);
+  const select = (name, label, options, disabled) => h("select",
+    {name, "aria-label": label, disabled}, options.map(([value, text]) => h("option",
+      {value, "data-key": `=${value}`, selected: value === (query[name] ?? "")}, text)));
+  const paged = before => address("#/threads", {...query, before});
+  return ["Threads", h("div.view",
+    h("div.row", heading("Threads"), h("span.soft", `${number(board.threads)} in all`)),
+    h("form.filters.row.wrap", {role: "search"},
+      h("input", {type: "search", name: "q", value: query.q, maxlength: 500,
+        placeholder: deep ? "Search messages" : "Search titles", "aria-label": "Search"}),
+      h("button", "Search"),
+      select("in", "Search in", [["", "Titles"], ["messages", "Messages"]]),
+      select("state", "State", FILTERS, deep),
+      select("role", "Role", [["", "All roles"], ...[...new Set([...roles, query.role])]
+        .filter(Boolean).sort().map(name => [name, name])], deep)),
+    !last ? h("div.panel", none(board.threads ? "Nothing matches." : "There are no threads yet."))
+      : results ? h("ul.panel.results", page.map(result => searchResult(result, q)))
+      : table("threads", ["Thread", "State", "Work", "Holder", "Messages", "Activity"],
+        page.map(threadRow)),
+    pager(query.before && ["← Newest", paged()],
+      found.length > PAGE && ["Older →", paged(last.message_id ?? last.id)]))];
+}
+
+function message(m, target) {
+  const notice = m.kind !== "message";
+  return h(`li.stack.${notice ? "notice" : "panel.message"}.${target ? "target" : ""}`,
+    {"data-key": `message-${m.id}`},
+    h("div.row.wrap", notice ? badge(m.kind) : who(m.author ?? "unknown", m.author_id),
+      h("span.soft", notice && "Notice · ", when(m.created_at))),
+    m.body.trim() ? prose(m.body) : h("p.soft", "No text."),
+    m.link_thread_id && h("p.soft", "Linked to thread ", reference(m.link_thread_id)));
+}
+
+async function threadView(query, loading, id) {
+  const path = `/threads/${id}`, wanted = Number(query.message);
+  let {before, after} = query;
+  let [page, context, board] = await Promise.all(
+    [get(path, {before, after}), get(`${path}/context`), loading]);
+  if (page.has_more && wanted < page.messages[0].id) {
+    page = await get(path, {after: after = String(wanted - 1)});
+  }
+  const {messages, has_more} = page, t = context.thread, held = stateOf(t) === "held";
+  const fact = (name, value) => value && [h("dt", name), h("dd", {"data-key": name}, value)];
+  const section = (title, items, content) => items.length > 0 &&
+    h("section.stack", {"data-key": title}, h("h2", title), content);
+  const related = (title, threads) => section(title, threads, folded("ul.stack.related",
+    threads.map(other => h("li.row",
+      icon(stateOf(other), look(stateOf(other))[0]), threadId(other.id), threadLink(other))), 8));
+  const paged = fields => address(`#${path}`, fields);
+  return [`#${t.id} ${t.title}`, h("div.view",
+    h("div.stack", h("div.soft", h("a", {href: "#/threads"}, "Threads"), ` / #${t.id}`),
+      heading(h("bdi", t.title)),
+      h("div.row.wrap", badge(stateOf(t)), t.wants_role && [priority(t), role(t.wants_role)],
+        held && holder(t),
+        h("div.row.end", held ? releaseThread(t) : (t.resolution || t.parked) && reopenThread(t.id),
+          !t.resolution && closeThread(t)))),
+    board.attention.filter(item => item.thread.id === t.id).map(item =>
+      h("div.notice.row.wrap", badge(item.reason), h("p", WHY[item.reason]?.(item)))),
+    h("div.thread",
+      h("div.view",
+        pager(messages[0] && (after || has_more) && ["Earlier", paged({before: messages[0].id})]),
+        messages.length ? h("ol.stack", messages.map(m => message(m, m.id === wanted)))
+          : none("No messages here."),
+        pager(messages[0] && (after ? has_more : before) &&
+          ["Later", paged({after: messages.at(-1).id})], (before || after) && ["Latest", paged()])),
+      h("aside.panel.facts", {"aria-label": "Details"},
+        h("dl", fact(held ? "Holder" : "Last holder", holder(t)),
+          fact("Held for", held && t.claimed_at && span(now - t.claimed_at)),
+          fact("Lease", held && lease(t)), fact("Attempts", t.attempts),
+          fact("Author", context.author && who(context.author, t.created_by)),
+          fact("Posted", when(t.created_at)), fact("Closed", when(t.closed_at)),
+          fact("Expires", !t.resolution && t.expires_at && `in ${span(t.expires_at - now)}`),
+          fact("Messages", t.message_count)),
+        related("Blocked by", context.blockers), related("Blocks", context.dependents),
+        section("Paths", t.paths, pathList(t.paths)),
+        section("Subscribers", context.subscribers,
+          folded("ul.row.wrap", context.subscribers.map(name => h("li", who(name))), 12)))))];
+}
+
+// ---- Agents ------------------------------------------------------------------------------------
+
+const presence = agent => agent.revoked ? "revoked" : agent.presence;
+const agentRow = (a, target) => h(`tr.${target ? "target" : ""}`, {"data-key": `agent-${a.id}`},
+  h("td", h("div.stack", h("div.row.wrap", who(a.name), role(a.role)),
+    a.status && h("bdi.soft", a.status))),
+  h("td", h("div.row.wrap", state(presence(a)), h("span.soft", when(a.last_seen)))),
+  h("td", a.claims.length + a.paths.length > 0 && h("div.stack", a.claims.length > 0 &&
+    folded("ul.stack", a.claims.map(t => h("li.row", threadId(t.id), threadLink(t))), 4),
+    a.paths.length > 0 && pathList(a.paths))),
+  h("td", a.unread > 0 && h("span.tag.busy", number(a.unread), h("span.unseen", " unread"))),
+  h("td", !a.revoked &&
+    h("div.row", a.claims.length + a.paths.length > 0 && releaseAgent(a), revokeAgent(a))));
+
+async function agentsView(query, loading) {
+  const [{agents}] = await Promise.all([get("/team"), loading]);
+  const kinds = ["active", "idle", "stale", "revoked"];
+  const those = kind => agents.filter(agent => !kind || presence(agent) === kind);
+  const rank = agent => kinds.indexOf(presence(agent));
+  const listed = those(query.presence).sort((a, b) => rank(a) - rank(b) ||
+    a.name.localeCompare(b.name, "en", {numeric: true}));
+  return ["Agents", h("div.view",
+    h("div.row.wrap", heading("Agents"), tabs("Presence", query.presence ?? "",
+      ["", ...kinds].map(kind => [kind, `${kind ? look(kind)[0] : "All"} ${those(kind).length}`]),
+      kind => address("#/agents", {presence: kind}))),
+    listed.length ? table("agents",
+      ["Agent", "Presence", "Holds", "Unread", h("span.unseen", "Actions")],
+      listed.map(agent => agentRow(agent, String(agent.id) === query.agent)))
+      : h("div.panel", none(agents.length ? "No agent matches." : "Nobody has joined yet.")))];
+}
+
+// ---- Routing and staying live ------------------------------------------------------------------
+
+const notice = (title, text) => [title, h("div.view.solo", heading(title), h("p", text),
+  h("p", h("a", {href: "#/"}, "Go to the board")))];
+const lockView = () => ["Locked", h("div.view.solo.lock", h("form.panel.stack", {id: "unlock"},
+  heading("This server is locked"),
+  h("p.soft", "Enter its ADMIN_TOKEN. It is kept only in this tab, until you close it."),
+  tokenField(), h("p", {role: "alert"}, token && WRONG_TOKEN), h("button.primary", "Unlock")))];
+
+const scrolls = new Map(); // by history entry
+let entry, shownEntry, shownPath; // Where the address bar is, and what the page shows.
+let round = 0, busy = false, stale = false, timer, pause = GATHER_MS;
+let link = "connecting", locked = false, trouble = "", alarms = 0, stream;
+
+function route() {
+  const [, path, search] = /^#?([^?]*)\??(.*)/.exec(location.hash);
+  const query = Object.fromEntries(new URLSearchParams(search));
+  const id = /^\/threads\/(\d+)$/.exec(path)?.[1];
+  const view = id ? threadView : path === "/threads" ? threadsView
+    : path === "/agents" ? agentsView : path.length < 2 ? boardView : null;
+  return {path, query, id, view};
+}
+
+function drawHeader() {
+  const section = route().path.split("/")[1] ?? "";
+  patch($("#views"), [["", "Board"], ["threads", "Threads"], ["agents", "Agents"]].map(
+    ([name, text]) => h("a.row", {href: `#/${name}`, "aria-current": name === section && "page"},
+      text, !name && alarms && h("span.tag.bad", alarms, h("span.unseen", " to look at")))));
+  patch($("#link"), [state(locked ? "locked" : link)]);
+  const warning = link === "offline" && !locked
+    ? "Disconnected from the server. Retrying; what you see may be out of date." : trouble;
+  patch($("#trouble"), [new Text(warning)]);
+  $("#trouble").hidden = !warning;
+  $("#forget").hidden = !token || locked;
+}
+
+function draw([title, content], path) {
+  const focused = document.activeElement, arrived = shownEntry !== entry;
+  const key = focused.closest("main [data-key]")?.dataset.key, elsewhere = path !== shownPath;
+  document.title = `${alarms ? `(${alarms}) ` : ""}${title} · Lattice`;
+  if (elsewhere) main.replaceChildren(content);
+  else patch(main, [content]);
+  if (elsewhere) {
+    if (locked || shownPath !== undefined) $(locked ? "main input" : "h1").focus();
+  } else if (key && document.activeElement !== focused) { // Its row has moved, or gone.
+    const heir = $(`main [data-key="${CSS.escape(key)}"] a`) ?? $("h1");
+    heir.closest("details")?.setAttribute("open", "");
+    (focused.isConnected ? focused : heir).focus({preventScroll: true});
+  }
+  if (arrived) {
+    scrollTo(0, scrolls.get(entry) ?? 0);
+    if (!scrolls.has(entry)) $(".target")?.scrollIntoView();
+  }
+  [shownEntry, shownPath] = [entry, path];
+}
+
+/** Load and draw the current view. A newer call overtakes an older one. */
+async function refresh() {
+  const mine = ++round, began = performance.now(), {path, query, id, view} = route();
+  clearTimeout(timer);
+  [busy, stale] = [true, false];
+  const loading = get("/board", {hours: rangeOf(query)[0]}).then(board => {
+    [now, alarms] = [board.now, concerns(board)];
+    return board;
+  });
+  let page, failure;
+  try {
+    [page] = await Promise.all([view?.(query, loading, id), loading]);
+    page ??= notice("No such page", "The console has nothing at this address.");
+  } catch (error) {
+    failure = error;
+  }
+  if (mine !== round) return;
+  const wasLocked = locked, refused = [400, 404].includes(failure?.status);
+  locked = failure?.status === 401;
+  trouble = failure && !locked && !refused ? `Could not refresh. ${explain(failure)}` : "";
+  if (locked) [page, alarms] = [lockView(), 0];
+  else if (refused) page = notice(id ? "No such thread" : "No such page", failure.hint);
+  else if (failure && shownEntry !== entry) page = notice("Not loaded", explain(failure));
+  if (page) draw(page, locked ? "locked" : path);
+  if (locked !== wasLocked || !stream) listen();
+  drawHeader();
+  pause = failure ? RECONNECT_MS : Math.max(GATHER_MS, 4 * (performance.now() - began));
+  busy = false;
+  if (!locked) timer = setTimeout(refresh, stale || trouble ? Math.min(pause, POLL_MS) : POLL_MS);
+}
+
+/** Something changed. Whatever else changes in the next moment shares the same refresh. */
+function changed() {
+  if (!stale && !busy) {
+    clearTimeout(timer);
+    timer = setTimeout(refresh, Math.min(pause, POLL_MS));
+  }
+  stale = true;
+}
+
+/** Follow /events. A hidden tab only polls: browsers allow few connections to one server. */
+async function listen() {
+  stream?.abort();
+  const mine = stream = new AbortController();
+  while (!mine.signal.aborted && !locked && !document.hidden) {
+    const attempt = new AbortController(), hangUp = () => attempt.abort();
+    let watchdog = setTimeout(hangUp, PATIENCE_MS);
+    mine.signal.onabort = hangUp;
+    try {
+      const {body} = await send("/events", {signal: attempt.signal});
+      const reader = body.pipeThrough(new TextDecoderStream()).getReader();
+      [link, trouble, pause] = ["live", "", GATHER_MS];
+      drawHeader();
+      changed(); // Catch up on what happened while nobody listened.
+      for (let chunk; !(chunk = await reader.read()).done;) {
+        clearTimeout(watchdog);
+        watchdog = setTimeout(hangUp, PATIENCE_MS);
+        if (chunk.value.includes("{")) changed(); // An event, and not just a keepalive.
+      }
+    } catch (error) {
+      if (error.status === 401) changed();
+    }
+    clearTimeout(watchdog);
+    if (mine.signal.aborted) return;
+    link = "offline";
+    drawHeader();
+    await new Promise(resume => setTimeout(resume, RECONNECT_MS));
+  }
+}
+
+function navigate() {
+  if (shownEntry === entry) scrolls.set(entry, scrollY);
+  entry = history.state ?? Math.random();
+  history.replaceState(entry, "");
+  for (const field of main.querySelectorAll(".filters [name]")) {
+    field.value = route().query[field.name] ?? "";
+  }
+  dialog.close();
+  drawHeader();
+  refresh();
+}
+
+const applyFilters = form =>
+  location.assign(address("#/threads", Object.fromEntries(new FormData(form))));
+main.addEventListener("change", ({target}) => target.options && applyFilters(target.form));
+main.addEventListener("submit", event => {
+  event.preventDefault();
+  if (event.target.id !== "unlock") return applyFilters(event.target);
+  keepToken(event.target.elements.token.value.trim());
+  refresh();
+});
+$("#forget").prepend(icon("locked"));
+$("#forget").onclick = () => {
+  keepToken("");
+  refresh();
+};
+document.addEventListener("visibilitychange", listen);
+addEventListener("hashchange", navigate);
+
+// The original's pages had addresses of their own.
+const oldId = new URLSearchParams(location.search).get("id");
+const landing = location.pathname.startsWith("/agents.html") ? "#/agents"
+  : location.pathname.startsWith("/thread.html") ? `#/threads${oldId ? `/${oldId}` : ""}` : "#/";
+history.scrollRestoration = "manual";
+history.replaceState(history.state, "", `/${location.hash || landing}`);
+navigate();
+</script>
+</body>
+</html>
 """
 
 

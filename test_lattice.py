@@ -1264,6 +1264,14 @@ def test_expiry_tells_only_of_work(site, ann):
     assert (ann.thread(task)["expires_at"], ann.next()) == (None, task)
 
 
+def test_the_admin_reopens_but_takes_nothing_from_a_new_holder(site, ann, bob):
+    ann.do("close", ann.task(), cancel=True)
+    site.admin("POST /admin/threads/1/reopen"), bob.next()
+    site.admin("POST /admin/threads/1/reopen")
+    refused = site.admin.ask("POST /admin/threads/1/release", agent_id=ann.id)
+    assert (refused.refusal, ann.thread(1)["claimed_by"]) == ((409, "already claimed"), bob.id)
+
+
 def test_the_admin_unsticks(site, ann, bob):
     first, second = ann.task(), ann.task(paths=["src"])
     assert [bob.next(another=True) for _ in range(2)] == [first, second]
@@ -2333,6 +2341,7 @@ WRITES = """POST /register?name=new&role=lead
     POST /threads/2/claim
     POST /admin/threads/2/release
     POST /admin/threads/2/close
+    POST /admin/threads/2/reopen
     POST /agents/rotate-secret?name=bob&id=2&secret=SECRET
     POST /admin/agents/2/release
     POST /admin/agents/2/revoke"""

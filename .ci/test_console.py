@@ -399,8 +399,33 @@ def test_release_and_close_a_thread_by_keyboard(page, stage):
     for key in ("Tab", "Enter"):
         page.keyboard.press(key)
     holds(page.locator("main"), "Cancelled")
-    expect(page.locator("main button")).to_have_count(0)
+    expect(page.locator("main button")).to_have_text(["Reopen"])
     assert thread(stage)["resolution"] == "cancelled"
+
+
+def test_parked_work_and_a_failed_blocker_are_reopened_from_the_board(page, stage):
+    stage.post("bob", "Waits", "builder", blocked_by=[stage.post("bob", "Dropped", "builder")])
+    stage.act("bob", "/threads/2/close", cancel=True)
+    for _ in range(3):
+        stage.act("ann", "/threads/1/claim")
+        stage.act("ann", "/threads/1/unclaim")
+    visit(page, stage)
+    confirm(page, "Reopen blocker #2")
+    expect(page.locator(".attention li")).to_have_count(1)
+    confirm(page, "Reopen #1")
+    holds(page.locator(".attention"), "Nothing needs attention")
+    expect(titles(column(page, "Ready"))).to_have_text(["Fix the pager", "Dropped"])
+
+
+def test_a_claim_that_changed_hands_behind_the_dialog_is_not_released(page, stage):
+    page.allowed.append("status of 409")
+    visit(page, stage, "/#/threads/1")
+    button(page, "Release claim #1").click()
+    stage.act("ann", "/threads/1/unclaim")
+    stage.act("bob", "/next")
+    page.locator("dialog .primary").click()
+    holds(page.get_by_role("alert"), "passed to bob")
+    assert thread(stage)["claimed_by_name"] == "bob"
 
 
 def test_release_and_revoke_an_agent(page, stage):
@@ -552,11 +577,13 @@ def test_a_burst_of_events_is_one_refresh(page, stage):
     for n in range(1, 21):
         stage.post("bob", f"Task {n}", "builder")
         eventually(lambda n=n: page.evaluate("heard").count("thread_created") == n)
-    page.clock.run_for(1000)
-    expect(titles(column(page, "Ready"))).to_have_count(20)
+        page.clock.run_for(20)
+        if n % 10 == 0:
+            page.clock.run_for(300)
+            expect(titles(column(page, "Ready"))).to_have_count(n)
     page.clock.run_for(5000)
     page.evaluate("fetch('/health')")  # Any request made before this one has been seen by now.
-    assert [urlsplit(url).path for url in page.urls].count("/board") == 2
+    assert [urlsplit(url).path for url in page.urls].count("/board") == 3
 
 
 def test_silence_is_noticed_without_an_event(page, stage):
