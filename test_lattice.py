@@ -16,6 +16,7 @@ import os
 import queue
 import random
 import re
+import shlex
 import signal
 import socket
 import sqlite3
@@ -268,7 +269,7 @@ class Running(Site):
             self.stop()
             raise
         self.store, self.port = self.server.store, self.server.server_address[1]
-        self.server.start(tend_every=0.002)
+        self.server.start(tend_every=0.01)
         return self
 
     def stop(self):
@@ -337,7 +338,7 @@ def imported(setup=""):
     """A command that runs lattice from its cached bytecode, which starts far sooner."""
     lines = [f"import sys; sys.path.insert(0, {str(ROOT)!r}); sys.dont_write_bytecode = False"]
     lines += [setup, "import lattice"]
-    return [sys.executable, "-c", "\n".join([*lines, "sys.exit(lattice.main())"])]
+    return [sys.executable, "-Sc", "\n".join([*lines, "sys.exit(lattice.main())"])]
 
 
 class Process(Site):
@@ -2793,8 +2794,8 @@ def compare_with_model(site, model):
         (t.holder, model.blocked(t), model.stuck(t), *(getattr(t, field) for field in fields))
         for t in model.threads.values()
     ]
-    reservations = site.anyone("GET /reservations")["reservations"]
-    assert {(r["agent"], r["path"], r["thread_id"]) for r in reservations} == set(model.reserved)
+    reserved = "SELECT name, path, thread_id FROM reservations JOIN agents ON id = agent_id"
+    assert set(site.sql(reserved)) == set(model.reserved)
     pending = site.sql(
         """SELECT name, n.thread_id, kind FROM notifications n
         JOIN agents a ON a.id = agent_id JOIN messages m ON m.id = message_id"""
@@ -2841,9 +2842,10 @@ def test_the_server_agrees_with_the_model(site, seed):
 
 
 def test_the_model_notices_broken_code(site, monkeypatch):
-    monkeypatch.setattr(lattice, "DECLINE_LASTS", 0)
+    monkeypatch.setattr(lattice, "dependents_of", lambda *_: [])
     with pytest.raises(AssertionError):
         run_model(site, 0, 700)
+    site.stop()  # Its invariants are broken too, by now.
 
 
 # ==================================================================================================
@@ -2920,7 +2922,7 @@ def test_the_readmes_curl_walk_through_works(site, tmp_path):
 
 
 def test_the_readmes_commands_work(site, tmp_path):
-    program = f"lattice() {{ '{sys.executable}' '{ROOT}/lattice.py' \"$@\"; }}\n"
+    program = f'lattice() {{ {shlex.join(imported())} "$@"; }}\n'
     bash(program + readme_block("lattice register", site), tmp_path, LATTICE_URL=site.url)
     assert site.anyone.thread(1)["resolution"] == "done"
 
