@@ -3807,7 +3807,8 @@ class Head:
             target = quote(target, "".join(map(chr, range(128))), "latin-1")
         if target[0] != "/":
             target = re.sub(r"(?i)^https?://[^/?]*", "", target) or "/"
-        self.path, _, query = target.partition("?")
+        path, _, query = target.partition("?")
+        self.path: str = path
         self.target, self.query = target, parse_query(query) if query else {}
         self.modern, self.headers = minor == "1", parse_headers(block)
         self.keep_open = self.modern and "close" not in self.headers.get("connection", "").lower()

@@ -454,14 +454,14 @@ def test_skill_examples_work(server, source, project, tmp_path):
     unused = set(examples)
     settings = {"LATTICE_URL": server.url, "CLAUDE_PLUGIN_ROOT": str(source)}
 
-    def example(start, **placeholders):
+    def example(start, **values):
         (text,) = [text for text in examples if text.startswith(start)]
         unused.discard(text)
-        filled = re.sub(r"\b[A-Z]+\b", lambda word: str(placeholders.get(word[0], word[0])), text)
+        filled = re.sub(r"\b[A-Z]+\d?\b", lambda word: str(values.get(word[0], word[0])), text)
         return "sh", "-c", f"exec {program}{filled}"
 
-    def do(agent, start, code=0, **placeholders):
-        command = example(start, **placeholders)
+    def do(agent, start, code=0, **values):
+        command = example(start, **values)
         return run(*command, cwd=project, code=code, LATTICE_AGENT=agent, **settings)
 
     def thread(number):
@@ -482,9 +482,11 @@ def test_skill_examples_work(server, source, project, tmp_path):
     do("builder", "inbox --ack", code=4, CURSOR=re.search(r"--ack-through (\d+)", answer)[1])
 
     do("builder", "create")
-    do("builder", "update", ID=1, PART=2)
-    assert "thread 2 [held by builder" in do("builder", "next")
-    do("builder", "done", ID=2)
+    server.call("POST /threads", lead, title="Part two", body="", wants_role="builder")
+    do("builder", "update", ID=1, PART1=2, PART2=3)
+    for part in (2, 3):
+        assert f"thread {part} [held by builder" in do("builder", "next")
+        do("builder", "done", ID=part)
     assert "how `make test` went" in do("builder", "next")  # The shell left the backticks alone.
     do("builder", "unclaim", ID=1)
     assert thread(1)["thread"]["wants_role"] == "reviewer"
@@ -503,8 +505,8 @@ def test_skill_examples_work(server, source, project, tmp_path):
             workers.enter_context(worker)
             workers.callback(worker.terminate)
         eventually(lambda: not server.call("GET /threads?status=open")["threads"], 90)
-    results = [message["body"] for message in thread(3)["messages"][1:]]
-    assert results == ["builder-1 did 3", "reviewer-1 did 3"]
+    results = [message["body"] for message in thread(4)["messages"][1:]]
+    assert results == ["builder-1 did 4", "reviewer-1 did 4"]
     assert not unused
 
 
