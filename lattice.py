@@ -211,6 +211,16 @@ def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
     return thread
 
 
+def interrupt_on_termination() -> list[signal.Signals]:
+    """Make a kill, or a terminal that closes, act like Ctrl-C. Returns the signals that now do."""
+    caught = [signal.SIGTERM]
+    if os.name == "posix" and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # no nohup
+        caught.append(signal.SIGHUP)
+    for stop_signal in caught:
+        signal.signal(stop_signal, signal.default_int_handler)
+    return caught
+
+
 class Clock:
     """Wall time for what is stored, and steady time for leases and deadlines.
 
@@ -319,9 +329,15 @@ def parse_switch(value: str) -> bool:
     return parse_boolean(spellings.get(value.lower(), value))
 
 
+def parse_host(value: str) -> str:
+    if not (parse_address(value) or re.fullmatch(r"\w[\w.-]*", value)):
+        raise ValueError("must be a bare name or address, such as localhost, with no wildcard")
+    return value
+
+
 def parse_hosts(value: str) -> frozenset[str]:
     hosts = [urlsplit("//" + host.rpartition("//")[2]) for host in value.replace(",", " ").split()]
-    return frozenset((host.hostname or "").rstrip(".") for host in hosts)
+    return frozenset(parse_host(host.hostname or "").rstrip(".") for host in hosts)
 
 
 def parse_token(value: str) -> str:
@@ -334,12 +350,24 @@ def parse_location(value: str) -> Path:
     return Path(os.path.realpath(os.path.expanduser(value)))
 
 
+def parse_folder(value: str) -> Path:
+    if "://" in value:
+        raise ValueError("must be a path on this machine, not a URL")
+    return parse_location(value)
+
+
+def parse_file(value: str) -> Path:
+    if value.endswith(("/", os.sep)):
+        raise ValueError(f"must name a file, such as {value}threads.db")
+    return parse_folder(value)
+
+
 def parse_url(value: str) -> str:
     url = value if "://" in value else "http://" + value
     parts = urlsplit(url)
     plain = re.fullmatch(r"[!-~]+", url) and "@" not in parts.netloc
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or not plain:
-        raise ValueError("must be a URL such as http://127.0.0.1:3000")
+        raise ValueError("must be a URL such as http://HOST:PORT")
     return url
 
 
@@ -357,10 +385,10 @@ LOCAL_DB_PATH = Path("lattice-data/threads.db")
 class Config(NamedTuple):
     """The server's settings. Each is a flag, named like its field, and a variable."""
 
-    host: Annotated[str, Setting("HOST", str, "address to listen on")] = "127.0.0.1"
+    host: Annotated[str, Setting("HOST", parse_host, "address to listen on")] = "127.0.0.1"
     port: Annotated[int, Setting("PORT", whole_number(0, 65535), "0 picks a free one")] = 3000
     db_path: Annotated[
-        Path, Setting("DB_PATH", parse_location, f"the database; {IMAGE_DB_PATH} if that exists")
+        Path, Setting("DB_PATH", parse_file, f"the database; {IMAGE_DB_PATH} if that exists")
     ] = LOCAL_DB_PATH
     admin_token: Annotated[
         Optional[str],
@@ -394,7 +422,7 @@ class Config(NamedTuple):
     ] = 2048
     backup_dir: Annotated[
         Optional[Path],
-        Setting("LATTICE_BACKUP_DIR", parse_location, "else `backups` beside the database"),
+        Setting("LATTICE_BACKUP_DIR", parse_folder, "one per server; else beside the database"),
     ] = None
     backup_keep: Annotated[
         int, Setting("LATTICE_BACKUP_KEEP", whole_number(1, 10**6), "daily backups to keep")
@@ -471,7 +499,7 @@ class Err(Enum):
     )
     INVALID_SECRET = 403, "invalid secret", "Send the name and secret that go with this id."
     NOT_CLAIMANT = 403, "not the claimant", "You don't hold this thread: stop, and POST /next."
-    NOT_PARTICIPANT = 403, "not a participant", "POST /subscribe to this thread first."
+    NOT_PARTICIPANT = 403, "not a participant", "First reply to this thread, or POST /subscribe."
     FORBIDDEN_ORIGIN = (
         403,
         "forbidden origin",
@@ -821,7 +849,11 @@ class Collector(NamedTuple):
         try:
             url, name = parse_url(url), "TIMEOUT"
             timeout, name = whole_number(1, DAY)(option("TIMEOUT") or 10_000), "HEADERS"
-            headers = {parse_token(k): parse_token(v) for k, v in pairs(option(name)).items()}
+            headers = pairs(option(name))
+            if not all(
+                re.fullmatch(r"[\w.-]+=[ -~]+", f"{k}={v}", re.A) for k, v in headers.items()
+            ):
+                raise ValueError("must be like Name=value,Name=value, in printable ASCII")
         except ValueError as error:
             raise Fatal(f"OTEL_EXPORTER_OTLP_{name} {error}", 2) from None
         return Collector(url, headers, timeout / 1000, resource)
@@ -839,9 +871,12 @@ class Collector(NamedTuple):
                 with closing(connect_to(self.url, self.timeout)) as connection:
                     connection.request("POST", target, body, headers)
                     response = connection.getresponse()
+                    answer = response.read(4096)
             except (OSError, http.client.HTTPException) as error:
                 problem = str(error)
             else:
+                if rejected := re.search(rb'"rejectedLogRecords"\W+([1-9]\d*)', answer):
+                    raise OSError(f"the collector rejected {int(rejected[1])} records")
                 if response.status < 300:
                     return
                 problem = f"the collector answered {response.status}"
@@ -1174,6 +1209,9 @@ ORIGINAL_IMPORT = {
             FROM old_notifications WHERE NOT acked""",
 }
 
+LOCK_NAME = "server.lock"  # One for a folder: two databases there would share backups and audits.
+BACKUP_NAMES = "lattice-[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9].db"
+
 
 def connect(path: Path, mode: str, patience: float = 5) -> sqlite3.Connection:
     """Open a database `ro` or `rw`, with transactions left to the caller."""
@@ -1242,8 +1280,8 @@ def connect_alone(path: Path) -> sqlite3.Connection:
     return db
 
 
-def file_stamp() -> str:
-    return time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+def file_stamp(seconds: float | None = None) -> str:
+    return time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(seconds))
 
 
 def migration(version: int) -> str:
@@ -1254,7 +1292,9 @@ def migration(version: int) -> str:
 def adopt_original(config: Config, report: Callable[[str], None]) -> None:
     """Turn the original's database into version 1, in one transaction that a kill undoes."""
     with closing(connect_alone(config.db_path)) as db:
-        copy = config.backup_folder / f"original-{file_stamp()}.db"
+        # Named after its newest message, so that one failed try after another leaves one copy.
+        (newest,) = db.execute("SELECT ifnull(max(created_at), 0) / 1000 FROM messages").fetchone()
+        copy = config.backup_folder / f"original-{file_stamp(newest)}.db"
         report(f"upgrading the original's database; first copying it to {copy}")
         copy_database(db, copy)
         db.create_function("digest", 1, lambda text: None if text is None else digest(str(text)))
@@ -1287,21 +1327,29 @@ def adopt_original(config: Config, report: Callable[[str], None]) -> None:
     report("upgrade complete")
 
 
+def prepare_folder(folder: Path, setting: str, *files: Path | str, mode: int = 0o777) -> None:
+    """Make a folder, and check that it and these files of it can be written."""
+    try:
+        folder.mkdir(mode, parents=True, exist_ok=True)
+    except OSError as error:
+        raise Fatal(f"can't make the folder {folder} for {setting}: {error.strerror}") from None
+    for needed in (folder, *files):
+        if os.path.exists(needed) and not os.access(needed, os.W_OK):
+            user = f"{os.getuid()}:{os.getgid()}" if os.name == "posix" else "USER"
+            raise Fatal(
+                f"can't write to {needed}; give {folder} to user {user}. For a Docker volume: "
+                f"docker run --rm -u 0 -v lattice-data:/data lattice chown -R {user} /data"
+            )
+
+
 def lock_database(path: Path) -> sqlite3.Connection:
     """Make the database's folder, and take the lock that allows one server in it."""
     if path == parse_location(str(LOCAL_DB_PATH)):
         make_private_folder(path.parent)
-    path.parent.mkdir(parents=True, exist_ok=True)
     if path.is_dir():
         raise Fatal(f"{path} is a folder; DB_PATH names a file, such as {path / 'threads.db'}")
-    lock_path = path.with_name("server.lock")  # Two databases here would share backups and audits.
-    for needed in (path.parent, lock_path, path, f"{path}-wal", f"{path}-shm"):
-        if os.path.exists(needed) and not os.access(needed, os.W_OK):
-            user = f"{os.getuid()}:{os.getgid()}" if os.name == "posix" else "USER"
-            raise Fatal(
-                f"can't write to {needed}; give {path.parent} to user {user}. For a Docker volume: "
-                f"docker run --rm -u 0 -v lattice-data:/data lattice chown -R {user} /data"
-            )
+    lock_path = path.with_name(LOCK_NAME)
+    prepare_folder(path.parent, "DB_PATH", lock_path, path, f"{path}-wal", f"{path}-shm")
     if not (lock := take_lock(lock_path)):
         raise Fatal(f"another Lattice server is already using {path}, or a database beside it")
     return lock
@@ -1311,9 +1359,13 @@ def open_database(config: Config, report: Callable[[str], None]) -> sqlite3.Conn
     """The one connection that writes, on a database brought up to date."""
     if sqlite3.sqlite_version_info < (3, 34):
         raise Fatal(f"SQLite 3.34 or newer is needed; this Python has {sqlite3.sqlite_version}")
+    if config.backup_dir:
+        prepare_folder(config.backup_dir, "LATTICE_BACKUP_DIR", mode=0o700)
     with suppress(FileExistsError):
         open(config.db_path, "x", opener=open_private).close()
     version = examine(config.db_path)
+    if version is None and any(config.backup_folder.glob(BACKUP_NAMES)):
+        report(f"warning: the database is new, though {config.backup_folder} has backups")
     if version == 0:
         adopt_original(config, report)
         version = 1
@@ -1328,6 +1380,37 @@ def open_database(config: Config, report: Callable[[str], None]) -> sqlite3.Conn
     return db
 
 
+def last_ids(path: Path) -> dict[str, int]:
+    """The highest id that each table has given out, as far as the file can be read."""
+    with suppress(sqlite3.DatabaseError), closing(connect(path, "ro")) as db:
+        return dict(db.execute("SELECT name, seq FROM sqlite_sequence").fetchall())
+    return {}
+
+
+def skip_ids(path: Path, used: Mapping[str, int]) -> None:
+    """Keep a restored database from giving out ids that agents already know as something else.
+
+    An old cursor would hide or ack new notifications, so theirs leap even if `used` knows nothing.
+    """
+    if not (own := last_ids(path)):
+        return
+    with closing(connect(path, "rw")) as db:
+        for table in ("agents", "threads", "messages", "notifications"):
+            last = max(own.get(table, 0), used.get(table, 0)) + 10**6 * (table == "notifications")
+            db.execute("DELETE FROM sqlite_sequence WHERE name = ?", (table,))
+            db.execute("INSERT INTO sqlite_sequence VALUES (?, ?)", (table, last))
+
+
+def set_aside(path: Path) -> Path | None:
+    """Give a database, with its WAL or journal, a name that nothing replaces or prunes."""
+    parts = [end for end in ("", "-wal", "-journal") if os.path.exists(f"{path}{end}")]
+    names = (Path(f"{path}.replaced-{file_stamp()}-{n}") for n in itertools.count(1))
+    kept = next(name for name in names if not name.exists())
+    for end in parts:
+        os.replace(f"{path}{end}", f"{kept}{end}")
+    return kept if parts else None
+
+
 def restore_database(source: Path, path: Path) -> Path | None:
     """Put a checked copy of `source` at `path`. Returns where the replaced database now is."""
     if not source.is_file() or source == path:
@@ -1335,18 +1418,17 @@ def restore_database(source: Path, path: Path) -> Path | None:
     if examine(source, "integrity_check") is None:
         raise Fatal(f"{source} is empty, not a Lattice backup")
     with closing(lock_database(path)):
-        kept = None
-        if path.exists():
-            with suppress(sqlite3.DatabaseError):  # It may well be damaged: that is why we're here.
-                connect_alone(path).close()  # Closing folds its WAL in.
+        used, owner = last_ids(path), (path if path.exists() else path.parent).stat()
+        with suppress(sqlite3.DatabaseError):  # It may be damaged or gone: that is why we're here.
+            connect_alone(path).close()  # Closing folds its WAL in.
         incoming = path.with_name(path.name + ".incoming")
         with closing(connect(source, "ro")) as db:
             copy_database(db, incoming)
-        if parts := [end for end in ("", "-wal", "-journal") if os.path.exists(f"{path}{end}")]:
-            names = (Path(f"{path}.replaced-{file_stamp()}-{n}") for n in itertools.count(1))
-            kept = next(name for name in names if not name.exists())
-            for end in parts:
-                os.replace(f"{path}{end}", f"{kept}{end}")
+        skip_ids(incoming, used)
+        if os.name == "posix" and os.geteuid() == 0:  # The server itself may not run as root.
+            for made in (incoming, path.with_name(LOCK_NAME)):
+                os.chown(made, owner.st_uid, owner.st_gid, follow_symlinks=False)
+        kept = set_aside(path)
         Path(f"{path}-shm").unlink(missing_ok=True)
         shutil.rmtree(path.with_name(f".{path.name}-litestream"), ignore_errors=True)
         move_into_place(incoming, path)
@@ -1532,9 +1614,13 @@ class Job:
         self.finished.acquire()
 
 
-def store_error(error: sqlite3.Error, writing: bool) -> ApiError:
+def is_disk_full(error: sqlite3.Error) -> bool:
     # SQLite reports some kinds of full disk as an I/O error, and has no error codes before 3.11.
-    if writing and re.search("disk is full|disk I/O error", str(error)):
+    return bool(re.search("disk is full|disk I/O error", str(error)))
+
+
+def store_error(error: sqlite3.Error, writing: bool) -> ApiError:
+    if writing and is_disk_full(error):
         return Err.STORAGE_FULL()
     return Err.STORE_UNAVAILABLE(f"SQLite says: {error}. {Err.STORE_UNAVAILABLE.hint}")
 
@@ -1550,7 +1636,7 @@ class Store:
 
     def __init__(self, config: Config, clock: Clock, logs: Logs, db: sqlite3.Connection) -> None:
         self.config, self.clock, self.logs, self.db = config, clock, logs, db
-        self.file_id = config.db_path.stat().st_ino
+        self._file_id = config.db_path.stat().st_ino
         self.roster = Roster()
         for row in db.execute("SELECT * FROM agents"):
             self.roster.mirror(row, clock.steady())
@@ -1591,6 +1677,26 @@ class Store:
             raise job.error
         result: T = job.result
         return result
+
+    def require_file(self) -> None:
+        """SQLite goes on writing to a file that was deleted, where all is lost at the next stop."""
+        with suppress(OSError):
+            if os.stat(self.config.db_path).st_ino == self._file_id:
+                return
+        problem = (
+            "The database file was removed or replaced under the server. Before it stops, "
+            "`lattice backup` can still save the data, for `lattice restore`."
+        )
+        self.logs.warn(problem)
+        raise Err.STORE_UNAVAILABLE(problem)
+
+    def copy_to(self, path: Path) -> None:
+        """Copy the database through a reader that has it open, even if its file has gone."""
+        db = self._slow.get()
+        try:
+            copy_database(db, path)
+        finally:
+            self._slow.put(db)
 
     def close(self) -> None:
         self.jobs.put(None)
@@ -1638,6 +1744,7 @@ class Store:
     def _write(self, batch: list[Job]) -> None:
         begun, txs = False, []
         try:
+            self.require_file()
             self.db.execute("BEGIN IMMEDIATE")
             begun = True
             txs = [tx for job in batch if (tx := self._attempt(job))]
@@ -2406,7 +2513,7 @@ def require_holder(tx: Tx, thread: Row) -> None:
     require_open(thread)
     if holder_of(thread) != tx.me.id:
         holder = f"{thread['claimed_by_name'] or 'Nobody'} holds thread {thread['id']}."
-        advice = "Leave it to them." if thread["claimed_by"] else "Claim it first."
+        advice = "Leave it to them." if thread["claimed_by"] else "Claim it first, or POST /next."
         raise Err.NOT_CLAIMANT(f"{holder} {advice}", claimed_by=thread["claimed_by"])
 
 
@@ -3106,14 +3213,13 @@ def health(tx: Tx) -> Json:
     """Check that the server can use its store."""
     store = tx.store
     (totals,) = tx.rows("SELECT threads, messages FROM totals")
-    if not os.path.exists(path := store.config.db_path) or path.stat().st_ino != store.file_id:
-        raise Err.STORE_UNAVAILABLE("The database file was removed or replaced under the server.")
+    store.require_file()
     if not tx.insider:
         return {"status": "ok"}
     return {
         "status": "ok",
         "uptime_seconds": int(store.clock.steady()),
-        "db_path": str(path),
+        "db_path": str(store.config.db_path),
         **totals,
         "agents": len(store.roster.by_id),
         "version": __version__,
@@ -3305,7 +3411,6 @@ SWEEP_BATCH = 200  # of each kind, in one transaction, so that requests get thei
 RETRY_KEYS_LAST = DAY
 BACKUP_AT = 2 * HOUR  # UTC
 BACKUP_RETRY = 5 * MINUTE
-BACKUP_NAMES = "lattice-[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9].db"
 
 
 def expire(tx: Tx, thread: Row) -> None:
@@ -3362,15 +3467,18 @@ def back_up(store: Store) -> Path:
     """Make today's backup, and only then prune the oldest."""
     config, now = store.config, store.clock.now()
     path = config.backup_folder / f"lattice-{iso_time(now)[:10]}.db"
+    last_message = "SELECT total(seq) FROM sqlite_sequence WHERE name = 'messages'"
     with store.backup_lock:
         try:
-            with closing(connect(config.db_path, "ro")) as db:
-                copy_database(db, path)
+            saved = last_ids(path).get("messages", 0)
+            if saved > store.run(Runs.QUERY, lambda tx: tx.value(last_message)):
+                set_aside(path)  # It is of another database, so a new copy is no substitute.
+            store.copy_to(path)
             os.utime(path, (now / 1000, now / 1000))
             others = sorted(set(config.backup_folder.glob(BACKUP_NAMES)) - {path}, reverse=True)
             for old in others[config.backup_keep - 1 :]:
                 old.unlink()
-        except (OSError, sqlite3.Error, Fatal) as error:
+        except (OSError, sqlite3.Error, Fatal, ApiError) as error:
             store.backup_error = f"{path}: {error}"
             store.logs.warn(f"backup failed: {store.backup_error}")
             raise Err.BACKUP_FAILED(f"{store.backup_error}. {Err.BACKUP_FAILED.hint}") from None
@@ -3601,7 +3709,9 @@ class Gate:
             raise
         if caller and op.access is Access.AGENT:
             mark_heard(self.store, caller)
-        if metered:
+        if op.access is Access.ADMIN:  # A runaway agent at the same address must not shut it out.
+            self._calls.hit((Access.ADMIN, request.address))
+        elif metered:
             self.meter(caller, request)
         return caller
 
@@ -3629,7 +3739,9 @@ class Gate:
             if not self.config.admin_token and not request.is_local():
                 raise Err.ADMIN_LOOPBACK()
             if self.config.admin_token and not self._is_admin(request):
-                raise Err.UNAUTHORIZED("Send `Authorization: Bearer ADMIN_TOKEN`.")
+                raise Err.UNAUTHORIZED(
+                    "Send `Authorization: Bearer ADMIN_TOKEN` (on the command line, set it)."
+                )
             return None
         token = request.bearer or (identity_field(given, "token") or "").strip()
         agent = self.store.roster.with_token(token) if token else None
@@ -4196,7 +4308,9 @@ class Server(ThreadingHTTPServer):
     def turn_away(self, client: socket.socket) -> None:
         """Answer 503 at once. The socket stays open a moment, or a reset could beat the reply."""
         limit = f"It is serving all the connections that it can ({self._open})."
-        error = Err.OVERLOADED(f"{limit} Try again, or raise LATTICE_MAX_CONNECTIONS.")
+        error = Err.OVERLOADED(
+            f"{limit} Try again, or raise LATTICE_MAX_CONNECTIONS and ulimit -n."
+        )
         with suppress(OSError):
             client.setblocking(False)
             client.send(response_bytes(refusal(error), keep_open=False))
@@ -4363,8 +4477,11 @@ TEXT_OF: dict[str, Callable[[Json], str]] = {
 }
 
 
-def as_text(verb: str, result: Json) -> str:
+def as_text(verb: str, fields: Json, result: Json) -> str:
     lines = [TEXT_OF.get(verb, facts_text)(result)]
+    page = result.get("threads") or result.get("results") or []
+    if len(page) == PAGE and not fields.get("limit"):
+        lines.append(f"--- for older ones: --before {page[-1].get('message_id') or page[-1]['id']}")
     lines += [result["hint"]] if "hint" in result else []
     if result.get("unread") and verb not in ("inbox", "me"):
         lines.append(f"{result['unread']} unread: see inbox")
@@ -4719,6 +4836,16 @@ def describe_tool(op: Operation) -> Json:
     return {"name": op.verb, "description": op.doc, "inputSchema": schema, "annotations": hints}
 
 
+def unquoted_list(name: str, text: str) -> Any:
+    """A list that a model sent as one string, which would otherwise pass for a single odd path."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(items := json.loads(text), list):
+            return items
+    if name == "paths" and "," in text:
+        raise Err.INVALID('Send paths as a list, such as ["src/a.py", "docs"].', field=name)
+    return text
+
+
 def call_tool(request: Request, params: Json) -> Json:
     name, given = params.get("name"), params.get("arguments")
     if not isinstance(name, str) or name not in TOOLS:
@@ -4728,13 +4855,16 @@ def call_tool(request: Request, params: Json) -> Json:
     with suppress(ValueError, KeyError):  # A bad wait gets its refusal below.
         given["wait"] = min(parse_wait(given["wait"]), MCP_MAX_WAIT)
     try:
+        for key, field in TOOLS[name].fields.items():
+            if field.schema["type"] == "array" and isinstance(given.get(key), str):
+                given[key] = unquoted_list(key, given[key])
         result = request.gate.call(TOOLS[name], given, request)
     except ApiError as error:
         if error.reply["hint"] == Err.UNAUTHORIZED.hint:  # A model can't send a header.
             error.reply["hint"] = "Pass your `name`. If you have none yet, `register` first."
         text = printable(error_text(error))
         return {"content": [{"type": "text", "text": text}], "isError": True}
-    text = as_text(name, json.loads(result) if isinstance(result, bytes) else result)
+    text = as_text(name, given, json.loads(result) if isinstance(result, bytes) else result)
     return {"content": [{"type": "text", "text": printable(text)}]}
 
 
@@ -4835,8 +4965,15 @@ def variable(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
-def say(text: str, stream: IO[str] | None = None) -> None:
-    print(printable(text), file=stream or sys.stdout, flush=True)
+def say(text: str, stream: IO[str] | None = None) -> bool:
+    """Print. False if the reader has had enough, which must change no outcome or exit code."""
+    stream = stream or sys.stdout
+    try:
+        print(printable(text), file=stream, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return False
+    return True
 
 
 def note(text: str) -> None:
@@ -4861,12 +4998,22 @@ class Checkout(NamedTuple):
                 return Checkout(root, root)
         return None
 
-    def relative(self, path: str, start: Path) -> str | None:
-        """A path as typed in `start`, from the root of its worktree; None if it is outside."""
-        place = parse_location(str(start / os.path.expanduser(path.strip().replace("\\", "/"))))
-        theirs = Checkout.around(place)  # It may be in another of this repository's worktrees.
-        root = theirs.root if theirs and theirs.home == self.home else self.root
-        return place.relative_to(root).as_posix() if place.is_relative_to(root) else None
+    def root_for(self, place: Path) -> Path:
+        """It may be in another of our worktrees or, if we are a plain folder, a checkout in it."""
+        if not (theirs := Checkout.around(place)):
+            return self.root
+        within = theirs.root.is_relative_to(self.root) and not (self.root / ".git").exists()
+        return theirs.root if within or theirs.home == self.home else self.root
+
+    def names_of(self, path: str, start: Path) -> list[str]:
+        """A path as typed in `start`, from its tree's root. A link has two; one outside, none."""
+        typed = start / os.path.expanduser(path.strip().replace("\\", "/"))
+        as_written = Path(os.path.normpath(parse_location(str(typed.parent)) / typed.name))
+        return [
+            place.relative_to(root).as_posix()
+            for place in dict.fromkeys([as_written, parse_location(str(typed))])
+            if place.is_relative_to(root := self.root_for(place))
+        ]
 
 
 def file_name(text: str) -> str:
@@ -4995,6 +5142,8 @@ class Client:
     def send(self, op: Operation, fields: Json, token: str = "") -> Json:
         path = op.path.format_map(fields)
         fields = {name: value for name, value in fields.items() if f"{{{name}}}" not in op.path}
+        if not (token.isascii() and token.isprintable()):
+            raise Fatal("a token must be printable ASCII; look for curly quotes in it", USAGE)
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         headers.update({"Idempotency-Key": new_secret_text()} if op.keyed else {})
         body = None
@@ -5059,10 +5208,10 @@ class Client:
         """Paths as typed, made relative to the repository's root."""
         resolved = []
         for path in paths:
-            inside = path.strip() and self.checkout.relative(path, self.cwd)
-            if inside is None:
+            names = self.checkout.names_of(path, self.cwd) if path.strip() else [""]
+            if not names:
                 raise Err.INVALID(f"{path} is outside {self.checkout.root}.", field="paths")
-            resolved.append(inside)
+            resolved += names
         return resolved
 
     def reserved_by_others(self, paths: Iterable[str]) -> list[Json]:
@@ -5108,14 +5257,17 @@ def typed_fields(client: Client, op: Operation, options: argparse.Namespace) -> 
     fields = {k: v for k, v in vars(options).items() if k in op.fields and v not in (None, [])}
     if "body" in op.fields:
         piped = fields.get("body") == "-" or (op.verb == "reply" and "body" not in fields)
-        if piped and "body" not in fields and sys.stdin.isatty():
-            raise Fatal("give a BODY, or - to read it from stdin", USAGE)
+        swallowed = any(" " in name.strip() for name in fields.get("to", ())[1:])
+        if piped and "body" not in fields and (swallowed or sys.stdin.isatty()):
+            raise Fatal("give a BODY, before any --to, or - to read it from stdin", USAGE)
         fields["body"] = read_stdin() if piped else fields.get("body", "")
     for name, value in fields.items():
         if name == "q":
             fields[name] = " ".join(value)
         elif name == "wait":
             fields[name] = FIELDS[name].check(name, value or 0)
+        elif name == "thread_id" and name in op.required:  # It may become part of the URL.
+            fields[name] = ID.check(name, value)
         elif value in ("null", ["null"], [""]) and op.defaults.get(name) is KEEP:
             fields[name] = None
         elif name == "paths":
@@ -5140,16 +5292,16 @@ def run_operation(client: Client, options: argparse.Namespace) -> int:
             break
         fields.pop("ack_through", None)
         time.sleep(0.2)  # Only a stopping server answers early and empty: wait on for the next one.
-    show(options, result, as_text(op.verb, result))
+    show(options, result, as_text(op.verb, fields, result))
     return NOTHING_AVAILABLE if is_empty(result) else 0
 
 
-def show(options: argparse.Namespace, result: Json, text: str) -> None:
+def show(options: argparse.Namespace, result: Json, text: str) -> bool:
     if options.json:  # JSON's own escapes keep the value whole, and out of the terminal's way.
         text = "".join(
             char if char.isprintable() else json.dumps(char)[1:-1] for char in to_json(result)
         )
-    say(text)
+    return say(text)
 
 
 def run_register(client: Client, options: argparse.Namespace) -> int:
@@ -5180,7 +5332,8 @@ def run_watch(client: Client, options: argparse.Namespace) -> int:
     with suppress(KeyboardInterrupt):
         while True:
             for item in client.call("inbox", after=cursor, wait=wait)["items"]:
-                show(options, item, item_text(item))
+                if not show(options, item, item_text(item)):
+                    return 0
                 cursor = item["notif_id"]
             client.patience, wait = math.inf, 90
     return 0
@@ -5209,10 +5362,13 @@ def how_to_ask(held: Json) -> str:
 
 def run_guard(client: Client, options: argparse.Namespace) -> int:
     """Exit 3 if another agent has reserved these paths or, with none, what git has staged."""
-    typed = (client.checkout.relative(path, client.cwd) for path in options.paths)
-    paths = [*filter(None, typed)] if options.paths else staged_paths(client.checkout)
+    refuse_likely_slips(options.paths, lacks_body=False)
+    paths = [] if options.paths else staged_paths(client.checkout)
+    for typed in options.paths:
+        names = client.checkout.names_of(typed, client.cwd)
+        paths += names if os.path.lexists(typed) else [PATH.check("paths", n) for n in names]
     if not variable("LATTICE_THREAD"):  # Under `work`, a restart must not fail the task.
-        client.patience = 2
+        client.patience, client.timeout = 2, 5
     conflicts = client.reserved_by_others(paths)
     if options.json:
         show(options, {"conflicts": conflicts}, "")
@@ -5228,6 +5384,9 @@ def run_guard(client: Client, options: argparse.Namespace) -> int:
 # ==================================================================================================
 
 MAX_FAILURES = 3
+WORKER_MARK = (
+    ".worker"  # a lock beside the credentials, which stays to show that they are a worker's
+)
 TAKEN_AWAY = {"lease_lapsed", "released", "closed", "expired"}  # the notices that end a claim
 
 
@@ -5290,27 +5449,49 @@ def end_of(output: bytearray, limit: int) -> str:
     return cut + text[len(cut) - limit :].decode("utf-8", "ignore").rstrip()
 
 
-def take_worker_name(client: Client, role: str | None, inherited: bool) -> sqlite3.Connection:
-    """Sign in under the first numbered name that is free. It is ours while the lock is held."""
+def registered_agent(client: Client) -> Json:
+    """What the server knows of the client's name; nothing if it is new."""
+    try:
+        agents = client.call("agents")["agents"]
+    except ApiError as error:
+        if error.status != 401:  # A locked server shows a newcomer nothing.
+            raise
+        return {}
+    return next((agent for agent in agents if fold(agent["name"]) == fold(client.name)), {})
+
+
+def lock_worker_name(client: Client) -> ExitStack | None:
+    """Lock the name against workers that share either our temporary folder or our credentials."""
     import getpass
     import tempfile
 
     locks = Path(tempfile.gettempdir(), f"lattice-{file_name(getpass.getuser())}", client.server)
     make_private_folder(locks.parent)
     make_private_folder(locks)
+    with ExitStack() as held, client.editing(client.name):
+        for path in (locks / file_name(client.name), client.file(client.name, WORKER_MARK)):
+            if not (lock := take_lock(path)):
+                return None
+            held.enter_context(closing(lock))
+        return held.pop_all()
+
+
+def take_worker_name(client: Client, role: str | None, inherited: bool) -> ExitStack:
+    """Sign in under the first numbered name that is free. It is ours until the result is closed."""
     chosen, base = client.name, client.name or role or "worker"
-    agents = client.call("agents")["agents"] if chosen and (inherited or not role) else []
-    its_role = next((a["role"] for a in agents if fold(a["name"]) == fold(chosen)), None)
-    role = role or its_role
+    known = registered_agent(client) if chosen and (inherited or not role) else {}
     # Whoever started this worker keeps their name: a Claude Code instance, or a lead's shell.
-    starter = chosen if its_role and role and name_key(its_role) != name_key(role) else ""
+    starter = chosen if known and role and name_key(known["role"] or "") != name_key(role) else ""
     for number in itertools.count(1):
         client.name = base if number == 1 else f"{base[:56]}-{number}"
         if fold(client.name) in (fold(starter), fold(variable("LATTICE_INSTANCE"))):
             continue
-        if lock := take_lock(locks / file_name(client.name)):
+        someone_else = client.credentials() and not client.file(client.name, WORKER_MARK).exists()
+        if client.name != chosen and someone_else:
+            continue
+        if lock := lock_worker_name(client):
             try:
-                register_in_any_case(client, role)
+                register_in_any_case(client, role or known.get("role"))
             except ApiError as error:
                 if error.reply["error"] != Err.NAME_TAKEN.text:
                     raise
@@ -5319,6 +5500,11 @@ def take_worker_name(client: Client, role: str | None, inherited: bool) -> sqlit
                     continue
             return lock
     raise AssertionError("unreachable")
+
+
+def worker_session(client: Client) -> str:
+    """The hooks' one record for all of a worker's runs, so that each message is shown once."""
+    return f"session of worker {client.name}"
 
 
 def register_in_any_case(client: Client, role: str | None) -> None:
@@ -5407,14 +5593,15 @@ def run_work(client: Client, options: argparse.Namespace) -> int:
     argv = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not argv or not (program := shutil.which(argv[0])):
         raise Fatal(f"no such command: {argv[0]}" if argv else "give -- COMMAND to run", USAGE)
-    for stop_signal in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
-        if signal.getsignal(stop_signal) is not signal.SIG_IGN:  # as under nohup
-            signal.signal(stop_signal, signal.default_int_handler)
+    if options.then is not None and not options.then.strip():
+        raise Fatal("--then needs a role", USAGE)
+    interrupt_on_termination()
     role = options.role or variable("LATTICE_ROLE") or None
-    with closing(take_worker_name(client, role, inherited=not options.agent)):
+    with take_worker_name(client, role, inherited=not options.agent):
         catalog = [fold(entry["name"]) for entry in client.call("roles")["roles"]]
         if options.then and catalog and name_key(options.then) not in (*catalog, ANY):
             raise Err.UNKNOWN_ROLE(f"--then must be one of {', '.join(catalog)}.")
+        client.file(worker_session(client)).unlink(missing_ok=True)
         own_role = client.call("me")["agent"]["role"]
         note(f"{client.name} is waiting for work for the role {role or own_role or ANY}")
         client.patience, failures = math.inf, 0
@@ -5461,7 +5648,7 @@ def instance_name(client: Client, event: Json) -> str:
     return name or fresh
 
 
-def call_as_instance(client: Client, verb: str, **fields: object) -> Json:
+def call_as_instance(client: Client, session: Json, verb: str, **fields: object) -> Json:
     """Call, first registering if the server does not know this instance (any more)."""
     try:
         return client.call(verb, **fields)
@@ -5469,12 +5656,14 @@ def call_as_instance(client: Client, verb: str, **fields: object) -> Json:
         if error.reply["error"] not in (Err.UNKNOWN_AGENT.text, Err.UNAUTHORIZED.text):
             raise
     register_in_any_case(client, variable("LATTICE_ROLE") or None)
+    session["shown"] = 0  # The database may be a new one, with ids that start again.
+    fields.pop("after", None)
     return client.call(verb, **fields)
 
 
 def new_messages(client: Client, session: Json, room: int = HOOK_TEXT) -> str:
     """The messages that this session has not been shown, quoted. It acks none of them."""
-    result = call_as_instance(client, "inbox", after=session.get("shown", 0), limit=20)
+    result = call_as_instance(client, session, "inbox", after=session.get("shown", 0), limit=20)
     blocks: list[str] = []
     for item in result["items"]:
         block = "\n> ".join(item_text(item).splitlines())
@@ -5503,7 +5692,7 @@ def introduction(client: Client, session: Json) -> str:
     lines = [
         f"This instance is the Lattice agent {client.name}. The lattice command is "
         f"`python3 {shlex.quote(os.path.abspath(__file__))}`; the lattice skill explains it.",
-        me_text(call_as_instance(client, "me"))[:2000],
+        me_text(call_as_instance(client, session, "me"))[:2000],
     ]
     if thread_id := variable("LATTICE_THREAD"):
         lines.append(
@@ -5522,7 +5711,8 @@ def at_session_start(client: Client, event: Json, session: Json) -> str:
         exports = {"AGENT": client.name, "INSTANCE": client.name, "DIR": str(client.home)}
         with open(env_file, "a", encoding="utf-8") as file:
             file.writelines(f"export LATTICE_{k}={shlex.quote(v)}\n" for k, v in exports.items())
-    session.update(name=client.name, shown=0, reminded=[], introduced=False)
+    shown = session.get("shown", 0) if event.get("source") == "startup" else 0
+    session.update(name=client.name, shown=shown, reminded=[], introduced=False)
     try:
         return introduction(client, session)
     except ApiError as error:
@@ -5531,7 +5721,7 @@ def at_session_start(client: Client, event: Json, session: Json) -> str:
 
 def at_activity(client: Client, event: Json, session: Json) -> str:
     if event.get("agent_id"):  # A subagent keeps the leases alive, but the messages are not its.
-        call_as_instance(client, "me")
+        call_as_instance(client, session, "me")
         return ""
     if session.get("introduced") is False:  # The server was down at the start, or refused.
         return introduction(client, session)
@@ -5541,7 +5731,7 @@ def at_activity(client: Client, event: Json, session: Json) -> str:
 def at_stop(client: Client, event: Json, session: Json) -> str:
     if event.get("stop_hook_active"):
         return ""
-    me, lines = call_as_instance(client, "me"), []
+    me, lines = call_as_instance(client, session, "me"), []
     messages = new_messages(client, session, HOOK_TEXT - 2000) if me["unread"] else ""
     reminders = {
         f"thread {t['id']} {t['attempts']}": f"Held until `done` or `unclaim`: {thread_line(t)}"
@@ -5560,14 +5750,14 @@ def at_stop(client: Client, event: Json, session: Json) -> str:
 
 def edit_denial(client: Client, event: Json) -> Json:
     target = event["tool_input"].get("file_path") or event["tool_input"].get("notebook_path")
-    path = target and client.checkout.relative(target, Path(event.get("cwd") or client.cwd))
-    if not path:
+    paths = target and client.checkout.names_of(target, Path(event.get("cwd") or client.cwd))
+    if not paths:
         return {}
     try:
-        conflicts = client.reserved_by_others([path])
+        conflicts = client.reserved_by_others(paths)
     except ApiError:
-        call_as_instance(client, "me")
-        conflicts = client.reserved_by_others([path])
+        call_as_instance(client, {}, "me")
+        conflicts = client.reserved_by_others(paths)
     if not conflicts:
         return {}  # Never "allow": that would skip the user's own permission prompt.
     reason = (
@@ -5595,12 +5785,15 @@ def answer_hook() -> None:
 
     folder = parse_location(variable("CLAUDE_PROJECT_DIR") or event.get("cwd") or ".")
     client = Client(variable("LATTICE_URL"), variable("LATTICE_AGENT"), folder, patience=0)
-    client.name = client.name or instance_name(client, event)
+    if client.name in ("", variable("LATTICE_INSTANCE")):  # unset, or that of an outer instance
+        client.name = instance_name(client, event)
     client.timeout = HOOK_SECONDS / 2
     if kind == "PreToolUse":
         emit(edit_denial(client, event))
     elif kind in HOOKS:
-        with client.editing(f"session {event['session_id']}") as path:  # Hooks run in parallel.
+        own = f"session {event['session_id']}"
+        record = worker_session(client) if variable("LATTICE_THREAD") else own
+        with client.editing(record) as path:  # Hooks run in parallel.
             before = load_json(path)
             session = {**before}
             with suppress(ApiError, Fatal):  # The name is kept even if the server is down.
@@ -6570,29 +6763,36 @@ def allow_connections(wanted: int) -> int:
 def run_serve(options: argparse.Namespace) -> int:
     """Run the server. This is the default."""
     config = read_config(vars(options), os.environ)
-    config = config._replace(max_connections=allow_connections(config.max_connections))
+    wanted = config.max_connections
+    config = config._replace(max_connections=allow_connections(wanted))
     collector = Collector.from_environment(os.environ)
     threading.stack_size(4 << 20)  # enough, on any platform, for the deepest JSON that parses
     # Python 3.12.0 to 3.12.3 mistake SQLite's ?1 for a named parameter.
     warnings.filterwarnings("ignore", "binding .* is a named parameter")
-    for stop_signal in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop_signal, signal.default_int_handler)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
+    stop_signals = [signal.SIGINT, *interrupt_on_termination()]
     logs = Logs(config.db_path.with_name("audit.jsonl"), sys.stdout, sys.stderr, collector)
     with ExitStack() as running, suppress(KeyboardInterrupt):
         running.callback(logs.close)
         try:
             server = Server(config, Clock(), logs)
         except sqlite3.Error as error:
-            raise Fatal(f"can't use {config.db_path}: {error}; see `restore --help`") from None
+            advice = "is the disk full?" if is_disk_full(error) else "see `restore --help`"
+            raise Fatal(f"can't use {config.db_path}: {error}; {advice}") from None
         server.start()
         running.callback(server.stop)
-        for stop_signal in (signal.SIGINT, signal.SIGTERM):  # A second one must not cut in.
+        for stop_signal in stop_signals:  # A second one must not cut in.
             running.callback(signal.signal, stop_signal, signal.SIG_IGN)
         logs.warn(f"listening on {server.url} with {config.db_path}")
-        if not server.on_loopback and not config.join_token:
+        if (config.trust_proxy or not server.on_loopback) and not config.join_token:
+            way_in = "the proxy" if server.on_loopback else config.host
             logs.warn(
-                f"warning: anyone who can reach {config.host} can read all and act as any agent; "
+                f"warning: anyone who can reach {way_in} can read all and act as any agent; "
                 "set LATTICE_JOIN_TOKEN and ADMIN_TOKEN unless the network is trusted"
+            )
+        if config.max_connections < wanted:
+            logs.warn(
+                f"the limit on open files (ulimit -n) allows {config.max_connections} connections"
             )
         while True:
             time.sleep(1)
@@ -6600,13 +6800,18 @@ def run_serve(options: argparse.Namespace) -> int:
 
 
 def run_restore(options: argparse.Namespace) -> int:
-    """Replace the database with a backup, keeping the old one beside it. Stop the server first."""
-    source, path = parse_location(options.file), read_config(vars(options), os.environ).db_path
+    """Replace the database with a backup, keeping the old one beside it. Stop the server first.
+
+    All that came after the backup is undone, revocations and new secrets included.
+    """
+    source = parse_location(options.file)
+    path = read_config(vars(options), {"DB_PATH": variable("DB_PATH")}).db_path
     try:
         kept = restore_database(source, path)
     except sqlite3.Error as error:
         raise Fatal(f"can't restore from {source}: {error}") from None
     say(f"restored {path} from {source}" + (f"; the old database is {kept}" if kept else ""))
+    say("agents revoked since the backup must be revoked again")
     return 0
 
 
@@ -6696,6 +6901,14 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     command: argparse.ArgumentParser | None = parser.get_default("commands").get(verb)
     if not command:
         return parser.parse_args(["--help" if verb == "help" else verb])
+    op = VERBS.get(verb)
+    if op and "thread_id" in op.required:  # In `close --cancel 1`, the number is the thread.
+        switches = [
+            flag_for(name) for name, field in op.fields.items() if field.parse is parse_boolean
+        ]
+        first = next((n for n, word in enumerate(rest) if word.isdigit()), 0)
+        if first and rest[first - 1] in switches and not "".join(rest[first + 1 :][:1]).isdigit():
+            rest[first - 1] += "=true"
     parse = command.parse_args if verb == "work" or "--" in rest else command.parse_intermixed_args
     return parse(rest, argparse.Namespace(verb=verb))
 
@@ -6720,9 +6933,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             show(options, error.reply, "")
         note(error_text(error))
         return CONFLICT if error.status == 409 else REFUSED
-    except BrokenPipeError:  # Whoever was reading has had enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except (Fatal, OSError, sqlite3.Error) as error:
         note(str(error))
         return error.code if isinstance(error, Fatal) else REFUSED

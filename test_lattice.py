@@ -533,6 +533,10 @@ def test_a_flag_beats_its_variable_and_an_empty_variable_is_unset():
     "name, value",
     [
         ("PORT", "http"),
+        ("HOST", "127.0.0.1:3000"),
+        ("DB_PATH", "no-such-folder/"),
+        ("LATTICE_BACKUP_DIR", "s3://bucket/backups"),
+        ("LATTICE_ALLOWED_HOSTS", "*.example.com"),
         ("TRUST_PROXY", "maybe"),
         ("LATTICE_BACKUP_KEEP", "0"),
         ("LATTICE_JOIN_TOKEN", "with-no-admin-token"),
@@ -548,7 +552,8 @@ def test_a_taken_port_a_second_server_or_a_bad_folder_stops_the_start(site, tmp_
     assert f"port {site.port}" in failed_start(tmp_path, "--port", str(site.port))
     assert "already using" in failed_start(tmp_path, DB_PATH=str(site.db_path))
     assert "beside it" in failed_start(tmp_path, DB_PATH=str(site.folder / "other.db"))
-    assert "threads.db" in failed_start(tmp_path, DB_PATH=str(site.db_path / "t.db"))
+    assert "threads.db for DB_PATH" in failed_start(tmp_path, DB_PATH=str(site.db_path / "t.db"))
+    assert "for LATTICE_BACKUP_DIR" in failed_start(tmp_path, "--backup-dir", str(site.db_path))
     assert "is a folder" in failed_start(tmp_path, DB_PATH=str(site.folder))
 
 
@@ -561,6 +566,19 @@ def test_a_lone_copy_serves_from_a_private_folder(process):
     assert (data.stat().st_mode & 0o777, (data / ".gitignore").read_text()) == (0o700, "*\n")
     process.agent("ann").create()
     assert (process.stop(signal.SIGINT), process.said.count("\n")) == (0, 1)
+
+
+def test_the_start_warns_of_what_the_operator_may_not_expect(process):
+    (process.folder / "backups").mkdir()
+    (process.folder / "backups/lattice-2030-01-01.db").touch()
+    few_files = "import resource as r; r.setrlimit(r.RLIMIT_NOFILE, (122, 122))"
+    process.start(
+        imported(f"{few_files}; import signal as s; s.signal(1, s.SIG_DFL)"), TRUST_PROXY="1"
+    )
+    process.anyone("GET /health")
+    assert process.stop(signal.SIGHUP) == 0
+    for warning in ("the database is new", "can reach the proxy", "allows 100 connections"):
+        assert process.said.count(warning) == 1
 
 
 def test_sigterm_answers_waiters_ends_streams_and_finishes_requests(process):
@@ -1000,6 +1018,11 @@ def test_the_rate_limit_is_per_agent_else_per_address(serve):
     for caller, route in [(ann, "GET /me"), (bob, "GET /threads"), (site.anyone, "GET /threads")]:
         assert [caller.ask(route).status for _ in range(3)] == [200, 200, 429]
     assert site.anyone.ask("GET /health").status == 200
+    assert [site.admin.ask("POST /admin/agents/2/revoke").status for _ in range(3)] == [
+        200,
+        200,
+        429,
+    ]
     assert "too many requests" in use_tool(ann, "me")["content"][0]["text"]
     site.advance(60)
     assert ann.ask("GET /me").status == 200
@@ -1996,16 +2019,17 @@ def test_a_bad_stdout_fails_no_request_and_no_stop(process, fault):
 
 
 @contextmanager
-def mock_server(answer):
+def mock_server(answer, content=b""):
     """A server on loopback whose replies are `answer(handler, body)`: a status and headers."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             status, headers = answer(self, self.rfile.read(int(self.headers["Content-Length"])))
             self.send_response_only(status)
-            for header in {"Content-Length": 0, **headers}.items():
+            for header in {"Content-Length": len(content), **headers}.items():
                 self.send_header(*header)
             self.end_headers()
+            self.wfile.write(content)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -2047,6 +2071,16 @@ def test_logs_reach_a_collector_that_was_busy_at_first(serve, monkeypatch):
         {"arrayValue": {"values": [{"stringValue": "a"}]}},
     ]
     assert "lattice.audit" in str(posts[2:]) and "POST /register 200" in str(posts[2:])
+
+
+def test_what_a_collector_cannot_take_is_reported():
+    partial = b'{"partialSuccess": {"rejectedLogRecords": "1"}}'
+    with mock_server(lambda handler, body: (200, {}), partial) as url:
+        environ = {"OTEL_EXPORTER_OTLP_ENDPOINT": url}
+        with pytest.raises(OSError, match="rejected 1"):
+            lattice.Collector.from_environment(environ).send([{"ts": 5, "action": "x"}])
+    with pytest.raises(lattice.Fatal, match="Name=value"):
+        lattice.Collector.from_environment({**environ, "OTEL_EXPORTER_OTLP_HEADERS": "Key: abc"})
 
 
 # ==================================================================================================
@@ -2157,6 +2191,9 @@ def test_an_upgrade_survives_a_kill_halfway(process):
     environment = clean_environment(PORT="0", DB_PATH=str(process.db_path))
     assert subprocess.run(imported(die), env=environment, timeout=PATIENCE).returncode == 9
     assert process.start().anyone("GET /health")["messages"] == 3
+    assert [copy.name for copy in process.folder.glob("backups/original-*")] == [
+        "original-19700101T000000Z.db"  # the time of its newest message, not of each try
+    ]
     assert "step 3 of 5: 3 messages" in process.said
     check_invariants(process)
 
@@ -2240,10 +2277,19 @@ def test_64_writers_during_backups_never_see_a_lock(site, ann):  # fujibee/agmsg
     assert ann.thread(1)["message_count"] == 257
 
 
-def test_restoring_a_backup(site, ann, tmp_path, capsys):
+def test_a_backup_does_not_replace_one_of_another_database(site, ann):
+    ann.create("precious")
+    site.admin("POST /admin/backup"), site.stop(), site.db_path.unlink(), site.start()
+    site.admin("POST /admin/backup"), site.admin("POST /admin/backup")
+    todays, kept = (site.folder / "backups" / name for name in backups(site))
+    assert (b"precious" in kept.read_bytes(), b"precious" in todays.read_bytes()) == (True, False)
+
+
+def test_restoring_a_backup(site, ann, tmp_path, capsys, monkeypatch):
     def restore(file):
         return lattice.main(["restore", str(file), "--db-path", str(site.db_path)])
 
+    monkeypatch.setenv("LATTICE_JOIN_TOKEN", "as in an agent's shell")
     ann.create("in the backup")
     backup = site.admin("POST /admin/backup")["path"]
     ann.create("after it")
@@ -2252,11 +2298,27 @@ def test_restoring_a_backup(site, ann, tmp_path, capsys):
     (tmp_path / "torn.db").write_bytes(Path(backup).read_bytes()[:50_000])
     (tmp_path / "empty.db").touch()
     assert [restore(tmp_path / f"{name}.db") for name in ("torn", "empty", "absent")] == [1, 1, 1]
+    if os.geteuid() == 0:
+        os.chown(site.db_path, 10001, 10001)
+    owner = site.db_path.stat().st_uid
     assert restore(backup) == 0
-    assert not Path(f"{site.db_path}-wal").exists()
+    assert (Path(f"{site.db_path}-wal").exists(), site.db_path.stat().st_uid) == (False, owner)
     (kept,) = site.folder.glob("threads.db.replaced-*")
     assert (b"after it" in kept.read_bytes(), site.start().anyone.listed()) == (True, [1])
-    assert ann("GET /me")["agent"]["name"] == "ann"
+    assert ann.create() == 3  # Thread 2 was something else.
+
+
+@each("lost", [False, True])
+def test_a_cursor_from_before_a_restore_acks_nothing_new(site, ann, bob, lost):
+    backup = site.admin("POST /admin/backup")["path"]
+    ann.create(to="bob")
+    cursor = bob("POST /inbox")["cursor"]
+    site.stop()
+    if lost:
+        site.db_path.unlink()
+    assert lattice.main(["restore", backup, "--db-path", str(site.db_path)]) == 0
+    site.start(), ann.create(body="new", to="bob")
+    assert [item["body"] for item in bob("POST /inbox", ack_through=cursor)["items"]] == ["new"]
 
 
 # ==================================================================================================
@@ -2433,10 +2495,16 @@ def test_an_outside_write_lock_delays_writes_and_not_reads(site, ann):
     assert ann.do("claim", 1) == {"ok": True}
 
 
-def test_health_notices_a_database_that_was_removed(site):
-    site.db_path.rename(moved := site.folder / "moved")
-    assert site.anyone.ask("GET /health").refusal == (503, "store unavailable")
-    moved.rename(site.db_path)
+def test_a_database_that_was_removed_takes_no_more_writes_and_can_be_saved(site, ann):
+    ann.create()
+    for file in site.folder.glob("threads.db*"):
+        file.unlink()
+    assert ann.ask("GET /health").refusal == ann.refused("claim", 1) == (503, "store unavailable")
+    backup = site.admin("POST /admin/backup")["path"]
+    site.stop()
+    assert "removed or replaced" in site.logged("err")
+    assert lattice.main(["restore", backup, "--db-path", str(site.db_path)]) == 0
+    assert site.start().anyone.listed(claimed=False) == [1]
 
 
 @each("round_, thread", [("sweep", "sweep"), ("back_up_if_due", "backup")])
@@ -2982,6 +3050,12 @@ def test_mcp_without_a_handshake(site):
     assert (ask("tools/list", "2099-01-01"), ask("ping")) == ((400, -32022), (404, -32601))
 
 
+def test_mcp_does_not_take_a_list_in_a_string_for_one_path(ann):
+    assert use_tool(ann, "reserve", paths="src/a.py, docs")["isError"]
+    use_tool(ann, "reserve", paths='["a,b", "docs"]'), use_tool(ann, "reserve", paths="[id]")
+    assert [path for path, _ in ann.reserved()] == ["[id]", "a,b", "docs"]
+
+
 def test_mcp_tools_speak_text_and_wait_50_seconds_at_most(site, ann, bob):
     def text(result):
         return result.get("isError", False), result["content"][0]["text"]
@@ -3104,8 +3178,8 @@ def test_a_whole_task_from_the_command_line(cli, monkeypatch):
         ("unclaim 2", "ok"),
         ("unsubscribe 2", "ok"),
         ("subscribe 2", "ok"),
-        ("close 2 --cancel", "closed as cancelled"),
-        ("update 2 --reopen --blocked-by= --paths=", "ok"),
+        ("close --cancel 2", "closed as cancelled"),
+        ("update 2 --reopen 1 --blocked-by= --paths=", "ok"),
         ("get 2 --after 2", "thread 2 [open] Later"),
         ("add-role lead", "ok"),
         ("roles", "lead"),
@@ -3125,6 +3199,9 @@ def test_exit_codes(cli, site, ann, bob, monkeypatch):
     )
     for command, code in {"get 9": 1, "get x": 1, "get": 2, "nonsense": 2, "me": 2}.items():
         assert cli(command)[0] == code, command
+    assert [cli("get", typed)[0] for typed in (" 1 ", "", "１")] == [0, 1, 1]
+    monkeypatch.setenv("LATTICE_JOIN_TOKEN", "“pasted”")
+    assert cli("register cat")[0] == 2
     assert (cli("next --as bob")[0], cli("inbox --as bob")[0], cli("list")[0]) == (4, 4, 0)
     site.stop()
     seconds = itertools.count()
@@ -3133,6 +3210,20 @@ def test_exit_codes(cli, site, ann, bob, monkeypatch):
     for command in ("list", "guard src"):
         code, said = cli(command)
         assert (code, f"can't reach the server at {site.url}" in said) == (5, True)
+
+
+@each("command, code", [("guard src", 3), ("reserve src", 3), ("next", 4), ("watch", 0)])
+def test_a_reader_that_leaves_changes_no_exit_code(spawn, ann, bob, command, code):
+    ann("POST /reserve", paths="src"), ann.create(to="bob")
+    child = spawn(*command.split(), "--as=bob", "--json")
+    child.stdout.close(), child.stderr.close()
+    assert child.wait(PATIENCE) == code
+
+
+def test_a_list_that_is_cut_says_how_to_go_on(cli, ann):
+    at_once(lambda _: ann.create(), range(51))
+    assert cli("list")[1].endswith("--before 2") and cli("search body")[1].endswith("--before 2")
+    assert cli("list --before 2")[1] == "thread 1 [open] a title"
 
 
 def test_agents_text_cannot_drive_a_terminal(cli, ann):
@@ -3225,7 +3316,17 @@ def test_paths_are_from_the_root_in_any_subfolder_or_worktree(cli, repo, ann, mo
     assert [path for path, _ in ann.reserved()] == ["docs", "src/a.py", "x", "y", "z"]
 
 
+def test_a_link_goes_by_its_own_name_and_its_targets(cli, repo, ann, bob):
+    (repo / "link.md").symlink_to("target.md")
+    ann("POST /reserve", paths="link.md")
+    assert cli("guard --as bob link.md")[0] == cli("reserve --as bob link.md")[0] == 3
+    assert cli("release --as ann link.md")[1] == "released 1"
+    assert cli("reserve --as bob link.md")[0] == 0
+    assert [path for path, _ in ann.reserved()] == ["link.md", "target.md"]
+
+
 def test_a_body_or_a_list_is_not_taken_for_a_path(cli, ann):
+    assert "before any --to" in cli("reply 1 --as ann --to ann", "Hello there")[1]
     assert "before --paths" in cli("create t --as ann --paths src/x", "Fix the export")[1]
     assert "comma" in cli("create t --as ann --paths src/x,docs")[1]
     assert cli("create t --as ann --paths", "my notes", "./a,b", "./and more")[0] == 0
@@ -3269,6 +3370,9 @@ def test_guard(cli, repo, ann, bob):
     assert (code, "src is reserved by ann" in said, "LATTICE_AGENT" in said) == (3, True, False)
     assert (cli("guard src/x")[0], "LATTICE_AGENT" in cli("guard")[1]) == (3, True)
     assert cli("guard --as ANN") == (0, "")
+    ann("POST /reserve", paths="docs/a.md")
+    typed = ("docs/*", "docs/**", "docs/*.md", "docs,x")
+    assert [cli("guard --as bob", path)[0] for path in typed] == [3, 3, 1, 2]
 
 
 # ==================================================================================================
@@ -3319,6 +3423,7 @@ def test_a_broken_command_stops_its_worker_not_the_queue(spawn, ann):
     assert last_message(ann, 1) == "The command exited with 7.\nout\nerr"
     assert [ann.thread(n)["attempts"] for n in ann.listed(claimed=False)] == [0, 0, 1, 1, 1]
     assert outcome(spawn("work", "--", "no-such-command"))[0] == 2
+    assert outcome(spawn("work", "--then=", "--", "true"))[0] == 2
 
 
 @each("ending", [signal.SIGINT, signal.SIGHUP, "release"])
@@ -3350,6 +3455,25 @@ def test_a_second_worker_takes_a_numbered_name(spawn, site, ann, bob, tmp_path):
     site.until_asleep(4)
     newcomers = [(agent["name"], agent["role"]) for agent in ann("GET /agents")["agents"][2:]]
     assert newcomers == [("bob-2", "builder"), ("ann-2", "lead"), ("ann-3", "reviewer")]
+    spawn("work", "--as", "ann-3", "--", "true", TMPDIR=str(tmp_path / "one"))
+    site.until_asleep(5)
+    assert ann("GET /agents")["agents"][-1]["name"] == "ann-3-2"
+
+
+def test_a_worker_leaves_other_agents_names_and_claims_alone(cli, spawn, ann):
+    for name in ("lead", "lead-2"):
+        cli(f"register {name}"), cli(f"claim {ann.create()} --as {name}")
+    for _ in range(2):
+        task = ann.task()
+        assert outcome(spawn("work", "--role=x", "--once", "true", LATTICE_AGENT="lead"))[0] == 0
+        assert ann.thread(task)["claimed_by_name"] == "lead-3"
+    assert ann.listed(status="open") == [2, 1]
+
+
+def test_a_worker_joins_a_locked_server(spawn, locked):
+    locked.agent("ann").task()
+    settings = {"LATTICE_URL": locked.url, "LATTICE_JOIN_TOKEN": locked.join_token}
+    assert outcome(spawn("work", "--as=ada", "--once", "true", **settings))[0] == 0
 
 
 # ==================================================================================================
@@ -3384,6 +3508,9 @@ def test_each_instance_keeps_an_identity_of_its_own(hook, ann, tmp_path, monkeyp
     ann.create(to=names[4])
     assert "a body" in hook("UserPromptSubmit", "after-clear")
     assert name_in(hook("SessionStart", "0", source="resume")) == names[0]
+    for inherited in ("LATTICE_AGENT", "LATTICE_INSTANCE"):  # as when one instance starts another
+        monkeypatch.setenv(inherited, names[0])
+    assert name_in(hook("SessionStart", "nested", source="startup")) not in names
 
 
 def test_a_compacted_instance_is_told_what_it_holds(hook, cli, ann, monkeypatch):  # #23620
@@ -3407,6 +3534,23 @@ def test_messages_are_injected_once_quoted_and_never_acked(hook, site, ann):
     assert site.anyone("GET /notifications/count", name=name)["count"] == 9
 
 
+def test_a_workers_runs_are_shown_each_message_once(hook, ann, bob, monkeypatch):
+    monkeypatch.setenv("LATTICE_AGENT", "bob"), monkeypatch.setenv("LATTICE_THREAD", "1")
+    ann.create(to="bob")
+    shown = ["a body" in hook("SessionStart", run, source="startup") for run in ("one", "two")]
+    assert shown == [True, False]
+
+
+def test_an_instance_rejoins_a_new_database_and_misses_nothing(hook, site, ann):
+    name = name_in(hook("SessionStart", source="startup"))
+    ann.create(to=name), hook("PostToolUse")
+    site.stop(), site.db_path.unlink(), site.start()
+    ann = site.agent("ann")
+    assert hook("PostToolUse") is None
+    ann.create(body="afresh", to=name)
+    assert "afresh" in hook("PostToolUse")
+
+
 def test_a_hook_renews_leases(hook, cli, site, ann):
     name = name_in(hook("SessionStart", source="startup"))
     ann.task(), cli(f"next --lease-seconds 60 --as {name}")
@@ -3416,7 +3560,7 @@ def test_a_hook_renews_leases(hook, cli, site, ann):
     assert ann.listed(claimed=True) == [1]
 
 
-def test_an_edit_is_denied_only_on_anothers_path(hook, cli, repo, ann):
+def test_an_edit_is_denied_only_on_anothers_path(hook, cli, repo, ann, monkeypatch):
     def edit(path, key="file_path"):
         return hook("PreToolUse", tool_name="Edit", tool_input={key: str(repo / path)})
 
@@ -3427,6 +3571,8 @@ def test_an_edit_is_denied_only_on_anothers_path(hook, cli, repo, ann):
     assert denial["permissionDecision"] == "deny"
     assert re.search("reserved by ann .*`reply 1", denial["permissionDecisionReason"])
     assert edit("mine/a.py") is edit("free.py") is edit("../src/outside.py") is None
+    monkeypatch.setenv("CLAUDE_PROJECT_DIR", str(repo.parent))
+    assert edit("src/App.py") == denial
 
 
 def test_stop_reminds_once_and_leaves_a_workers_thread_alone(hook, cli, ann, monkeypatch):
