@@ -3840,6 +3840,7 @@ class Gate:
 REQUEST_SECONDS = 30  # for a request to arrive, or a reply to be taken
 IDLE_SECONDS = 150  # longer than Caddy keeps an idle connection, or a POST could meet our close
 MAX_ARRIVING = 64 * MAX_REQUEST  # in all the large requests that are still on their way
+HEADROOM = 64 << 20  # memory that new threads' stacks must leave for the requests under way
 JSON_TYPE = "application/json"
 STATUS_LINES = {code.value: f"HTTP/1.1 {code.value} {code.phrase}\r\n" for code in http.HTTPStatus}
 
@@ -4280,8 +4281,9 @@ class Server(ThreadingHTTPServer):
                 self._idle_threads -= 1
             else:
                 try:
+                    bytes(HEADROOM)  # Untouched pages cost nothing, but count against a cap.
                     start_thread("connection", self.serve_connections)
-                except RuntimeError:  # The system has no thread or memory to spare.
+                except (MemoryError, RuntimeError):  # The system has no memory or thread to spare.
                     return self.turn_away(request)
             self._open += 1
         self._accepted.put((request, client_address))

@@ -816,15 +816,17 @@ def test_past_the_connection_limit_the_rest_are_still_served(serve):
 
 def test_stalled_uploads_under_a_memory_cap_leave_others_served(process):
     cap = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))"
-    ann = process.start(imported(cap)).agent("ann")
+    process.start(imported(cap)).agent("ann")
     upload = b"POST /threads HTTP/1.1\r\nContent-Length: 1048576\r\n\r\n" + b" " * 1_048_000
     for _ in range(80):
         last = process.socket(upload)
     assert any(reply.status == 503 for reply in map(finish_upload, [last, *process.sockets[:-1]]))
     crowd = [process.socket(b"GET /health HTTP/1.1\r\n\r\n") for _ in range(300)]
-    assert {reply_on(sock).status for sock in crowd} <= {200, 503}  # Threads run out first.
-    crowd[0].sendall(b"GET /me?name=ann HTTP/1.1\r\n\r\n")
-    assert reply_on(crowd[0])["agent"]["id"] == ann.id
+    assert {reply_on(sock).status for sock in crowd} <= {200, 503}
+    # Threads ran out first, and left room for a long message.
+    body = json.dumps({"name": "ann", "title": "t", "body": "x" * 99_999}).encode()
+    crowd[0].sendall(b"POST /threads HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+    assert reply_on(crowd[0])["thread_id"] == 1
 
 
 def finish_upload(sock):
