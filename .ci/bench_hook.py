@@ -1,9 +1,10 @@
 """What a hook adds to each tool call: a whole process, from its start to its exit.
 
 The reference is a Python that only imports argparse, http.client and json. Each event is run as
-`lattice.py hook`, which compiles the file every time, and as the plugin declares it. A hook hides
-its own failures, so each must first show that it works: by delivering a message, or by denying an
-edit. Then the usual case, with nothing to say, is timed; figures are medians of 40 alternations.
+`lattice.py hook`, which compiles the file every time, and as the plugin declares it, which loads
+cached bytecode and skips site-packages and the interpreter's teardown. A hook hides its own
+failures, so each must first show that it works: by delivering a message, or by denying an edit.
+Then the usual case, with nothing to say, is timed; figures are medians of 40 alternations.
 """
 
 from __future__ import annotations
