@@ -559,7 +559,7 @@ def test_a_taken_port_a_second_server_or_a_bad_folder_stops_the_start(site, tmp_
 
 def test_a_lone_copy_serves_from_a_private_folder(process):
     (process.folder / "lattice.py").write_bytes((ROOT / "lattice.py").read_bytes())
-    process.start([sys.executable, "-I", "lattice.py"], DB_PATH="")
+    process.start([sys.executable, "-I", "lattice.py"], DB_PATH="", LATTICE_MAX_CONNECTIONS="99")
     data = process.folder / "lattice-data"
     assert process.anyone("GET /health")["db_path"] == str(data / "threads.db")
     assert process.anyone("GET /admin").text == lattice.CONSOLE
