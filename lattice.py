@@ -1289,6 +1289,11 @@ def migration(version: int) -> str:
     return MIGRATIONS[version] + stamps
 
 
+def set_last_id(db: sqlite3.Connection, table: str, last: int) -> None:
+    db.execute("DELETE FROM sqlite_sequence WHERE name = ?", (table,))
+    db.execute("INSERT INTO sqlite_sequence VALUES (?, ?)", (table, last))
+
+
 def adopt_original(config: Config, report: Callable[[str], None]) -> None:
     """Turn the original's database into version 1, in one transaction that a kill undoes."""
     with closing(connect_alone(config.db_path)) as db:
@@ -1320,8 +1325,7 @@ def adopt_original(config: Config, report: Callable[[str], None]) -> None:
             names = (table, f"old_{table}")
             last = db.execute("SELECT max(seq) FROM sqlite_sequence WHERE name IN (?, ?)", names)
             if seq := last.fetchall()[0][0]:
-                db.execute("DELETE FROM sqlite_sequence WHERE name = ?", (table,))
-                db.execute("INSERT INTO sqlite_sequence VALUES (?, ?)", (table, seq))
+                set_last_id(db, table, seq)
             db.execute(f"DROP TABLE old_{table}")
         db.commit()
     report("upgrade complete")
@@ -1396,9 +1400,8 @@ def skip_ids(path: Path, used: Mapping[str, int]) -> None:
         return
     with closing(connect(path, "rw")) as db:
         for table in ("agents", "threads", "messages", "notifications"):
-            last = max(own.get(table, 0), used.get(table, 0)) + 10**6 * (table == "notifications")
-            db.execute("DELETE FROM sqlite_sequence WHERE name = ?", (table,))
-            db.execute("INSERT INTO sqlite_sequence VALUES (?, ?)", (table, last))
+            leap = 10**6 if table == "notifications" else 0
+            set_last_id(db, table, max(own.get(table, 0), used.get(table, 0)) + leap)
 
 
 def set_aside(path: Path) -> Path | None:
@@ -4477,13 +4480,15 @@ TEXT_OF: dict[str, Callable[[Json], str]] = {
     "roles": lines_of("roles", lambda role: str(role["name"])),
     "search": lines_of("results", hit_line),
 }
+PAGED = {"list": ("threads", "id"), "search": ("results", "message_id")}  # rows, and their cursor
 
 
 def as_text(verb: str, fields: Json, result: Json) -> str:
     lines = [TEXT_OF.get(verb, facts_text)(result)]
-    page = result.get("threads") or result.get("results") or []
-    if len(page) == PAGE and not fields.get("limit"):
-        lines.append(f"--- for older ones: --before {page[-1].get('message_id') or page[-1]['id']}")
+    if verb in PAGED and not fields.get("limit"):
+        rows, cursor = PAGED[verb]
+        if len(result[rows]) == PAGE:
+            lines.append(f"--- for older ones: --before {result[rows][-1][cursor]}")
     lines += [result["hint"]] if "hint" in result else []
     if result.get("unread") and verb not in ("inbox", "me"):
         lines.append(f"{result['unread']} unread: see inbox")
@@ -5386,9 +5391,7 @@ def run_guard(client: Client, options: argparse.Namespace) -> int:
 # ==================================================================================================
 
 MAX_FAILURES = 3
-WORKER_MARK = (
-    ".worker"  # a lock beside the credentials, which stays to show that they are a worker's
-)
+WORKER_MARK = ".worker"  # a lock beside the credentials, which stays to mark them as a worker's
 TAKEN_AWAY = {"lease_lapsed", "released", "closed", "expired"}  # the notices that end a claim
 
 
@@ -5636,9 +5639,14 @@ HOOK_SECONDS = 2
 HOOK_TEXT = 8000  # Claude Code cuts what is injected at 10,000 characters.
 
 
+def instance_session(event: Json) -> str:
+    """The hooks' record for the Claude Code session whose event this is."""
+    return f"session {event['session_id']}"
+
+
 def instance_name(client: Client, event: Json) -> str:
     """The name of the Claude Code instance whose event this is."""
-    session = f"session {event['session_id']}"
+    session = instance_session(event)
     name, fresh = load_json(client.file(session)).get("name"), "claude-" + digest(session)[:6]
     if event["hook_event_name"] != "SessionStart":
         return name or fresh
@@ -5793,8 +5801,7 @@ def answer_hook() -> None:
     if kind == "PreToolUse":
         emit(edit_denial(client, event))
     elif kind in HOOKS:
-        own = f"session {event['session_id']}"
-        record = worker_session(client) if variable("LATTICE_THREAD") else own
+        record = worker_session(client) if variable("LATTICE_THREAD") else instance_session(event)
         with client.editing(record) as path:  # Hooks run in parallel.
             before = load_json(path)
             session = {**before}
@@ -6892,6 +6899,16 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def keep_id_from_switch(op: Operation, words: list[str]) -> list[str]:
+    """In `close --cancel 1`, the number is the thread; in `close --cancel 0 1`, the second is."""
+    switches = [flag_for(k) for k, field in op.fields.items() if field.schema["type"] == "boolean"]
+    numbers_at = [at for at, word in enumerate(words) if word.isdigit()]
+    first = numbers_at[0] if numbers_at else 0
+    if first and words[first - 1] in switches and first + 1 not in numbers_at:
+        return [*words[: first - 1], words[first - 1] + "=true", *words[first:]]
+    return words
+
+
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
     """Flags may come before the verb, or between its arguments."""
     parser, at = build_parser(), 0
@@ -6903,14 +6920,8 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     command: argparse.ArgumentParser | None = parser.get_default("commands").get(verb)
     if not command:
         return parser.parse_args(["--help" if verb == "help" else verb])
-    op = VERBS.get(verb)
-    if op and "thread_id" in op.required:  # In `close --cancel 1`, the number is the thread.
-        switches = [
-            flag_for(name) for name, field in op.fields.items() if field.parse is parse_boolean
-        ]
-        first = next((n for n, word in enumerate(rest) if word.isdigit()), 0)
-        if first and rest[first - 1] in switches and not "".join(rest[first + 1 :][:1]).isdigit():
-            rest[first - 1] += "=true"
+    if verb in VERBS and "thread_id" in VERBS[verb].required:
+        rest = keep_id_from_switch(VERBS[verb], rest)
     parse = command.parse_args if verb == "work" or "--" in rest else command.parse_intermixed_args
     return parse(rest, argparse.Namespace(verb=verb))
 

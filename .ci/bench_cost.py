@@ -15,10 +15,7 @@ def cost(run: Run) -> None:
     """calls and response bytes"""
     with Lattice(run.folder) as server:
         roles = ("lead", "builder", "reviewer")
-        team = [
-            Client(server.url, server.call("POST /register", name=r, role=r)["token"])
-            for r in roles
-        ]
+        team = [Client(server.url, server.register(role, role)) for role in roles]
         lead, builder, reviewer = team
         task = {"title": "Fix the parser", "body": "It accepts a trailing comma."}
         thread_id = lead.call("POST /threads", **task, wants_role="builder")["thread_id"]
@@ -34,7 +31,7 @@ def cost(run: Run) -> None:
         row("calls", sum(agent.calls for agent in team), target="<= 5")
         row("response bytes", sum(agent.body_bytes for agent in team), target="< 2500")
 
-        reader = Client(server.url, server.call("POST /register", name="reader")["token"])
+        reader = Client(server.url, server.register("reader"))
         sent = [f"Step {n} is finished." for n in range(10)]
         for body in sent:
             lead.call(f"POST {thread}/reply", body=body, to="reader")

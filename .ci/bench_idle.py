@@ -34,8 +34,7 @@ class Crowd:
     def __init__(self, server: Lattice, agents: int, connected: dict[str, int]) -> None:
         self.server, self.lead = server, Client.register(server.url, "lead")
         self.talk = self.lead.call("POST /threads", title="Talk", body="")["thread_id"]
-        join = partial(server.call, "POST /register", role="builder")
-        tokens = iter([join(name=f"agent-{n}")["token"] for n in range(agents)])
+        tokens = iter([server.register(f"agent-{n}", "builder") for n in range(agents)])
         self.on = {
             route: [Client(server.url, next(tokens)) for _ in range(count)]
             for route, count in connected.items()

@@ -104,3 +104,8 @@ class Lattice:
 
     def call(self, route: str, token: str | None = None, /, **fields: object) -> Any:
         return call(self.url, route, token, **fields)
+
+    def register(self, name: str, role: str | None = None) -> str:
+        """Add an agent, by the join token if the server has one, and return its token."""
+        join_token = self.settings.get("LATTICE_JOIN_TOKEN")
+        return str(self.call("POST /register", join_token, name=name, role=role)["token"])

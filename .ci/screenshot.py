@@ -77,8 +77,7 @@ class Stage(Lattice):
         (self.folder / "time.new").replace(self.folder / "time")
 
     def join(self, name: str, role: str | None = None) -> None:
-        invitation = self.settings.get("LATTICE_JOIN_TOKEN")
-        self.tokens[name] = self.call("POST /register", invitation, name=name, role=role)["token"]
+        self.tokens[name] = self.register(name, role)
 
     def act(self, name: str, path: str, /, **fields: object) -> Any:
         return self.call(f"POST {path}", self.tokens[name], **fields)

@@ -155,7 +155,7 @@ class Swarm:
 
     def __init__(self, server: Lattice, rng: random.Random) -> None:
         self.server, self.rng, self.began = server, rng, time.monotonic()
-        self.lead = server.call("POST /register", name="lead")["token"]
+        self.lead = server.register("lead")
         self.names = [f"{role}-{place}" for place, role in enumerate(ROLES)]
         self.workers: dict[int, BaseProcess] = {}
         self.counts = Counter[str]()

@@ -100,11 +100,6 @@ def bearer(token):
     return {"Authorization": f"Bearer {token}"}
 
 
-def register(server, name):
-    join_token = server.settings.get("LATTICE_JOIN_TOKEN")
-    return server.call("POST /register", join_token, name=name)["token"]
-
-
 def create(server, token, title, body="", **fields):
     return server.call("POST /threads", token, title=title, body=body, **fields)["thread_id"]
 
@@ -207,7 +202,7 @@ def test_caddy_drops_idle_connections_before_the_server_does():
 
 def test_streams_deliver_at_once_and_do_not_keep_caddy_from_stopping(serve):
     site = serve()
-    ann, bob = register(site.server, "ann"), register(site.server, "bob")
+    ann, bob = site.server.register("ann"), site.server.register("bob")
     gzip = {"Accept-Encoding": "gzip"}
     with ExitStack() as stack:
         began = time.monotonic()
@@ -223,7 +218,7 @@ def test_streams_deliver_at_once_and_do_not_keep_caddy_from_stopping(serve):
 
 def test_a_long_wait_and_a_quiet_stream_pass_through(serve):
     site, seconds = serve(), 31  # past the server's limit for a request, and a stream's keepalive
-    ann = register(site.server, "ann")
+    ann = site.server.register("ann")
     with site.open("GET /events") as stream:
         began = time.monotonic()
         status, text = site.request("POST /inbox", bearer(ann), wait=seconds)
@@ -237,11 +232,11 @@ def test_a_long_wait_and_a_quiet_stream_pass_through(serve):
 @pytest.mark.parametrize("protocol", ["--http1.1", "--http2"])
 def test_a_waiter_gets_work_unless_it_has_hung_up(serve, tmp_path, protocol):
     site = serve()
-    server, lead = site.server, register(site.server, "lead")
+    server, lead = site.server, site.server.register("lead")
 
     @contextmanager
     def waiting(name):
-        register(server, name)
+        server.register(name)
         before = server.call("GET /agents")
         with running(
             *(tool("curl"), "-qsS", protocol, "--cacert", site.authority),
@@ -310,7 +305,7 @@ def test_the_composed_settings_give_locked_mode_over_https(serve, tmp_path):
 
 def test_caddy_bridges_a_restart_and_logs_no_token(serve):
     site = serve()
-    ann = register(site.server, "ann")
+    ann = site.server.register("ann")
     site.server.stop()
     assert site.request(f"GET /me?token={ann}", bearer(ann))[0] == 502
     eventually(lambda: '"uri":"/me' in site.log.read_text())
@@ -421,7 +416,7 @@ class Writers:
     """Three clients that post, a bounded number of times, until the block ends."""
 
     def __init__(self, server):
-        self.server, self.token = server, register(server, "writer")
+        self.server, self.token = server, server.register("writer")
         self.thread = create(server, self.token, "load", "first")
         self.acknowledged = {}
 
@@ -551,7 +546,7 @@ def test_a_deleted_volume_comes_back_from_the_replica(tmp_path, ending):
 def test_the_replica_follows_a_return_to_a_backup(tmp_path):
     litestream = Litestream(tmp_path / "volume", (tmp_path / "replica").as_uri())
     with Lattice(litestream.volume) as server, litestream.replicating():
-        ann = register(server, "ann")
+        ann = server.register("ann")
         create(server, ann, "kept")
         eventually(lambda: litestream.replicated() == 1)
         backup = server.call("POST /admin/backup")["path"]
@@ -581,7 +576,7 @@ def test_a_bucket_that_refuses_is_not_taken_for_an_empty_one(tmp_path):
 
 def add_ballast(server):
     """Enough data that a backup takes a while."""
-    token = register(server, "ballast")
+    token = server.register("ballast")
     for _ in range(150):
         create(server, token, "ballast", "x" * 128_000)
 
@@ -667,7 +662,7 @@ def test_otlp_payloads_parse_and_survive_a_passing_failure(tmp_path):
             OTEL_EXPORTER_OTLP_HEADERS="x-key=a%20b",
             OTEL_SERVICE_NAME="under-test",
         )
-        ann = register(stack.enter_context(server), "ann")
+        ann = stack.enter_context(server).register("ann")
         thread = create(server, ann, "naïve ✓", "a private body", paths=["a", "b"])
         server.call(f"POST /threads/{thread}/claim?token={ann}")
         request(server.url, "GET", "/missing")
@@ -714,7 +709,7 @@ def test_a_broken_collector_holds_nothing_up(tmp_path, collector):
             OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{listener.getsockname()[1]}",
             OTEL_EXPORTER_OTLP_TIMEOUT="600000",
         )
-        ann = register(stack.enter_context(server), "ann")
+        ann = stack.enter_context(server).register("ann")
         if collector == "stalled":
             stack.enter_context(listener.accept()[0])
         ends, count = time.monotonic() + 2, 0  # long enough for an export to have failed
@@ -824,7 +819,7 @@ def test_the_dockerfile_has_only_steps_that_are_replayed():
 
 def test_the_image_keeps_its_data_and_restores_its_backups(image):
     with image.container() as server:
-        ann = register(server, "ann")
+        ann = server.register("ann")
         create(server, ann, "kept")
     assert (image.volume / "threads.db").exists()
     assert not (image.volume / "threads.db-wal").exists()
@@ -850,7 +845,7 @@ def test_the_health_check_tells_the_truth(image, settings):
 
 def test_a_volume_that_belongs_to_root_is_explained_and_the_advice_works(image):
     with image.container() as server:
-        create(server, register(server, "ann"), "kept")
+        create(server, server.register("ann"), "kept")
     run("chmod", "755" if IS_ROOT else "555", image.volume)
     if IS_ROOT:
         run("chown", "-R", "0:0", image.volume)

@@ -67,10 +67,6 @@ def commit_all(folder):
     return folder
 
 
-def join(server, name, **fields):
-    return server.call("POST /register", name=name, **fields)["token"]
-
-
 @pytest.fixture
 def server(tmp_path):
     with Lattice(tmp_path / "server", ADMIN_TOKEN=ADMIN_TOKEN) as lattice:
@@ -171,8 +167,7 @@ def test_mcp_sdk_does_a_whole_task(server, mode):
 def test_mcp_sdk_does_a_whole_task_in_locked_mode(tmp_path, mode):
     async def scenario(server):
         def connect(name, role):
-            token = server.call("POST /register", JOIN_TOKEN, name=name, role=role)["token"]
-            return mcp_client(server, mode, token)
+            return mcp_client(server, mode, server.register(name, role))
 
         async with connect("lead", "reviewer") as lead, connect("builder", "builder") as builder:
             await do_a_whole_task(tools_of(lead), tools_of(builder))
@@ -255,7 +250,7 @@ class Team:
     def __init__(self, server, session):
         self.server, self.session, self.statuses = server, session, Counter()
         self.agent = server.call("POST /register", name="builder", role="builder")
-        self.lead = join(server, "lead", role="lead")
+        self.lead = server.register("lead", role="lead")
         for role in ("builder", "lead"):
             server.call("POST /roles", self.lead, role=role)
         self.finished = self.post(wants_role="builder")["thread_id"]
@@ -414,7 +409,7 @@ def test_hooks_answer_their_events(server, source, project, tmp_path):
     assert name in greeting and str(source / "lattice.py") in greeting
     assert list(source.glob("__pycache__/lattice.*.pyc")), "each tool call would compile it again"
 
-    lead = join(server, "lead")
+    lead = server.register("lead")
     for kind in ("UserPromptSubmit", "PostToolUse"):
         assert fire(source, project, kind, **settings) == ""
         server.call("POST /threads", lead, title="News", body=f"Before {kind}", to=[name])
@@ -467,7 +462,7 @@ def test_skill_examples_work(server, source, project, tmp_path):
     def thread(number):
         return server.call(f"GET /threads/{number}")
 
-    lead, _ = join(server, "lead"), join(server, "builder")
+    lead, _ = server.register("lead"), server.register("builder")
     do("lead", "add-role builder")
     do("lead", "add-role reviewer")
     do("lead", "create")
@@ -533,8 +528,8 @@ def test_guard_stops_a_commit_of_all_but_the_holder(server, project, change):
     hook.parent.mkdir(exist_ok=True)
     hook.write_text(f"#!/bin/sh\nexec {shlex.join([sys.executable, str(PROGRAM), 'guard'])}\n")
     hook.chmod(0o755)
-    server.call("POST /reserve", join(server, "holder"), paths=["src"])
-    join(server, "other")
+    server.call("POST /reserve", server.register("holder"), paths=["src"])
+    server.register("other")
 
     def shell(agent, script, code=0):
         settings = {"LATTICE_URL": server.url, "LATTICE_AGENT": agent}
