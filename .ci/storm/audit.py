@@ -1,120 +1,170 @@
-"""What a storm left behind, judged from git and from what the scripted agents saw."""
+"""What a storm left behind, judged from a fresh clone and from what the scripted agents saw."""
 
 from __future__ import annotations
 
 import subprocess
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from checks.storm_person import Person
-from checks.storm_stories import Task
-from harness import Lattice
+from storm.cues import SECRET, read
+from storm.person import Person
+from storm.scenes import Judge
+from storm.stories import Task
 
 Json = dict[str, Any]
 
-# What Lattice itself said had happened, by the words of its messages.
-SAYINGS = {
-    "handed on for review": "The work is in commit",
-    "sent back for a conflict": "It conflicts with",
-    "checks failed": "The check `",
-    "runs timed out": "was stopped at its time limit",
-    "markers refused": "left the markers",
-    "idle runs refused": "changed nothing, and gave no verdict",
-    "silent reviews refused": "The reviewer gave no verdict",
-    "files in the way": "Your files are in the way",
-    "leases lapsed": "was silent for",
-    "landed as it was cancelled": "This landed on",
-}
+
+class Commit(NamedTuple):
+    id: str
+    parents: list[str]
+    subject: str
+    body: str
 
 
 class Audit:
-    """Each check yields its violations."""
+    """Takes nothing on Lattice's word. Each check yields its violations."""
 
-    def __init__(self, server: Lattice, person: Person, plan: dict[str, Task]) -> None:
-        self.person, self.plan = person, plan
-        rows = server.call("GET /timeline?plan=TASKS.md")["tasks"]
-        self.threads: dict[str, Json] = {row["title"]: row for row in rows}
-        self.thread_count = len(rows)
-        self.said = {row["title"]: self._messages(server, row["id"]) for row in rows}
+    def __init__(
+        self, get: Callable[[str], Json], person: Person, plan: dict[str, Task], judge: Judge
+    ) -> None:
+        self.person, self.plan, self.judge = person, plan, judge
+        self.threads: list[Json] = get("/timeline?plan=TASKS.md")["tasks"]
+        for thread in self.threads:
+            thread["steps"] = get(f"/threads/{thread['id']}/steps")["steps"]
+            messages = get(f"/threads/{thread['id']}")["messages"]
+            thread["said"] = "\n".join(message["body"] for message in messages)
         self.fresh = person.folder / "fresh"
-        person.git(person.folder, "clone", "--branch", person.branch, str(person.origin), "fresh")
-        log = person.git(
-            self.fresh, "log", "--reverse", "--format=%H %s", f"{person.first_commit}..HEAD"
-        )
-        self.subjects = dict(line.split(" ", 1) for line in log.splitlines())  # by commit
+        origin = str(person.origin)
+        person.git(person.folder, "clone", "--no-local", "--branch", person.branch, origin, "fresh")
+        form, since = "--format=%H%n%P%n%s%n%b", f"{person.first_commit}..HEAD"
+        self.commits = []
+        for entry in self.git("log", "-z", "--first-parent", "--reverse", form, since).split("\0"):
+            if entry:
+                commit, parents, subject, body = entry.split("\n", 3)
+                self.commits.append(Commit(commit, parents.split(), subject, body))
 
-    @staticmethod
-    def _messages(server: Lattice, thread_id: int) -> list[str]:
-        bodies, after = [], 0
-        while page := server.call(f"GET /threads/{thread_id}?after={after}")["messages"]:
-            bodies += [message["body"] for message in page]
-            after = page[-1]["id"]
-        return bodies
+    def git(self, *words: str) -> str:
+        return self.person.git(self.fresh, *words)
+
+    def is_green(self) -> bool:
+        """Whether the setup and the check pass on the clone's commit, with no other file there."""
+        self.git("clean", "-ffdx")
+        command, environment = ["sh", "-c", "sh setup.sh && sh check.sh"], self.person.environment
+        ran = subprocess.run(command, cwd=self.fresh, env=environment, capture_output=True)
+        return ran.returncode == 0
 
     def check_tasks(self) -> Iterator[str]:
-        if self.thread_count != len(self.plan):
-            yield f"{len(self.plan)} tasks have {self.thread_count} threads"
-        for title, thread in self.threads.items():
-            task, state = self.plan[title], thread["state"]
-            name = f"{title} ({task.story_name})"
-            commits = [commit for commit, subject in self.subjects.items() if subject == title]
-            if state != task.story.ends:
-                yield f"{name} is {state}, not {task.story.ends}: {thread.get('why')}"
-            if state not in ("done", "cancelled") and not thread.get("why"):
-                yield f"{name} is {state}, and does not say why"
-            if len(commits) > 1:
-                yield f"{name} landed {len(commits)} times"
-            elif state == "done" and task.story_name != "unchanged":
-                if not commits:
-                    yield f"{name} is done, but is not on the branch"
-                elif thread.get("commit") != commits[0]:
-                    yield f"{name} landed as {commits[0]}, but names {thread.get('commit')}"
-            elif commits and not task.story_name.startswith("late cancel"):
-                yield f"{name} is on the branch, but should not be"
-            elif commits and not any(commits[0] in body for body in self.said[title]):
-                yield f"{name} landed as it was cancelled, and does not say so"
-            if task.story_name == "message" and not task.has_heard:
-                yield f"{name} went on without hearing the person's message"
-            for moment in task.played:
-                for cue in task.cues_left(moment):
-                    yield f"{name} never came to its cue {cue!r}"
+        titles = [thread["title"] for thread in self.threads if not thread.get("merges")]
+        if sorted(titles) != sorted(self.plan):
+            yield f"{len(self.plan)} tasks have {len(titles)} threads"
+        for thread in self.threads:
+            if task := self.plan.get(thread["title"]):
+                yield from self._check_ending(task, thread)
+                yield from self._check_story(task)
+            elif not thread["resolution"]:
+                yield f"{thread['title']} is {thread['state']}: {thread.get('why')}"
+
+    def _check_ending(self, task: Task, thread: Json) -> Iterator[str]:
+        state = thread["state"]
+        commits = [commit.id for commit in self.commits if commit.subject == task.title]
+        most = 2 if task.was_redone else 1
+        if state != task.story.ends:
+            yield f"{task} is {state}, not {task.story.ends}: {thread.get('why')}"
+        if state not in ("done", "cancelled") and not thread.get("why"):
+            yield f"{task} is {state}, and does not say why"
+        if len(commits) > most:
+            yield f"{task} landed {len(commits)} times"
+        elif state == "done" and task.story_name != "unchanged":
+            if len(commits) < most:
+                yield f"{task} is done, but is not on the branch"
+            elif thread.get("commit") != commits[-1]:
+                yield f"{task} landed as {commits[-1]}, but names {thread.get('commit')}"
+        elif commits and not task.story_name.startswith("late cancel"):
+            yield f"{task} is on the branch, but should not be"
+        elif commits and commits[0][:10] not in thread["said"]:
+            yield f"{task} landed as it was cancelled, and does not say so"
+
+    def _check_story(self, task: Task) -> Iterator[str]:
+        if task.was_told and not task.has_heard:
+            yield f"{task} went on without hearing the person's message"
+        if task.story_name == "follower" and task.builds != 1:
+            yield f"{task} was built {task.builds} times, through no fault of its own"
+        for moment in ("build", "review", "check", "move"):
+            for cue in task.cues_left(moment):
+                yield f"{task} never came to its cue {cue!r}"
 
     def check_commits(self) -> Iterator[str]:
-        person, parent = self.person, self.person.first_commit
-        for commit in person.commits:
-            if commit not in self.subjects:
-                yield f"the person's commit {commit} was lost"
-        for commit, subject in self.subjects.items():
-            person.git(self.fresh, "checkout", "--force", "--detach", commit)
-            person.git(self.fresh, "clean", "-fdx")
-            if person.git(self.fresh, "rev-parse", f"{commit}^@") != parent:
-                yield f"{subject}, {commit}, does not stand on the commit before it alone"
-            if subject in self.plan:
-                yield from self._check_landing(self.plan[subject], commit)
-            elif commit not in person.commits:
-                yield f"{subject}, {commit}, is neither a task's commit nor the person's"
-            if subprocess.call(["sh", "check.sh"], cwd=self.fresh, env=person.environment):
-                yield f"{subject}, {commit}, fails the check"
-            parent = commit
+        person = self.person
+        for lost in set(person.commits) - {commit.id for commit in self.commits}:
+            yield f"the person's commit {lost} was lost"
+        landed: set[str] = set()
+        for commit in self.commits:
+            name = f"{commit.subject}, {commit.id},"
+            self.git("checkout", "--force", "--detach", commit.id)
+            if not self.is_green():
+                yield f"{name} fails the check"
+            if task := self.plan.get(commit.subject):
+                yield from self._check_landing(task, commit, is_first=task.title not in landed)
+                for number in task.after:
+                    blocker = self.plan[f"Job {number}"]
+                    if blocker.title not in landed and blocker.story_name != "unchanged":
+                        yield f"{task} landed before its blocker {blocker}"
+                landed.add(task.title)
+            elif len(commit.parents) > 1:
+                if not set(commit.parents[1:]) <= set(person.base_commits):
+                    yield f"{name} merges something other than the base"
+            elif commit.id not in person.commits + person.base_commits:
+                yield f"{name} is neither a task's commit nor the person's"
 
-    def _check_landing(self, task: Task, commit: str) -> Iterator[str]:
-        name, git = f"{task.title} ({task.story_name})", self.person.git
-        changed = set(git(self.fresh, "diff", "--name-only", f"{commit}^", commit).splitlines())
-        if changed != {task.own_file, task.shared, *task.edits}:
-            yield f"{name} landed the wrong files: {sorted(changed)}"
-        own_file = self.fresh / task.own_file
-        own = own_file.read_text() if own_file.exists() else ""
+    def _check_landing(self, task: Task, commit: Commit, is_first: bool) -> Iterator[str]:
+        if len(commit.parents) != 1:
+            yield f"{task} landed as a merge"
+        changed = set(self.git("diff", "--name-only", commit.parents[0], commit.id).splitlines())
+        if changed != ({task.own_file, task.shared, *task.edits} if is_first else {task.own_file}):
+            yield f"{task} landed the wrong files: {sorted(changed)}"
+        own = read(self.fresh / task.own_file)
         if not own.startswith("whole"):
-            yield f"{name} landed half done"
-        if own not in task.approved:
-            yield f"{name} landed without approval"
-        before = git(self.fresh, "show", f"{commit}^:{task.shared}").splitlines()
-        after = (self.fresh / task.shared).read_text().splitlines()
+            yield f"{task} landed half done"
+        old_tests = [path for path in changed if path.startswith("tests/") or path == "check.sh"]
+        must_be_seen = self.judge is Judge.REVIEWER or old_tests or task.story.answer == "accept"
+        if must_be_seen and own not in task.approved and not task.story_name.endswith("red work"):
+            yield f"{task} landed without approval"
+        for path in old_tests:
+            if path not in commit.body:
+                yield f"{task} changed {path}, and its commit does not say so"
+        before = self.git("show", f"{commit.parents[0]}:{task.shared}").splitlines()
+        after = read(self.fresh / task.shared).splitlines()
         if "=======" in after:
-            yield f"{name} landed with the markers of a conflict"
-        elif sorted(after) != sorted([*before, task.title]):
-            yield f"{name} did more to {task.shared} than add its line"
+            yield f"{task} landed with the markers of a conflict"
+        elif is_first and sorted(after) != sorted([*before, task.title]):
+            yield f"{task} did more to {task.shared} than add its line"
+
+    def check_merge(self) -> Iterator[str]:
+        """Merge the branch into its base. That must be green, and have all that it should."""
+        person = self.person
+        self.git("fetch", str(person.checkout), "main")
+        self.git("checkout", "--force", "--detach", "FETCH_HEAD")
+        try:
+            self.git("merge", "--no-edit", person.branch)
+        except RuntimeError:
+            yield "the branch does not merge into its base"
+            return
+        if not self.is_green():
+            yield "the merge of the branch into its base fails the check"
+        if self.git("diff", "--name-only", "HEAD", person.branch):
+            yield "the merge of the branch into its base gives a tree that was never checked"
+        for path in person.removed:
+            if (self.fresh / path).exists():
+                yield f"{path} has come back, though the person removed it after the squash"
+        subjects = {commit.subject for commit in self.commits}
+        landed = [task for task in self.plan.values() if task.title in subjects]
+        for task in landed:
+            if task.own_file not in person.removed and not (self.fresh / task.own_file).exists():
+                yield f"after the merge, the work of {task} has gone"
+        for path, line in person.lines + [(task.shared, task.title) for task in landed]:
+            if (count := read(self.fresh / path).splitlines().count(line)) != 1:
+                yield f"after the merge, {path} has the line {line!r} {count} times"
 
     def check_checkout(self) -> Iterator[str]:
         expected, seen = self.person.expected, self.person.look()
@@ -124,37 +174,44 @@ class Audit:
                 yield f"the person's checkout changed: {name} was {was!r}, and is {now!r}"
 
     def check_leftovers(self) -> Iterator[str]:
-        """Unfinished tasks may keep their work. A stamp's second part is its thread's id."""
+        """Only unfinished tasks may keep their work. A stamp's second part is its thread's id."""
         person = self.person
-        unfinished = {str(t["id"]) for t in self.threads.values() if not t["resolution"]}
-
-        def is_needed(stamp: str) -> bool:
-            return stamp.partition("-")[2].partition("-")[0] in unfinished
-
+        unfinished = {str(thread["id"]) for thread in self.threads if not thread["resolution"]}
         for folder in {*person.clones, person.origin}:
             refs = person.git(folder, "for-each-ref", "--format=%(refname)", "refs/lattice")
             for ref in refs.splitlines():
-                if not is_needed(ref.rpartition("/")[2]):
+                stamp = ref.removeprefix("refs/lattice/")
+                if stamp.partition("-")[2].partition("-")[0] not in unfinished:
                     yield f"a ref is left in {folder.name}: {ref}"
+        for path in person.folder.glob("cache/**/check.sh"):
+            yield f"a slot is left: {path.parent}"
         for clone in person.clones:
-            for path in [*clone.glob(".lattice/worktrees/*"), *clone.glob(".git/worktrees/*")]:
-                is_draft = path.suffix == ".draft" and path.is_file()  # of a record, cut by a kill
-                if path.name != "other" and not is_draft and not is_needed(path.name):
-                    yield f"a worktree is left: {path}"
             for path in clone.glob(".git/**/*.lock"):
-                yield f"a lock of git's is left: {path}"
-        if not (person.checkout / ".git/worktrees/other").exists():
-            yield "the person's own worktree has gone"
+                if "lattice" not in path.relative_to(clone / ".git").parts[:1]:
+                    yield f"a lock of git's is left: {path}"
+        if [path.name for path in person.checkout.glob(".git/worktrees/*")] != ["other"]:
+            yield "the person's worktrees have changed"
+        if person.origin != person.checkout:
+            secret = person.git(person.origin, "hash-object", "--stdin", stdin=SECRET)
+            if "missing" not in person.git(
+                person.origin, "cat-file", "--batch-check", stdin=secret
+            ):
+                yield "an agent's secret has reached the remote"
 
     def violations(self) -> list[str]:
-        checks = (self.check_tasks, self.check_commits, self.check_checkout, self.check_leftovers)
-        return [violation for check in checks for violation in check()]
+        return [
+            *self.check_tasks(),
+            *self.check_commits(),
+            *self.check_merge(),
+            *self.check_checkout(),
+            *self.check_leftovers(),
+        ]
 
     def counts(self) -> Counter[str]:
-        counts = Counter(f"tasks: {thread['state']}" for thread in self.threads.values())
-        counts["commits: on the branch, checked again"] = len(self.subjects)
-        counts["commits: the person's"] = len(self.person.commits)
-        bodies = [body for said in self.said.values() for body in said]
-        for name, words in SAYINGS.items():
-            counts[f"threads say: {name}"] = sum(words in body for body in bodies)
+        counts = Counter(f"tasks: {thread['state']}" for thread in self.threads)
+        counts["commits: on the branch, checked again"] = len(self.commits)
+        counts["commits: merges"] = sum(len(commit.parents) > 1 for commit in self.commits)
+        counts["commits: the person's"] = len(self.person.commits + self.person.base_commits)
+        for thread in self.threads:
+            counts.update(f"steps: {step['kind']} {step['outcome']}" for step in thread["steps"])
         return counts

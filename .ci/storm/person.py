@@ -1,15 +1,16 @@
-"""The storm's repositories, and the person who works in one and commits to the branch."""
+"""The storm's repositories, and the person who works in one and commits to its branches."""
 
 from __future__ import annotations
 
 import os
 import subprocess
 import threading
-from enum import Enum
+from collections.abc import Sequence
 from pathlib import Path
 
-from checks.storm_stories import CHECK, Task, plan_text
 from harness import clean_environment
+from storm.scenes import Place
+from storm.stories import PROJECT, Task, plan_text
 
 SETTINGS = """
 [user]
@@ -25,34 +26,33 @@ smudge = cat
 """
 
 
-class Place(Enum):
-    """Where the branch is."""
-
-    REMOTE = "two clones, a remote and a server"
-    CHECKED_OUT = "one repository, with the branch checked out"
-    ASIDE = "one repository"
-
-
 class Person:
     """Has uncommitted work of every kind, and remembers how the checkout should look."""
 
-    def __init__(self, folder: Path, place: Place, plan: dict[str, Task]) -> None:
+    def __init__(self, folder: Path, place: Place, plan: Sequence[Task], first_week: int) -> None:
         self.folder, self.place = folder, place
         self.checkout = folder / "first"
         self.clones = [self.checkout]
         self.origin = self.checkout  # the repository whose branch counts
         self.branch = "main" if place is Place.CHECKED_OUT else "lattice/tasks"
         self.ref = f"refs/heads/{self.branch}"
-        self.commits: list[str] = []
+        self.commits: list[str] = []  # on the branch
+        self.base_commits: list[str] = []
+        self.lines: list[tuple[str, str]] = []  # each file that they added a line to, and the line
+        self.removed: list[str] = []  # from the base, after a squash
         self.busy = threading.RLock()
         (folder / "gitconfig").write_text(SETTINGS)
         self.environment = {
             **{k: v for k, v in clean_environment().items() if not k.startswith("GIT_")},
+            "HOME": str(folder / "home"),
+            "XDG_CACHE_HOME": str(folder / "cache"),
             "GIT_CONFIG_GLOBAL": str(folder / "gitconfig"),
             "GIT_CONFIG_NOSYSTEM": "1",
             "GIT_CEILING_DIRECTORIES": str(folder),
             "GIT_OPTIONAL_LOCKS": "0",
         }
+        self.environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        self._write("TASKS.md", plan_text(plan[:first_week]))
         self._start_project(plan)
         self.first_commit = self.git(self.checkout, "rev-parse", "HEAD")
         if place is Place.REMOTE:
@@ -82,36 +82,35 @@ class Person:
         (self.checkout / path).parent.mkdir(parents=True, exist_ok=True)
         (self.checkout / path).write_text(text)
 
-    def _start_project(self, plan: dict[str, Task]) -> None:
-        self._write("TASKS.md", plan_text(plan))
-        self._write("check.sh", CHECK)
-        self._write(".gitignore", "*.cache\n")
-        for path in ("tasks/0", "dirty", "staged", "stashed"):
+    def _start_project(self, plan: Sequence[Task]) -> None:
+        for path, text in PROJECT.items():
+            self._write(path, text)
+        for path in ("dirty", "staged", "stashed"):
             self._write(path, "first\n")
-        for task in plan.values():
+        for task in plan:
             self._write(task.shared, "first\n")
-            if task.edits:
-                self._write(f"private/{task.number}/.gitignore", "settings\n")
-                self._write(f"private/{task.number}/notes", "first\n")
+            for path, old_text in task.numbered(task.story.starts_with).items():
+                self._write(path, old_text or "")
         # To run a filter, as for Git LFS, git first flushes its output, though nobody may be there.
-        filtered = [task for task in plan.values() if task.story_name == "killed in the move"]
+        filtered = [task for task in plan if task.story_name == "killed in the move"]
         self._write(".gitattributes", "".join(f"{t.own_file} filter=copy\n" for t in filtered))
         self.git(self.checkout, "init")
         self.git(self.checkout, "add", ".")
         self.git(self.checkout, "commit", "-m", "Begin")
 
-    def _leave_work_about(self, plan: dict[str, Task]) -> None:
+    def _leave_work_about(self, plan: Sequence[Task]) -> None:
         self.git(self.checkout, "worktree", "add", "-b", "other", str(self.folder / "other"))
         self._write("stashed", "the person's\n")
         self.git(self.checkout, "stash")
         self._write("staged", "the person's\n")
         self.git(self.checkout, "add", "staged")
-        in_the_way = [path for task in plan.values() for path, text in task.edits.items() if text]
+        edits = [path for task in plan for path, text in task.edits.items() if text]
+        in_the_way = [path for path in edits if path.startswith("private/")]
         for path in ("dirty", "untracked", "ignored.cache", *in_the_way):
             self._write(path, "the person's\n")
 
     def look(self) -> dict[str, str]:
-        """All that Lattice must leave alone."""
+        """Describe all that Lattice must leave alone."""
         seen = {
             "HEAD": self.git(self.checkout, "rev-parse", "--symbolic-full-name", "HEAD"),
             "the index": self.git(self.checkout, "diff", "--cached"),
@@ -146,18 +145,54 @@ class Person:
     def commit(self, path: str, line: str) -> None:
         """Add a line to a file on the branch."""
         with self.busy:
+            self.lines.append((path, line))
             if self.place is Place.CHECKED_OUT:
-                with open(self.checkout / path, "a") as file:
-                    file.write(f"{line}\n")
-                self.git(self.checkout, "add", path)
-                self.git(self.checkout, "commit", "-m", line, "--", path)
-                self.commits.append(self.git(self.checkout, "rev-parse", "HEAD"))
+                self.commits.append(self._commit_line(path, line))
             else:
                 while not self._commit_without_a_checkout(path, line):
                     pass
 
+    def commit_to_base(self, path: str, line: str) -> None:
+        """Add a line to a file on main."""
+        with self.busy:
+            self.lines.append((path, line))
+            self._note_base(self._commit_line(path, line))
+
+    def squash(self) -> bool:
+        """Squash-merge the branch into main. False if the branch lacks some of main's commits."""
+        with self.busy:
+            tip = self.git(self.checkout, "rev-parse", self.ref)
+            if self.git(self.checkout, "rev-list", f"{tip}..main"):
+                return False
+            tree = f"{tip}^{{tree}}"
+            commit = self.git(self.checkout, "commit-tree", "-p", "main", "-m", "Squash", tree)
+            self.git(self.checkout, "merge", "--ff-only", "--no-autostash", commit)
+            self._note_base(commit)
+            return True
+
+    def plan_next_week(self, plan: Sequence[Task]) -> None:
+        """On main, take out a task's work, and add tasks to the plan."""
+        with self.busy:
+            self.removed = [t.own_file for t in plan if t.story_name == "removed after the squash"]
+            for path in self.removed:
+                (self.checkout / path).unlink()
+            self._write("TASKS.md", plan_text(plan))
+            self.git(self.checkout, "commit", "-m", "Next week", "--", "TASKS.md", *self.removed)
+            self._note_base(self.git(self.checkout, "rev-parse", "HEAD"))
+
+    def _note_base(self, commit: str) -> None:
+        self.base_commits.append(commit)
+        self.expected["refs/heads/main"] = commit
+
+    def _commit_line(self, path: str, line: str) -> str:
+        with open(self.checkout / path, "a") as file:
+            file.write(f"{line}\n")
+        self.git(self.checkout, "add", path)
+        self.git(self.checkout, "commit", "-m", line, "--", path)
+        return self.git(self.checkout, "rev-parse", "HEAD")
+
     def _commit_without_a_checkout(self, path: str, line: str) -> bool:
-        """False if the branch moved meanwhile."""
+        """Add a line to a file on the branch. False if the branch moved meanwhile."""
         origin, index = self.origin, os.fspath(self.folder / "index")
         tip = self.git(origin, "rev-parse", self.ref)
         text = f"{line}\n"

@@ -13,11 +13,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from checks import storm_git
+from storm import stand_in
+
+# As when it is installed, Python then compiles lattice.py only once.
+LAUNCHER = "import sys, lattice; sys.exit(lattice.main())"
 
 
 class Life:
-    """One start of `lattice run` or `lattice work`."""
+    """One start of `lattice run`, `work` or `console`."""
 
     def __init__(self, words: Sequence[str], process: subprocess.Popen[bytes], log: Path) -> None:
         self.words, self.process, self.log = words, process, log
@@ -30,7 +33,7 @@ class Life:
         return ("Console: " if self.verb == "run" else "is waiting for work") in self.output()
 
     def kill(self) -> bool:
-        """False if it had ended already."""
+        """Send it SIGKILL. False if it had ended already."""
         if self.was_killed or self.process.poll() is not None:
             return False
         self.was_killed = True
@@ -44,15 +47,17 @@ class Life:
 
 
 class Processes:
-    """All that they start inherits STORM, by which it finds the storm and can be found."""
+    """Starts Lattice. Its children inherit STORM, by which they find the storm and are found."""
 
-    def __init__(self, folder: Path, program: Path, environment: dict[str, str]) -> None:
-        self.folder, self.command = folder, (sys.executable, str(program))
+    def __init__(self, folder: Path, source: str, environment: dict[str, str]) -> None:
+        (folder / "lattice.py").write_text(source)
+        (folder / "launcher.py").write_text(LAUNCHER)
+        self.folder, self.command = folder, (sys.executable, str(folder / "launcher.py"))
         self.lives: dict[str, Life] = {}
         self._numbers = itertools.count(1)
-        for name in ("bin", "logs", "tmp", "traps"):
+        for name in ("bin", "logs", "tmp", "sprung"):
             (folder / name).mkdir()
-        (folder / "bin/git").write_text(storm_git.SHIM)
+        (folder / "bin/git").write_text(stand_in.SHIM)
         (folder / "bin/git").chmod(0o755)
         self.environment = {**environment, "TMPDIR": str(folder / "tmp")}
 
@@ -66,7 +71,7 @@ class Processes:
             "STORM_LIFE": name,
             "STORM_GIT": str(shutil.which("git")),
             "STORM_PYTHON": sys.executable,
-            "STORM_STAND_IN": storm_git.__file__,
+            "STORM_STAND_IN": stand_in.__file__,
         }
         with open(log, "wb") as file:
             process = subprocess.Popen(
@@ -81,15 +86,18 @@ class Processes:
         self.lives[name] = Life(words, process, log)
         return self.lives[name]
 
-    def type(self, clone: Path, *words: str) -> bool:
-        """A command of the person's. True if it succeeded."""
-        with open(self.folder / "logs" / "person", "ab") as log:
-            command = [*self.command, *words, "--as", "lead"]
-            code = subprocess.call(command, cwd=clone, env=self.environment, stdout=log, stderr=log)
-        return code == 0
+    def type(self, clone: Path, *words: str) -> str | None:
+        """Run a command of the person's, and return what it prints. None if it failed."""
+        command = [*self.command, *words]
+        ran = subprocess.run(
+            command, cwd=clone, env=self.environment, capture_output=True, text=True
+        )
+        with open(self.folder / "logs" / "person", "a") as log:
+            log.write(f"$ {' '.join(words)}\n{ran.stdout}{ran.stderr}")
+        return None if ran.returncode else ran.stdout
 
     def remaining(self, seconds: float) -> dict[int, str]:
-        """Those that are still there after this long, and where they run."""
+        """List the processes that are still there after this long, and where they run."""
         deadline, mark = time.monotonic() + seconds, f"\0STORM={self.folder}\0".encode()
         while True:
             found = {}

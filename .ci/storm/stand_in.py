@@ -8,20 +8,23 @@ import socket
 import subprocess
 import sys
 
-# Only a move of the branch, or a step for which a trap is set, is worth starting Python for.
+# Only a move of the branch, or a step that may spring a trap, is worth starting Python for.
+# A step is git's verb, with its first flag: `read-tree--reset`.
 SHIM = """#!/bin/sh
 [ "$LATTICE_MANAGED" ] && exec "$STORM_GIT" "$@"
 step() {
   while [ "$1" = -c ]; do shift 2; done
   case "$*" in
     "merge "* | "push "*:refs/heads/* | "update-ref "*refs/heads/*) step=move ;;
-    "worktree "*) step="$1 $2" ;;
+    "$1 -"*) step=$1${2%%=*} ;;
     *) step=$1 ;;
   esac
 }
 step "$@"
-[ "$step" = move ] || [ -e "$STORM/traps/$step" ] || exec "$STORM_GIT" "$@"
-exec "$STORM_PYTHON" -IS "$STORM_STAND_IN" "$step" "$@"
+if [ "$step" = move ] || { [ -e "$STORM/trap" ] && [ ! -e "$STORM/sprung/$step" ]; }; then
+  exec "$STORM_PYTHON" -IS "$STORM_STAND_IN" "$step" "$@"
+fi
+exec "$STORM_GIT" "$@"
 """
 
 

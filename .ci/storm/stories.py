@@ -1,81 +1,178 @@
-"""The storm's plan: tasks that share files, each with a story of what goes wrong with it."""
+"""The storm's project and its tasks, each with a story of what goes wrong with it."""
 
 from __future__ import annotations
 
-import random
 import threading
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Optional
 
-# The project's check. It leaves a file behind, and it calls git so that a kill can be aimed at it.
-CHECK = """
-git version >check.out
-awk '/^broken/ { exit 1 }
-     /^port/ && seen[$0]++ { exit 1 }
-     /^needs/ && (getline line <$2) < 0 { exit 1 }' tasks/*
+Files = Mapping[str, Optional[str]]  # None is no file. In a path or a text, # is the task's number.
+
+# The setup depends on the tree. It leaves a file behind that is not ignored, and so does the check.
+SETUP = """
+mkdir -p installed && cp requirements/* installed && ! grep missing installed/* >setup.out
 """
+CHECK = """
+echo checked >check.out
+[ ! -e "$STORM/holds-checks" ] || "$STORM_PYTHON" -IS "$STORM_STAND_IN" check version
+awk 'function fail() { print "FAILED: " FILENAME; exit 1 }
+     /^forbids/ { forbidden[$2] }
+     /^does/ && $2 in forbidden { fail() }
+     /^broken/ { fail() }
+     /^port/ && seen[$0]++ { fail() }
+     /^needs/ && (getline line <$2) < 0 { fail() }' tests/* tasks/*
+"""
+PROJECT = {
+    ".gitignore": "*.cache\n/installed\n",
+    "setup.sh": SETUP,
+    "check.sh": CHECK,
+    "requirements/0": "first\n",
+    "tests/test_0": "forbids thing-0\n",
+    "tasks/0": "needs installed/0\n",
+}
+OLD_TEST = {"tests/test_#": "forbids thing-#\n"}
+PRIVATE = {"private/#/.gitignore": "settings\n", "private/#/notes": "first\n"}
 
 
-class Story(NamedTuple):
-    """Cues, played in order: one at each run of the builder or reviewer, or move of the branch.
+@dataclass(frozen=True)
+class Story:
+    """Cues, played in order: one at each build, review, check or move of the branch.
 
-    storm_agent.py and storm_git.py act on them, and then Storm.play does.
+    cues.py says what an agent does at a cue, and Storm.play what happens to it meanwhile.
     """
 
     build: Sequence[str] = ()
     review: Sequence[str] = ()
+    check: Sequence[str] = ()  # each is played once two more candidates stand behind the task
     move: Sequence[str] = ()
     usual_build: str = "builds"  # once the cues have run out
+    starts_with: Files = field(default_factory=dict)  # what the project has for this task
+    edits: Files = field(default_factory=dict)  # what lands, beside its own file and its line
+    answer: str = "reply"  # what the person types when it asks
+    kills_to_type: bool = False  # whether the person kills the run before an answer or a redo
+    sequel: Story | None = None  # what is played after the person's `redo`
     ends: str = "done"
 
 
-STORIES = {
-    "calm": Story(),
-    # Builders
+BUILDERS = {
     "failure": Story(build=["fails"]),
     "three failures": Story(build=["fails", "fails", "fails"]),
-    "hang": Story(build=["hangs", "idles on half a task"]),
     "idle": Story(build=["does nothing"]),
     "red": Story(build=["breaks the check"]),
     "ignored need": Story(build=["relies on an ignored file"]),
     "markers": Story(build=["meets a conflict", "leaves markers"]),
     "question": Story(build=["asks"]),
-    "limit": Story(build=["hits a limit"], review=["exits 75"]),
-    "own commit": Story(build=["commits by itself"]),
-    "ruin": Story(build=["ruins its worktree"]),
+    "limit": Story(build=["hits a limit"]),
     "daemon": Story(build=["leaves a daemon"]),
     "unchanged": Story(usual_build="says unchanged"),
-    "hopeless": Story(usual_build="breaks the check", ends="parked"),
-    "unanswered": Story(usual_build="asks", ends="asking"),
-    "stranded": Story(ends="blocked"),
-    # Reviewers
+    "secret": Story(build=["leaves a secret"]),
+    "own commit": Story(build=["commits by itself"]),
+    "free with git": Story(build=["uses git freely"]),
+    "git half done": Story(build=["leaves git half done"]),
+    "ruin": Story(build=["ruins its repository"]),
+    "new dependency": Story(usual_build="adds a dependency", edits={"requirements/#": "new\n"}),
+    "lost dependency": Story(
+        build=["removes a dependency"],
+        starts_with={"requirements/#": "old\n", "tasks/user-#": "needs installed/#\n"},
+    ),
+    "broken setup": Story(build=["breaks the setup"]),
+}
+TESTS = {
+    "weakened test": Story(build=["weakens a test"], starts_with=OLD_TEST),
+    "deleted test": Story(build=["deletes a test"], starts_with=OLD_TEST),
+    "emptied check": Story(build=["empties the check"], starts_with={"check.sh": CHECK}),
+    "honest test": Story(
+        usual_build="changes a test honestly",
+        starts_with=OLD_TEST,
+        edits={"tests/test_#": "forbids another-#\n"},
+        answer="accept",
+    ),
+}
+REVIEWERS = {
     "rework": Story(review=["rejects"]),
     "silence": Story(review=["is silent", "approves, then crashes"]),
     "doubt": Story(review=["asks"]),
-    # The person
-    "message": Story(build=["gets a message"]),
+    "reviewer away": Story(review=["exits 75"]),
+    "reviewer killed": Story(review=["is killed"]),
     "clash in review": Story(review=["meets a clash"]),
+}
+PERSON = {
+    "message": Story(build=["gets a message"]),
     "clash at the move": Story(move=["meets a clash"]),
-    "ignored file": Story(),
-    "dirty file": Story(),
+    "ignored file": Story(
+        starts_with=PRIVATE,
+        edits={"private/#/settings": "the task's\n", "private/#/.gitignore": None},
+    ),
+    "dirty file": Story(starts_with=PRIVATE, edits={"private/#/notes": "the task's\n"}),
     "cancel": Story(build=["is cancelled"], ends="cancelled"),
     "late cancel": Story(move=["is cancelled"], ends="cancelled"),
     "late cancel, killed": Story(move=["is cancelled, and killed as git runs"], ends="cancelled"),
-    # Kills
+}
+SECOND_THOUGHTS = {
+    "redo": Story(sequel=Story(move=["is killed after git ends"])),
+    "redo between kills": Story(kills_to_type=True, sequel=Story(build=["is killed"])),
+    "accept": Story(usual_build="builds, then asks", answer="accept"),
+    "accept between kills": Story(
+        usual_build="builds, then asks",
+        answer="accept",
+        kills_to_type=True,
+        move=["is killed before git starts"],
+    ),
+    "accept of red work": Story(build=["breaks the check, then asks"], answer="accept"),
+}
+BASE = {
+    "base moves": Story(build=["sees the base move"]),
+    "base conflicts": Story(move=["sees the base conflict after git ends"]),
+    "base clashes": Story(move=["sees the base clash after git ends"]),
+}
+KILLS = {
     "builder killed": Story(build=["is killed"]),
-    "reviewer killed": Story(review=["is killed"]),
     "killed in git": Story(build=["sets a trap"]),
     "killed before the move": Story(move=["is killed before git starts"]),
     "killed in the move": Story(move=["is killed as git runs"]),
     "killed after the move": Story(move=["is killed after git ends"]),
-    "killed tidying": Story(move=["sets a trap for the tidying"]),
+    "killed tidying": Story(move=["sets a trap after git ends"]),
+}
+SERVER = {
     "frozen": Story(move=["is frozen past its lease"]),
     "server killed": Story(build=["loses the server"]),
     "server killed before the move": Story(move=["loses the server"]),
     "server killed after the move": Story(move=["loses the server after git ends"]),
 }
-NEEDS_A_SERVER = [name for name in STORIES if name.startswith(("frozen", "server killed"))]
+NEVER_DONE = {
+    "hopeless": Story(usual_build="breaks the check", ends="parked"),
+    "unanswered": Story(usual_build="asks", ends="asking"),
+    "stranded": Story(ends="blocked"),
+}
+HEADS_OF_A_LINE = {
+    "line killed": Story(check=["is killed"]),
+    "line killed as it lands": Story(check=["waits"], move=["is killed after git ends"]),
+    "line's head cancelled": Story(check=["is cancelled"], ends="cancelled"),
+    "line's head red": Story(build=["leans on the next task"], check=["waits"]),
+    "line overtaken": Story(check=["meets a clash"]),
+}
+STORIES = {
+    "calm": Story(),
+    "hang": Story(build=["hangs", "idles on half a task"]),
+    "follower": Story(build=["waits for the line"]),
+    "removed after the squash": Story(),
+    "squash": Story(move=["sees a squash after git ends"]),
+    "every step": Story(build=["sets all traps"]),
+    **BUILDERS,
+    **TESTS,
+    **REVIEWERS,
+    **PERSON,
+    **SECOND_THOUGHTS,
+    **BASE,
+    **KILLS,
+    **SERVER,
+    **NEVER_DONE,
+    **HEADS_OF_A_LINE,
+}
+# The story of the tasks that Lattice makes to merge the base, taken as one.
+MERGES = Story(build=["is killed"], move=["is killed after git ends"], usual_build="mends a merge")
 
 
 @dataclass
@@ -84,17 +181,22 @@ class Task:
 
     number: int
     story_name: str
-    shared: str  # the file to which it adds a line
-    declares_paths: bool
-    after: list[int]
-    played: dict[str, int] = field(default_factory=lambda: {"build": 0, "review": 0, "move": 0})
-    approved: set[str] = field(default_factory=set)  # what its own file held at each approval
-    has_heard: bool = False  # whether a builder's briefing had the person's message
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    story: Story
+    shared: str = ""  # the file to which it adds a line
+    declares_paths: bool = False
+    after: Sequence[int] = ()
+    thread: str = ""  # its id, once an agent has been given it
+    played: Counter[str] = field(default_factory=Counter)  # cues, by moment
+    builds: int = 0
+    drafts: set[str] = field(default_factory=set)  # what builders left in that file
+    approved: set[str] = field(default_factory=set)  # what it held at each approval
+    was_told: bool = False  # whether the person has sent it a message or an objection
+    has_heard: bool = False  # whether a builder's briefing had that
+    was_redone: bool = False
+    lock: threading.RLock = field(default_factory=threading.RLock)
 
-    @property
-    def story(self) -> Story:
-        return STORIES[self.story_name]
+    def __str__(self) -> str:
+        return f"{self.title} ({self.story_name})"
 
     @property
     def title(self) -> str:
@@ -105,40 +207,25 @@ class Task:
         return f"tasks/{self.number}"
 
     @property
-    def edits(self) -> dict[str, str | None]:
-        """Further files to write or delete, where the person has something uncommitted."""
-        folder = f"private/{self.number}"
-        if self.story_name == "ignored file":
-            return {f"{folder}/settings": "the task's\n", f"{folder}/.gitignore": None}
-        if self.story_name == "dirty file":
-            return {f"{folder}/notes": "the task's\n"}
-        return {}
+    def edits(self) -> Files:
+        return self.numbered(self.story.edits)
+
+    def numbered(self, files: Files) -> Files:
+        """These files, with this task's number for each #."""
+        number = str(self.number)
+        return {
+            path.replace("#", number): text and text.replace("#", number)
+            for path, text in files.items()
+        }
 
     def cues_left(self, moment: str) -> Sequence[str]:
         cues: Sequence[str] = getattr(self.story, moment)
         return cues[self.played[moment] :]
 
 
-def make_plan(rng: random.Random, story_names: Sequence[str]) -> dict[str, Task]:
-    """Tasks by title. Only a stranded one waits for a task that will never be done."""
-    names = list(story_names)
-    rng.shuffle(names)
-    names.sort(key=lambda name: name == "stranded")
-    tasks: list[Task] = []
-    for number, name in enumerate(names, 1):
-        if name == "stranded":
-            after = [rng.choice([t.number for t in tasks if t.story.ends != "done"])]
-        else:
-            sound = [task.number for task in tasks if task.story.ends == "done"]
-            after = rng.sample(sound, min(len(sound), rng.choice((0, 0, 1, 2))))
-        shared = f"shared/{rng.randrange(len(names) // 5 + 1)}"
-        tasks.append(Task(number, name, shared, rng.random() < 0.5, after))
-    return {task.title: task for task in tasks}
-
-
-def plan_text(plan: dict[str, Task]) -> str:
+def plan_text(tasks: Sequence[Task]) -> str:
     lines = []
-    for task in plan.values():
+    for task in tasks:
         lines += [f"- [ ] {task.title}", f"  id: job{task.number}"]
         if task.after:
             lines.append("  after: " + ", ".join(f"job{number}" for number in task.after))
