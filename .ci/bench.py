@@ -24,7 +24,7 @@ from benchmarks.hook import hook
 from benchmarks.idle import idle
 from benchmarks.paths import paths
 from benchmarks.plans import plans
-from benchmarks.runs import runs
+from benchmarks.runs import growth, runs, waiting
 from benchmarks.scale import scale
 from benchmarks.soak import soak
 from benchmarks.speed import speed
@@ -32,7 +32,7 @@ from benchmarks.tools import Run, WrongAnswer
 
 PARTS = {
     part.__name__: part
-    for part in (speed, cost, hook, scale, idle, plans, paths, bodies, runs, soak)
+    for part in (speed, cost, hook, scale, idle, plans, paths, bodies, runs, growth, waiting, soak)
 }
 
 

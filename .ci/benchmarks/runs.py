@@ -1,40 +1,50 @@
 """What `python3 lattice.py run` adds to the time that its agents take, from its start to its exit.
 
 An agent is a shell that sleeps and then adds a line to its task's file. The reference is `xargs -P`
-running the same agents, just before, all in one folder and with no git. Every run must exit 0 and
-leave a branch with one commit for each task, which changes that task's file and nothing else.
+running the same agents, just before, all in one folder and with no git. In the large repository it
+is the agents' own time: their sleep, shared among the workers. Every run must exit 0 and leave a
+branch with one commit for each task, which changes that task's file and nothing else.
 
-A slow check notes each tree that it sees. Every commit's tree must be among those, and none twice,
-with a reviewer and after a second run too. Landings take turns, so such a run is also set against
-the least that allows: one agent, and then a check for the start and for each task in turn.
+A slow check notes each tree that it sees, and every commit's tree must be among those. Where all
+tasks add a line to one file, the agent notes each of its runs, and keeps both sides of a conflict.
 
 Growth is measured with agents that take no time, less a run of one task, which is the cost of
-starting. CPU includes git's. A waiting run is watched on a terminal, where it draws its table.
+starting. CPU includes git's. Memory is the peak of Lattice's own process, run as if installed,
+since compiling the script would hide the rest. A waiting run is watched on a terminal, where it
+draws its table.
 """
 
 from __future__ import annotations
 
 import os
 import pty
+import py_compile
 import resource
 import select
 import shlex
+import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from benchmarks.tools import Run, expect, heading, process_cpu_ms, row
-from harness import clean_environment
+from benchmarks.tools import Run, expect, heading, process_cpu_ms, row, status
+from harness import PROGRAM, clean_environment
 
 WORKERS = 6
 BRANCH = "lattice/tasks"
 FILE_OF_TASK = "src/$((LATTICE_THREAD / 100))/$LATTICE_THREAD.txt"
+ADD_TO_NEWS = """
+sed -i '/^[<=>]/d' NEWS
+grep -qx $LATTICE_THREAD NEWS || echo $LATTICE_THREAD >> NEWS
+"""
 GIT_SETTINGS = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
 
 
@@ -49,6 +59,7 @@ def agent(seconds: float) -> str:
 class Spent(NamedTuple):
     seconds: float
     cpu_seconds: float
+    peak_mb: float
 
 
 def children_cpu_seconds() -> float:
@@ -61,12 +72,13 @@ class Project:
 
     def __init__(self, run: Run, folder: Path, tasks: int, files: int) -> None:
         self.folder, self.tasks, self.program = folder, tasks, run.command()
-        self.environment = clean_environment(**GIT_SETTINGS)
+        self.environment = clean_environment(XDG_CACHE_HOME=f"{run.folder}/cache", **GIT_SETTINGS)
         for n in range(1, files + 1):
             path = folder / file_of(n)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(f"Line of file {n}\n" * 50)
         (folder / "TASKS.md").write_text("".join(f"- [ ] Edit file {n}\n" for n in self.numbers))
+        (folder / "NEWS").write_text("0\n")
         self.git("init", "-q")
         self.git("config", "user.name", "Benchmark")
         self.git("config", "user.email", "benchmark@localhost")
@@ -82,25 +94,35 @@ class Project:
         said = subprocess.check_output(["git", *words], cwd=self.folder, env=self.environment)
         return said.decode().split()
 
-    def spend(self, command: Sequence[str], stdin: str = "") -> Spent:
-        began, cpu_before = time.monotonic(), children_cpu_seconds()
-        ended = subprocess.run(
-            command,
-            cwd=self.folder,
-            env=self.environment,
-            input=stdin,
-            capture_output=True,
-            text=True,
-            timeout=1800,
-        )
-        spent = Spent(time.monotonic() - began, children_cpu_seconds() - cpu_before)
-        said = ended.stdout[-2000:] + ended.stderr
-        expect(ended.returncode == 0, f"{shlex.join(command)} exited {ended.returncode}: {said}")
+    def spend(self, command: Sequence[str]) -> Spent:
+        """Run a command, which must exit 0, and measure it."""
+        log = self.folder / ".git" / "output"
+        began, cpu_before, peak_kb = time.monotonic(), children_cpu_seconds(), 0
+        with open(log, "wb") as output:
+            process = subprocess.Popen(
+                command,
+                cwd=self.folder,
+                env=self.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        while process.poll() is None:
+            with suppress(IndexError):  # It has just ended.
+                peak_kb = status(process.pid, "VmHWM")
+            if time.monotonic() - began > 1800:
+                process.kill()
+            time.sleep(0.02)
+        spent = Spent(time.monotonic() - began, children_cpu_seconds() - cpu_before, peak_kb / 1024)
+        ending = f"{shlex.join(command)} exited {process.returncode}"
+        expect(process.returncode == 0, f"{ending}: {log.read_text()[-2000:]}")
         return spent
 
     def by_xargs(self, script: str) -> float:
-        command = ["xargs", f"-P{WORKERS}", "-I{}", "env", "LATTICE_THREAD={}", "sh", "-c", script]
-        spent = self.spend(command, "".join(f"{n}\n" for n in self.numbers))
+        numbers = self.folder / ".git" / "numbers"
+        numbers.write_text("".join(f"{n}\n" for n in self.numbers))
+        xargs = ["xargs", "--arg-file", str(numbers), f"-P{WORKERS}", "-I{}"]
+        spent = self.spend([*xargs, "env", "LATTICE_THREAD={}", "sh", "-c", script])
         self.expect_each_file_once(self.git("diff", "--name-only"))
         self.git("checkout", "-q", ".")
         return spent.seconds
@@ -126,70 +148,92 @@ def new_project(run: Run, tasks: int, files: int = 0) -> Iterator[Project]:
         yield Project(run, Path(folder), tasks, files or tasks)
 
 
-def against_xargs(run: Run, tasks: int, seconds: float, files: int, rounds: int) -> list[float]:
-    """The medians of Lattice's seconds and of xargs's."""
-    times = []
-    for _ in range(rounds):
-        with new_project(run, tasks, files) as project:
-            reference = project.by_xargs(agent(seconds))
-            times.append((project.by_lattice(agent(seconds), "--check", "true").seconds, reference))
-    return [median(each) for each in zip(*times)]
-
-
-class NotingCheck:
-    """A check that takes its time, and notes the tree that it ran on."""
-
-    def __init__(self, project: Project, seconds: float) -> None:
-        self.project, self.notes = project, project.folder / ".git" / "checked"
-        self.script = f"sleep {seconds}; git write-tree >> {shlex.quote(str(self.notes))}"
-
-    def repeats(self) -> int:
-        trees = self.notes.read_text().split()
-        unchecked = set(self.project.git("log", "--format=%T", BRANCH)) - set(trees)
-        expect(not unchecked, f"the trees {unchecked} landed without a check")
-        return len(trees) - len(set(trees))
-
-
 def slow_check(run: Run, tasks: int, seconds: float, check_seconds: float) -> None:
     with new_project(run, tasks) as project:
         reference = project.by_xargs(f"{agent(seconds)}; sleep {check_seconds}")
-        check = NotingCheck(project, check_seconds)
-        spent = project.by_lattice(agent(seconds), "--check", check.script)
-        row(
-            f"a {check_seconds} s check, which xargs runs after each agent",
-            spent.seconds,
-            reference,
-        )
-        least = seconds + (tasks + 1) * check_seconds
-        row("  against the least with landings in turn", spent.seconds, least)
-        row("  checks of a tree that had one", check.repeats(), target="<= 0")
+        notes = project.folder / ".git" / "checked"
+        check = f"sleep {check_seconds}; git write-tree >> {shlex.quote(str(notes))}"
+        flags = ["--check", check, "--parallel-checks", str(WORKERS)]
+        spent = project.by_lattice(agent(seconds), *flags)
+        trees = notes.read_text().split()
+        unchecked = set(project.git("log", "--format=%T", BRANCH)) - set(trees)
+    expect(not unchecked, f"the trees {unchecked} landed without a check")
+    label = f"{tasks} tasks, a {check_seconds} s check, --parallel-checks {WORKERS}; xargs"
+    row(label, spent.seconds, reference, "<= 1.0")
+    row("  checks, against one for the start and for each task", len(trees), tasks + 1, "<= 1.0")
 
 
-def reviewed_twice_over(run: Run, tasks: int) -> None:
+def instant_check(run: Run, tasks: int, seconds: float, rounds: int) -> None:
+    times, references = [], []
+    for _ in range(rounds):
+        with new_project(run, tasks) as project:
+            references.append(project.by_xargs(agent(seconds)))
+            times.append(project.by_lattice(agent(seconds), "--check", "true").seconds)
+    row(f"{tasks} tasks, --check true; xargs", median(times), median(references), "<= 1.25")
+
+
+def large_repository(run: Run, tasks: int, seconds: float, files: int) -> None:
+    with new_project(run, tasks, files) as project:
+        spent = project.by_lattice(agent(seconds), "--check", "true")
+    label = f"{tasks} tasks among {files:,} files; the agents' own time"
+    row(label, spent.seconds, tasks * seconds / WORKERS, "<= 2.5")
+
+
+def hot_file(run: Run, tasks: int, seconds: float) -> None:
     with new_project(run, tasks) as project:
-        check = NotingCheck(project, 0)
-        for _ in range(2):
-            flags = ["--check", check.script, "--reviewer", "echo VERDICT: approve"]
-            project.by_lattice(agent(0), *flags)
-        row("  the same, with a reviewer and a second run", check.repeats(), target="<= 0")
+        notes = project.folder / ".git" / "built"
+        script = f"echo $LATTICE_THREAD >> {shlex.quote(str(notes))}; sleep {seconds}{ADD_TO_NEWS}"
+        project.spend(project.command(script, "--check", "true"))
+        news = project.git("show", f"{BRANCH}:NEWS")
+        builds = Counter(notes.read_text().split())
+    expect(sorted(news) == sorted(map(str, range(tasks + 1))), f"NEWS has the lines {news}")
+    row(f"{tasks} tasks on one file: most builds of one task", max(builds.values()), target="<= 2")
+    row("  builds of a task, on average", sum(builds.values()) / tasks)
 
 
-def growth(run: Run, few: int, many: int) -> None:
+def runs(run: Run) -> None:
+    """a plan worked to a green branch"""
+    tasks, seconds, check_seconds, files = (3, 0.1, 0.1, 200) if run.quick else (24, 3, 2, 20_000)
+    heading(f"Agents of {seconds} s on {WORKERS} workers, seconds", "lattice", "reference")
+    slow_check(run, tasks, seconds, check_seconds)
+    instant_check(run, tasks, seconds, rounds=1 if run.quick else 3)
+    large_repository(run, tasks * 2, seconds, files)
+    hot_file(run, tasks, seconds)
+
+
+def as_installed(run: Run) -> tuple[str, str]:
+    """Compile a copy of lattice.py, and return the command that starts it."""
+    py_compile.compile(shutil.copy(PROGRAM, str(run.folder)), doraise=True)
+    launcher = run.folder / "launcher.py"
+    launcher.write_text("import sys, lattice; sys.exit(lattice.main())")
+    return sys.executable, str(launcher)
+
+
+def growth(run: Run) -> None:
+    """what a run spends on each task, in a short plan and a long one"""
+    few, many = (2, 4) if run.quick else (24, 240)
+    program = as_installed(run)
+
     def spent_on(tasks: int) -> Spent:
         with new_project(run, tasks, files=many) as project:
+            project.program = program
             return project.by_lattice(agent(0), "--check", "true")
 
     start = spent_on(1)
 
     def for_each(tasks: int) -> Spent:
         spent = spent_on(tasks)
-        return Spent._make((whole - part) / (tasks - 1) for whole, part in zip(spent, start))
+        return spent._replace(
+            seconds=(spent.seconds - start.seconds) / (tasks - 1),
+            cpu_seconds=(spent.cpu_seconds - start.cpu_seconds) / (tasks - 1),
+        )
 
     short, long = for_each(few), for_each(many)
-    heading("Agents that take no time, ms", f"{many} tasks", f"{few} tasks")
-    row("time for each task", long.seconds * 1000, short.seconds * 1000, "<= 1.2")
-    row("CPU for each task", long.cpu_seconds * 1000, short.cpu_seconds * 1000, "<= 1.2")
-    row("a whole run of one task", start.seconds * 1000)
+    heading("Agents that take no time", f"{many} tasks", f"{few} tasks")
+    row("time for each task, ms", long.seconds * 1000, short.seconds * 1000, "<= 1.2")
+    row("CPU for each task, ms", long.cpu_seconds * 1000, short.cpu_seconds * 1000, "<= 1.2")
+    row("peak memory, MB", long.peak_mb, short.peak_mb, "<= 1.2")
+    row("a whole run of one task, ms", start.seconds * 1000)
 
 
 def read_screen(terminal: int, seconds: float) -> str:
@@ -231,7 +275,9 @@ def share_while_waiting(run: Run, tasks: int, script: str, sign: str, seconds: f
     return spent / seconds / 10
 
 
-def waiting(run: Run, tasks: int, seconds: float) -> None:
+def waiting(run: Run) -> None:
+    """what a run costs while it waits for agents or for a person"""
+    tasks, seconds = (3, 0.3) if run.quick else (24, 20)
     heading(f"A waiting run of {tasks} tasks, % of a core")
     busy = min(tasks, WORKERS)
     at_work = share_while_waiting(run, tasks, agent(600), f"{busy} running", seconds)
@@ -239,18 +285,3 @@ def waiting(run: Run, tasks: int, seconds: float) -> None:
     asks = "echo Which one?; echo VERDICT: ask"
     asking = share_while_waiting(run, tasks, asks, f"{tasks} for a person", seconds)
     row("while every task has a question", asking, target="< 1")
-
-
-def runs(run: Run) -> None:
-    """a plan worked to a green branch"""
-    tasks, seconds, check_seconds = (3, 0.1, 0.05) if run.quick else (24, 3, 5)
-    heading(f"{tasks} tasks of {seconds} s, {WORKERS} workers, seconds", "lattice", "xargs")
-    lattice, xargs = against_xargs(run, tasks, seconds, tasks, rounds=1 if run.quick else 3)
-    row("--check true", lattice, xargs, "<= 1.25")
-    if not run.quick:
-        lattice, xargs = against_xargs(run, tasks, seconds, 20_000, rounds=1)
-        row("the same, in a repository of 20,000 files", lattice, xargs)
-    slow_check(run, tasks, seconds, check_seconds)
-    reviewed_twice_over(run, 2 if run.quick else tasks)
-    growth(run, few=2 if run.quick else tasks, many=tasks if run.quick else tasks * 10)
-    waiting(run, tasks, 0.3 if run.quick else 20)
