@@ -77,7 +77,7 @@ def life_of_a_plan(run: Run, count: int, width: int) -> Costs:
             timeline=timeline("will be ready"),
             cancel=cpu_of(server, lead, "POST /threads/1/close", cancel=True)[1],
             stuck_board=board(ready=width - 1, stalled=count - width),
-            stuck_timeline=timeline("because thread 1,"),
+            stuck_timeline=timeline("is stuck because"),
         )
 
 
