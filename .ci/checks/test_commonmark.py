@@ -2,7 +2,8 @@
 
     python -m pytest .ci/checks/test_commonmark.py
 
-Its first step must find the blocks that markdown-it-py finds. ON_PURPOSE shows where it does not.
+Its first step must find the blocks that markdown-it-py finds. ON_PURPOSE shows where a plan's
+tasks are not the boxes on its page.
 """
 
 import importlib.util
