@@ -1,7 +1,7 @@
 # Lattice behind Caddy, at https://DOMAIN. Put these in a file named .env in this folder:
 #   DOMAIN=lattice.example.com    its DNS points here, and ports 80 and 443 are reachable
 #   ADMIN_TOKEN=...               for instance from `openssl rand -hex 32`
-#   LATTICE_JOIN_TOKEN=...        locked mode; without it, all who reach DOMAIN can read and write
+#   LATTICE_JOIN_TOKEN=...        locked mode; without it, only private addresses are served
 # Then run `docker compose up -d` here. compose.litestream.yaml adds replication.
 
 name: lattice
@@ -16,6 +16,7 @@ services:
       TRUST_PROXY: "1" # safe only while this service publishes no port
       # Passed on when they are set:
       LATTICE_JOIN_TOKEN:
+      LATTICE_ALLOWED_NETWORKS:
       LATTICE_REGISTER_LIMIT:
       LATTICE_RATE_LIMIT:
       LATTICE_LEASE_SECONDS:

@@ -122,6 +122,7 @@ TEST_OPTIONS = """
     default_bind 127.0.0.1
     servers {
         protocols h1 h2
+        MORE
     }
 """
 
@@ -129,14 +130,16 @@ TEST_OPTIONS = """
 class Site:
     """The shipped Caddyfile in front of `server`, with certificates from a throwaway authority."""
 
-    def __init__(self, server, stack):
+    def __init__(self, server, stack, options=""):
         self.server, self.port, folder = server, free_port(), server.folder / "caddy"
         self.url, self.log = f"https://{NAME}:{self.port}", folder / "log"
         self.authority = folder / "caddy/pki/authorities/local/root.crt"
         head, opening, rest = (ROOT / "Caddyfile").read_text().partition("\n{\n")
         assert opening, "the test options need a global block to go in"
         folder.mkdir()
-        (folder / "Caddyfile").write_text(head + opening + TEST_OPTIONS + rest)
+        (folder / "Caddyfile").write_text(
+            head + opening + TEST_OPTIONS.replace("MORE", options) + rest
+        )
         caddy = running(
             *(tool("caddy"), "run", "--config", folder / "Caddyfile"),
             log=self.log,
@@ -153,9 +156,10 @@ class Site:
             self.connect(name="127.0.0.1").close()
             return self.request("GET /health")[0] == 200
 
-    def connect(self, source="127.0.0.1", name=NAME):
+    def connect(self, source="127.0.0.1", name=NAME, preamble=b""):
         context = ssl.create_default_context(cafile=self.authority)
         plain = socket.create_connection(("127.0.0.1", self.port), 60, (source, 0))
+        plain.sendall(preamble)
         connection = http.client.HTTPConnection(name, self.port)
         connection.auto_open = False
         connection.sock = context.wrap_socket(plain, server_hostname=name)
@@ -179,9 +183,9 @@ def serve(tmp_path):
     """Starts a server with the given settings, behind Caddy."""
     with ExitStack() as stack:
 
-        def start(**settings):
+        def start(options="", **settings):
             server = Lattice(tmp_path, **{"TRUST_PROXY": "1", **settings})
-            return Site(stack.enter_context(server), stack)
+            return Site(stack.enter_context(server), stack, options)
 
         yield start
 
@@ -263,6 +267,29 @@ def test_the_clients_address_is_its_own_whatever_it_claims(serve):
     assert site.request("POST /register", {}, "127.0.0.2", name="b")[0] == 429
     assert site.request("POST /register", claim, "127.0.0.2", name="b")[0] == 429
     assert site.request("POST /register", {}, "127.0.0.3", name="b")[0] == 200
+
+
+# With this, a connection on loopback can tell Caddy that it comes from any address.
+PROXY_PROTOCOL = """listener_wrappers {
+    proxy_protocol {
+        allow 127.0.0.1/32
+    }
+    tls
+}"""
+
+
+def test_an_open_server_behind_caddy_serves_no_public_address(serve):
+    site = serve(PROXY_PROTOCOL, LATTICE_ALLOWED_NETWORKS="198.51.100.0/24")
+
+    def status_from(address):
+        family, target = ("TCP6", "::1") if ":" in address else ("TCP4", "127.0.0.1")
+        preamble = f"PROXY {family} {address} {target} 5000 443\r\n".encode()
+        with closing(site.connect(preamble=preamble)) as connection:
+            connection.request("GET", "/threads", headers={"X-Forwarded-For": "10.0.0.1"})
+            return connection.getresponse().status
+
+    served, refused = ["10.1.2.3", "fd12::1", "198.51.100.7"], ["203.0.113.9", "2001:db8::1"]
+    assert [status_from(address) for address in served + refused] == [200] * 3 + [403] * 2
 
 
 @pytest.mark.parametrize("trust_proxy", ["0", "1"])
