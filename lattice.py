@@ -72,6 +72,7 @@ import base64
 import codecs
 import copy
 import errno
+import glob
 import hashlib
 import heapq
 import hmac
@@ -117,7 +118,8 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 # urllib.request and the like) are imported where they are used.
 
 __all__ = ["__version__", "main"]
-__version__ = "1.1.0"
+__version__ = "1.2.0"
+
 
 # ==================================================================================================
 # Basics
@@ -132,6 +134,14 @@ DAY = 24 * HOUR
 MAX_INT = 2**63 - 1
 
 to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+
+PIECE_OF_TEXT = re.compile(r"(?s).{1,1024}\W{0,30}")  # up to 1,024 characters, and marks after them
+COLOUR_CODE = re.compile(r"\x1b\[[0-9;:]{0,40}[mK]")  # ESC[1;31m
+CARRIAGE_RETURN = re.compile(r"\r{1,3}(?=\n|\Z)")  # at the end of a line
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # ESC
+LAST_LINE_VERDICT = re.compile(r"(?i)\n[ *_`#>]*verdict\b.{0,12}\s*\Z")  # **VERDICT: done**
+BACKSLASHES_TO_DOUBLE = re.compile(r'\\+(?="|\Z)')  # those before a quote, or at the end
+NOT_ALPHANUMERIC = re.compile(r"[^a-z0-9]+")
 
 
 class Fatal(Exception):
@@ -153,7 +163,7 @@ def utf8(text: str) -> bytes:
 
 def in_pieces(text: str) -> list[str]:
     """A long text in pieces that keep marks with their letters."""
-    return re.findall(r"(?s).{1,1024}\W{0,30}", text)
+    return PIECE_OF_TEXT.findall(text)
 
 
 def fold(text: str) -> str:
@@ -168,10 +178,12 @@ def name_key(name: str) -> str:
 
 
 def digest(text: str) -> str:
+    """The SHA-256 of a text, in hex."""
     return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()
 
 
 def is_same_secret(given: str | None, expected: str | None) -> bool:
+    """Compare in constant time. A missing secret matches nothing."""
     return bool(given and expected and hmac.compare_digest(digest(given), digest(expected)))
 
 
@@ -193,13 +205,25 @@ def nearest(word: str, choices: Iterable[str], likeness: float = 0.5) -> list[st
 
 
 def without_colours(text: str) -> str:
-    return re.sub(r"\x1b\[[0-9;:]{0,40}[mK]", "", text)
+    return COLOUR_CODE.sub("", text)
 
 
 def printable(text: str) -> str:
     """`text` without colours, and with all else that could drive a terminal replaced."""
-    unsafe = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
-    return re.sub(unsafe, "\ufffd", re.sub(r"\r{1,3}(?=\n|\Z)", "", without_colours(text)))
+    return CONTROL_CHARACTER.sub("\ufffd", CARRIAGE_RETURN.sub("", without_colours(text)))
+
+
+def is_printable_ascii(text: str) -> bool:
+    return text.isascii() and text.isprintable()
+
+
+def is_digits(text: str) -> bool:
+    return text.isascii() and text.isdigit()
+
+
+def is_made_of(text: str, signs: str) -> bool:
+    """Whether `text` is not empty, and has only letters, digits and these signs."""
+    return bool(text) and all(char.isalnum() or char in signs for char in text)
 
 
 def one_line(text: str) -> str:
@@ -227,10 +251,12 @@ def ago(ms: int) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """A count with its noun: 1 task, 2 tasks."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def listed(items: Sequence[object], most: int = 8) -> str:
+    """Items with commas: 1, 2, 3 and 9 more."""
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(map(str, items[:most])) + more
 
@@ -241,15 +267,10 @@ def gist(text: str, most: int = 300) -> str:
     return line if len(line) <= most else line[: most - 1] + "…"
 
 
-def without_verdict(text: str) -> str:
-    """An answer without the last line by which an agent tells a worker how it ended."""
-    return re.sub(r"(?i)\n[ *_`#>]*verdict\b.{0,12}\s*\Z", "", text)
-
-
 def headline(text: str) -> str:
     """A message's first paragraph, unless that says too little, on one line."""
     first = text.partition("\n\n")[0]
-    return gist(without_verdict(first if len(first) > 40 else text), 400)
+    return gist(LAST_LINE_VERDICT.sub("", first if len(first) > 40 else text), 400)
 
 
 def fair_share(lengths: Collection[int], room: int) -> int:
@@ -271,10 +292,10 @@ def shell_line(words: Sequence[str]) -> str:
 
 
 def quoted_for_cmd(word: str) -> str:
-    """Python's own quoting leaves & | ^ < > bare, for cmd.exe to act on."""
-    if re.fullmatch(r"[\w+=~:./\\-]+", word):
+    """Quote a word for cmd.exe. Python's own quoting leaves & | ^ < > bare for it to act on."""
+    if is_made_of(word, "_+=~:./\\-"):
         return word
-    word = re.sub(r'\\+(?="|\Z)', r"\g<0>\g<0>", word)
+    word = BACKSLASHES_TO_DOUBLE.sub(lambda run: run[0] * 2, word)
     return '"' + word.replace('"', '""') + '"'
 
 
@@ -291,6 +312,7 @@ def own_command() -> str:
 
 
 def parse_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """An IP address, with an IPv4-mapped one as IPv4; None for anything else."""
     try:
         address = ipaddress.ip_address(host.strip("[]"))
     except ValueError:
@@ -384,8 +406,8 @@ def make_private_folder(folder: Path, mode: int = 0o700) -> None:
         ignore.write("*\n")
 
 
-def patiently(action: Callable[[], T]) -> T:
-    """Windows refuses to replace a file that is being read, and the reverse. That soon passes."""
+def with_retries(action: Callable[[], T]) -> T:
+    """Read or replace a file, retrying while Windows refuses because the other is under way."""
     for _ in range(100 if os.name == "nt" else 0):
         with suppress(PermissionError):
             return action()
@@ -402,7 +424,7 @@ def move_into_place(draft: Path, path: Path) -> None:
 
             with suppress(OSError):  # Not every file system can.
                 fcntl.fcntl(file, fcntl.F_FULLFSYNC)
-    patiently(partial(os.replace, draft, path))
+    with_retries(partial(os.replace, draft, path))
     if os.name == "posix":
         folder = os.open(path.parent, os.O_RDONLY)
         try:
@@ -411,22 +433,115 @@ def move_into_place(draft: Path, path: Path) -> None:
             os.close(folder)
 
 
-def take_lock(path: Path, patience: float = 0) -> sqlite3.Connection | None:
-    """Lock a file until the result is closed or the process dies; None if another holds it.
+def git_dir_of(root: Path) -> Path:
+    """The git folder of a working tree. That of a worktree or a submodule is named in a file."""
+    marker = root / ".git"
+    if not marker.is_file():
+        return marker
+    return parse_location(str(root / os.fsdecode(marker.read_bytes()).partition(":")[2].strip()))
 
-    An empty SQLite file is the one lock that the standard library has on every platform.
+
+def working_tree_around(place: Path) -> Path | None:
+    """The root of the git working tree that holds `place`, if there is one."""
+    return next((root for root in (place, *place.parents) if os.path.exists(root / ".git")), None)
+
+
+def file_name(text: str) -> str:
+    """A name that is safe in any file system, and different for each folded text."""
+    readable = NOT_ALPHANUMERIC.sub("-", fold(text))[:40]
+    return f"{readable}-{digest(fold(text))[:10]}".lstrip("-")
+
+
+def take_lock(path: Path) -> FileLock | None:
+    """Going away: use FileLock."""
+    lock = FileLock(path)
+    return lock if lock.take(0) else None
+
+
+class Interrupted(Exception):
+    """A wait or a program was cut short: its worker is stopping, or has lost its claim."""
+
+
+class FileLock:
+    """A lock on a file or a folder, against other processes and threads. Death frees it.
+
+    A child process can inherit its `descriptor`, and so hold it after its parent is killed.
     """
-    with suppress(FileExistsError):
-        open(path, "x", opener=open_private).close()
-    lock = sqlite3.connect(path, timeout=patience, isolation_level=None, check_same_thread=False)
-    try:
-        lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
-    except sqlite3.OperationalError as error:
-        lock.close()
-        if "locked" in str(error):
-            return None
-        raise
-    return lock
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.descriptor: int | None = None
+        self._held = ExitStack()
+
+    def __enter__(self) -> FileLock:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def take(self, seconds: float, should_stop: Callable[[], bool] = never) -> bool:
+        """Wait up to `seconds` for the lock, and say whether it is now ours."""
+        self.path.parent.mkdir(WORKPLACE_MODE, parents=True, exist_ok=True)
+        deadline, pause = time.monotonic() + seconds, 0.002
+        while not self._try():
+            if should_stop():
+                raise Interrupted
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(pause)
+            pause = min(pause * 1.1, 0.1)
+        return True
+
+    def close(self) -> None:
+        self.descriptor = None
+        self._held.close()
+
+    def delete(self) -> None:
+        """Remove the file of a lock that we hold."""
+        if sys.platform == "win32":  # There, an open file can't be deleted.
+            self.close()
+        with suppress(OSError):
+            self.path.unlink()
+
+    def _try(self) -> bool:
+        with ExitStack() as opened:
+            if sys.platform == "win32":
+                import msvcrt
+
+                path = self.path / ".lock" if self.path.is_dir() else self.path
+                descriptor = os.open(path, os.O_RDWR | os.O_CREAT)
+                opened.callback(os.close, descriptor)
+                try:
+                    msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+                except PermissionError:
+                    return False
+                opened.callback(msvcrt.locking, descriptor, msvcrt.LK_UNLCK, 1)
+            else:
+                import fcntl
+
+                flags = os.O_RDONLY if self.path.is_dir() else os.O_RDWR | os.O_CREAT
+                first = open_private(str(self.path), flags)
+                descriptor = fcntl.fcntl(first, fcntl.F_DUPFD_CLOEXEC, 4)  # GUARD closes number 3.
+                os.close(first)
+                opened.callback(os.close, descriptor)
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    return False
+                if os.fstat(descriptor).st_ino != inode_of(self.path):  # Its holder deleted it.
+                    return False
+                opened.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # for any child too
+                self.descriptor = descriptor
+            self._held = opened.pop_all()
+        return True
+
+
+@contextmanager
+def locked(path: Path, should_stop: Callable[[], bool] = never) -> Iterator[FileLock]:
+    """Hold a lock, however long it takes to get."""
+    with FileLock(path) as lock:
+        lock.take(math.inf, should_stop)
+        yield lock
 
 
 # ==================================================================================================
@@ -434,15 +549,17 @@ def take_lock(path: Path, patience: float = 0) -> sqlite3.Connection | None:
 # ==================================================================================================
 
 MAX_SECONDS = 10 * 365 * 86_400
+Networks = frozenset["ipaddress.IPv4Network | ipaddress.IPv6Network"]
 
 
 def whole_number(low: int, high: int) -> Callable[[Any], int]:
     """A parser for an integer in a range, which may come as a string of digits."""
-    is_digits = re.compile(r"\s*-?[0-9]{1,20}\s*").fullmatch
 
     def parse(value: Any) -> int:
-        if isinstance(value, str) and is_digits(value):
-            value = int(value.strip())
+        if isinstance(value, str):
+            digits = value.strip().removeprefix("-")
+            if is_digits(digits) and len(digits) <= 20:
+                value = int(value.strip())
         elif isinstance(value, float) and value.is_integer():
             value = int(value)
         if type(value) is not int or not low <= value <= high:
@@ -466,7 +583,7 @@ def parse_switch(value: str) -> bool:
 
 
 def parse_host(value: str) -> str:
-    if not (parse_address(value) or re.fullmatch(r"\w[\w.-]*", value)):
+    if not (parse_address(value) or (is_made_of(value, "_.-") and value[0] not in ".-")):
         raise ValueError("must be a bare name or address, such as localhost, with no wildcard")
     return value
 
@@ -476,13 +593,21 @@ def parse_hosts(value: str) -> frozenset[str]:
     return frozenset(parse_host(host.hostname or "").rstrip(".") for host in hosts)
 
 
+def parse_networks(value: str) -> Networks:
+    try:
+        return frozenset(map(ipaddress.ip_network, value.replace(",", " ").split()))
+    except ValueError as error:
+        raise ValueError(f"must list networks, such as 203.0.113.0/24: {error}") from None
+
+
 def parse_token(value: str) -> str:
-    if not re.fullmatch(r"[ -~]+", value):
+    if not is_printable_ascii(value):
         raise ValueError("must be printable ASCII, to fit in a header")
     return value
 
 
 def parse_location(value: str) -> Path:
+    """An absolute path, with ~ and links resolved."""
     return Path(os.path.realpath(os.path.expanduser(value)))
 
 
@@ -501,7 +626,7 @@ def parse_file(value: str) -> Path:
 def parse_url(value: str) -> str:
     url = value if "://" in value else "http://" + value
     parts = urlsplit(url)
-    plain = re.fullmatch(r"[!-~]+", url) and "@" not in parts.netloc
+    plain = is_printable_ascii(url) and " " not in url and "@" not in parts.netloc
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or not plain:
         raise ValueError("must be a URL such as http://HOST:PORT")
     return url
@@ -517,12 +642,14 @@ class Config(NamedTuple):
     join_token: str | None = None
     trust_proxy: bool = False
     allowed_hosts: frozenset[str] = frozenset()
+    allowed_networks: Networks = frozenset()
     register_limit: int = 30
     rate_limit: int = 0
     lease_seconds: int = 1800
     max_connections: int = 2048
     backup_dir: Path | None = None
     backup_keep: int = 14
+    program: str = ""  # no setting: a run's own server is told what a person types to reach it
 
     @property
     def backup_folder(self) -> Path:
@@ -542,11 +669,14 @@ IMAGE_DB_PATH = Path("/data/threads.db")
 SETTINGS = {
     "host": Setting("HOST", parse_host, "address to listen on"),
     "port": Setting("PORT", whole_number(0, 65535), "0 picks a free one"),
-    "db_path": Setting("DB_PATH", parse_file, f"the database; {IMAGE_DB_PATH} if that exists"),
+    "db_path": Setting("DB_PATH", parse_file, "the database"),
     "admin_token": Setting("ADMIN_TOKEN", parse_token, "guards /admin/*, else open to loopback"),
     "join_token": Setting("LATTICE_JOIN_TOKEN", parse_token, "turns on locked mode"),
     "trust_proxy": Setting("TRUST_PROXY", parse_switch, "the client is the last X-Forwarded-For"),
     "allowed_hosts": Setting("LATTICE_ALLOWED_HOSTS", parse_hosts, "more Host names, with commas"),
+    "allowed_networks": Setting(
+        "LATTICE_ALLOWED_NETWORKS", parse_networks, "public networks that open mode serves too"
+    ),
     "register_limit": Setting(
         "LATTICE_REGISTER_LIMIT", whole_number(0, 10**6), "new agents a minute per address; 0: off"
     ),
@@ -568,10 +698,27 @@ def flag_for(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def data_folder_in_git() -> Path | None:
+    """Where a server started in this folder keeps its data, out of the way of `git clean`."""
+    here = parse_location(".")
+    root = working_tree_around(here)
+    if not root:
+        return None
+    subfolder = "" if here == root else "-" + file_name(here.relative_to(root).as_posix())
+    return git_dir_of(root) / f"{DEFAULTS.db_path.parent}{subfolder}"
+
+
+def usual_database() -> Path:
+    """The database when DB_PATH names none: the first that exists, else the safest place."""
+    in_git = data_folder_in_git()
+    places = [in_git / DEFAULTS.db_path.name] if in_git else []
+    places.append(DEFAULTS.db_path)
+    return parse_location(str(next(filter(os.path.exists, [IMAGE_DB_PATH, *places]), places[0])))
+
+
 def read_config(flags: Mapping[str, str | None], environ: Mapping[str, str]) -> Config:
     """Settings from flags, else from variables. An empty value is unset."""
-    usual = IMAGE_DB_PATH if os.path.exists(IMAGE_DB_PATH) else DEFAULTS.db_path
-    values: Json = {"db_path": parse_location(str(usual))}
+    values: Json = {}
     for name, setting in SETTINGS.items():
         text = (flags.get(name) or environ.get(setting.variable, "")).strip()
         if text:
@@ -579,6 +726,8 @@ def read_config(flags: Mapping[str, str | None], environ: Mapping[str, str]) -> 
                 values[name] = setting.parse(text)
             except ValueError as error:
                 raise Fatal(f"{setting.variable} ({flag_for(name)}) {error}", 2) from None
+    if "db_path" not in values:
+        values["db_path"] = usual_database()
     config = Config(**values)
     if config.join_token and config.admin_token in (None, config.join_token):
         raise Fatal("LATTICE_JOIN_TOKEN also needs an ADMIN_TOKEN that differs from it", 2)
@@ -653,6 +802,12 @@ class Err(Enum):
         "A worker holds this thread on your behalf. Leave your changes in place and exit with your "
         "answer: the worker then checks it, and finishes the thread.",
     )
+    MANAGED_PLAN = (
+        403,
+        "managed plan",
+        "This is a task of `lattice run`, which finishes it by landing its code. Run its plan.",
+    )
+    NOT_FOR_WORKERS = 403, "not for workers", "Only a person decides that. Ask, in your answer."
     FORBIDDEN_ORIGIN = (
         403,
         "forbidden origin",
@@ -660,6 +815,12 @@ class Err(Enum):
         "that name in LATTICE_ALLOWED_HOSTS.",
     )
     FORBIDDEN_HOST = 403, "forbidden host", "Add this name to LATTICE_ALLOWED_HOSTS on the server."
+    FORBIDDEN_ADDRESS = (
+        403,
+        "forbidden address",
+        "An open server serves only private networks. Turn on locked mode with "
+        "LATTICE_JOIN_TOKEN and ADMIN_TOKEN, or list your network in LATTICE_ALLOWED_NETWORKS.",
+    )
     NOT_FOUND = 404, "not found", "GET /guide teaches the routes; GET /openapi.json lists them."
     NO_SUCH_AGENT = 404, "unknown agent", "GET /agents lists the ids."
     UNKNOWN_THREAD = 404, "unknown thread, check thread id", "GET /threads lists the ids."
@@ -669,6 +830,7 @@ class Err(Enum):
     NAME_TAKEN = 409, "name taken", "Pick another name or, if this one is yours, send its secret."
     ALREADY_CLAIMED = 409, "already claimed", "Pick other work: POST /next does it in one step."
     THREAD_CLOSED = 409, "thread closed", "Pick other work, or update it with reopen=true."
+    WRONG_STATE = 409, "wrong state", "GET /threads/ID shows its state."
     THREAD_BLOCKED = 409, "thread blocked", "Its blockers come first: POST /next."
     PATH_RESERVED = 409, "path reserved", "Ask the holder to release it, or work elsewhere."
     DEPENDENCY_CYCLE = 409, "dependency cycle", "One of those blockers waits on this thread."
@@ -712,6 +874,7 @@ MAX_BODY = 128 * 1024
 MAX_LIST = 1000
 MAX_LIMIT = 200
 MAX_WAIT = 300
+MAX_AMOUNT = 10**12  # of anything that is summed, so that no sum overflows
 MIN_SECRET = 32
 USUAL_LIMIT = 50
 RESOLUTIONS = ("done", "cancelled", "expired")  # the states of a closed thread
@@ -719,8 +882,12 @@ STATES = ("ready", "blocked", "held", "asking", "parked", *RESOLUTIONS, "open")
 
 KEEP: Any = object()  # As a parameter's default: absent keeps the stored value, and null clears it.
 IDENTITY_FIELDS = frozenset({"name", "id", "token"})
-UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
-CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")  # NUL, or half of an emoji
+ISO_8601 = re.compile(  # such as 2030-01-31T17:00:00.5+01:00; a query's "+" arrives as " "
+    r"(\d{4})-(\d\d)-(\d\d)(?:[T ](\d\d):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?"
+    r" ?(?:Z|UTC|([-+ ])([01]\d|2[0-3])(?::?([0-5]\d))?)?)?",
+    re.ASCII | re.IGNORECASE,
+)
 
 
 class Repeated(list[str]):
@@ -738,6 +905,9 @@ class Field(NamedTuple):
 
     def about(self, doc: str) -> Field:
         return self._replace(doc=doc)
+
+    def for_programs(self, doc: str) -> Field:
+        return self._replace(doc=doc, offered=False)
 
     def check(self, name: str, value: Any) -> Any:
         try:
@@ -768,7 +938,8 @@ def parse_status(value: Any) -> str:
     return "" if value is None else parse_line(value)
 
 
-def parse_opening(value: Any) -> str:
+def parse_first_message(value: Any) -> str:
+    """Check a thread's first message, which may be empty but not absent."""
     if value is None:
         raise Err.REQUIRED('Send body; it may be "".', field="body")
     return parse_body(value)
@@ -787,8 +958,9 @@ def is_visible(character: str) -> bool:
 
 
 def parse_label(value: Any, limit: int = 64) -> str:
+    """Check a name, a role or the like: one line that can be seen."""
     label = parse_line(value, limit)
-    if CONTROL.search(label):
+    if any(unicodedata.category(character) == "Cc" for character in label):
         raise ValueError("must have no control characters")
     if label and not any(map(is_visible, label)):
         raise ValueError("must have a character that can be seen")
@@ -802,21 +974,24 @@ def parse_new_secret(value: Any) -> str:
 
 
 def parse_wait(value: Any) -> float:
-    if isinstance(value, str) and re.fullmatch(r"[0-9]{0,19}\.?[0-9]{1,19}", value.strip()):
-        value = float(value.strip())
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = float(value)
     if type(value) not in (int, float) or not 0 <= value <= MAX_INT:
         raise ValueError("must be a number of seconds, 0 or more")
     return float(min(value, MAX_WAIT))
 
 
+def parse_dollars(value: Any) -> float:
+    if type(value) not in (int, float) or not 0 <= value <= MAX_AMOUNT:
+        raise ValueError("must be a number, 0 or more")
+    return float(value)
+
+
 def parse_instant(value: Any) -> int:
-    """Epoch milliseconds or ISO-8601. `fromisoformat` takes other spellings in each Python."""
-    iso = (
-        r"(\d{4})-(\d\d)-(\d\d)(?:[T ](\d\d):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?"
-        r" ?(?:Z|UTC|([-+ ])([01]\d|2[0-3])(?::?([0-5]\d))?)?)?"  # a query's "+" arrives as " "
-    )
+    """Read epoch milliseconds or ISO-8601, which `fromisoformat` reads differently by version."""
     try:
-        match = isinstance(value, str) and re.fullmatch(iso, value.strip(), re.ASCII | re.I)
+        match = isinstance(value, str) and ISO_8601.fullmatch(value.strip())
         if not match:
             fractional = isinstance(value, float) and math.isfinite(value)  # time.time() * 1000
             return whole_number(-MAX_INT, MAX_INT)(int(value) if fractional else value)
@@ -830,11 +1005,15 @@ def parse_instant(value: Any) -> int:
 
 
 def parse_path(value: Any) -> str:
-    """A path below the repository's root, in its one spelling; "." is the root."""
+    """Normalize a path below the repository's root; "." is the root."""
     given = parse_label(value, 1024).replace("\\", "/")
-    if not given or re.match(r"/|[A-Za-z]:(/|$)", given):
+    top = given.partition("/")[0]
+    is_drive = len(top) == 2 and top.endswith(":") and top.isascii() and top[0].isalpha()
+    if not top or is_drive:
         raise ValueError("must each be a path relative to the repository's root, such as src/app")
-    path = re.sub(r"/\*\*?/*$", "", given)
+    path = given.rstrip("/")
+    if path.endswith(("/*", "/**")):
+        path = path.rstrip("*")
     if "*" in path:
         raise ValueError("must have no wildcard but a trailing /* or /**; name the folder")
     path = posixpath.normpath(path)
@@ -844,7 +1023,7 @@ def parse_path(value: Any) -> str:
 
 
 def path_key(path: str) -> str:
-    """A path's key. Two paths overlap exactly when one key starts with the other."""
+    """The form in which paths are compared: two overlap when one key starts with the other."""
     return "/" if path == "." else f"/{fold(path)}/"
 
 
@@ -890,13 +1069,13 @@ def parse_states(value: Any) -> list[str]:
 
 def parse_commit(value: Any) -> str:
     commit = parse_string(value).strip().lower()
-    if not re.fullmatch(r"[0-9a-f]{4,64}", commit):
+    if not 4 <= len(commit) <= 64 or commit.strip("0123456789abcdef"):
         raise ValueError("must be a commit's id, in hexadecimal")
     return commit
 
 
 def check_fields(given: Json, fields: Mapping[str, Field], defaults: Json) -> Json:
-    """Clean values from those that came. A field is required unless it has a default."""
+    """Check the fields of a request, and return their values. One with no default is required."""
     values = {}
     for name, raw in given.items():
         field = fields.get(name)
@@ -921,9 +1100,12 @@ def check_fields(given: Json, fields: Mapping[str, Field], defaults: Json) -> Js
 ID = integer()
 STRING = Field(parse_string, {"type": "string"})
 LINE = Field(parse_line, {"type": "string", "maxLength": 500})
+GIST = Field(lambda value: gist(parse_string(value)), STRING.schema)  # cut, never too long
 LABEL = Field(parse_label, {"type": "string", "maxLength": 64})
 BOOLEAN = Field(parse_boolean, {"type": "boolean"})
 PATH = Field(parse_path, {"type": "string"})
+COMMIT = Field(parse_commit, STRING.schema)
+AMOUNT = integer(0, MAX_AMOUNT)
 SOME_PATHS = list_of(PATH, least=1).about("from the repository's root")
 
 # A field means the same on every route, unless an operation's declaration says otherwise.
@@ -938,7 +1120,7 @@ FIELDS = {
     "body": Field(parse_body, {"type": "string"}, "@name or @role notifies"),
     "cancel": BOOLEAN.about("whether it counts as cancelled rather than done"),
     "claimed": BOOLEAN.about("false: what can be picked up"),
-    "commit": Field(parse_commit, STRING.schema, "the git commit with the work", offered=False),
+    "commit": COMMIT.for_programs("the git commit with the work"),
     "decline": BOOLEAN.about("false: you may be offered it again at once"),
     "expires_at": Field(parse_instant, {"type": ["string", "integer"]}, "ISO-8601 or epoch ms"),
     "failed": BOOLEAN.about("count a failed round"),
@@ -952,7 +1134,7 @@ FIELDS = {
         f"{USUAL_LIMIT}, or up to {MAX_LIMIT}",
     ),
     "link_thread_id": ID.about("its subscribers hear too"),
-    "managed": BOOLEAN._replace(doc="a program holds the claim for its agent", offered=False),
+    "managed": BOOLEAN.for_programs("a program holds the claim for its agent"),
     "message_id": ID,
     "name": STRING.about("your agent's name"),
     "new_secret": Field(parse_new_secret, {"type": "string", "minLength": MIN_SECRET}),
@@ -964,8 +1146,8 @@ FIELDS = {
     "priority": integer(0, 4).about("0 is the most urgent; 2 by default"),
     "q": LINE.about("words that must all occur"),
     "reopen": BOOLEAN.about("make closed or parked work ready again"),
-    "repository": LABEL._replace(doc="the id of its first commit", offered=False),
-    "revision": ID._replace(doc="act only if it still has this revision", offered=False),
+    "repository": LABEL.for_programs("the id of its first commit"),
+    "revision": ID.for_programs("act only if it still has this revision"),
     "role": LABEL.about("a role, such as reviewer"),
     "secret": STRING.about("reconnects to a name that is yours"),
     "state": Field(parse_states, list_of(one_of(*STATES)).schema),
@@ -1008,12 +1190,13 @@ class Group(Enum):
     """What a person wants to do: the headings of --help, in order."""
 
     RUN = "Have agents work through a plan"
-    POST = "Post and follow work"
-    DO = "Do work"
-    TALK = "Talk"
-    PATHS = "Keep out of each other's files"
-    TEAM = "Join the team"
-    SERVER = "Run the server"
+    STEER = "Answer, review and send back"
+    SERVER = "Run a server"
+    POST = "For agents: post and follow work"
+    DO = "For agents: do work"
+    TALK = "For agents: talk"
+    PATHS = "For agents: keep out of each other's files"
+    TEAM = "For agents: join the team"
 
 
 def facts_text(result: Json) -> str:
@@ -1190,21 +1373,18 @@ Row = sqlite3.Row
 #   threads             with `state`, one of STATES, and the other columns that SQLite derives
 #   messages            never changed; subscriptions says who gets their notifications
 #   dependencies        which thread waits for which; declines, who does not want it for now
-#   reservations        who holds which path; lines, the freed ones for which work still stands
+#   reservations        who holds which path; freed_paths, those that still have a wait list
 #   plans, plan_tasks   what each plan last said
-#   spans               each thread's history of states
+#   spans, steps        each thread's history of states; and of builds, reviews and checks
 #   retries, totals, activity, facts
-READY, BLOCKED, HELD, CLOSED, ASKING = 0, 1, 2, 4, 8  # the bits of threads.shelf, for filters
-SHELVES = (READY, BLOCKED, HELD, HELD | BLOCKED, ASKING, ASKING | BLOCKED, CLOSED, CLOSED | HELD)
-SHELVES_OF_STATE = {
-    "ready": (READY,),
-    "open": (READY,),
-    "blocked": (BLOCKED,),
-    "parked": (READY, BLOCKED),
-    "held": (HELD, HELD | BLOCKED),
-    "asking": (ASKING, ASKING | BLOCKED),
-    **dict.fromkeys(RESOLUTIONS, (CLOSED, CLOSED | HELD)),
-}
+
+ACCENT = re.compile("[\u0300-\u036f]")  # such as that of é, once it is parted from its letter
+
+
+def search_key(text: str) -> str:
+    """`text` as a search compares it: folded, and without accents, so that cafe finds Café."""
+    pieces = (unicodedata.normalize("NFD", piece) for piece in in_pieces(text))
+    return "".join(fold(ACCENT.sub("", piece)) for piece in pieces)
 
 
 def connect(path: Path, mode: str, patience: float = 5) -> sqlite3.Connection:
@@ -1217,6 +1397,7 @@ def connect(path: Path, mode: str, patience: float = 5) -> sqlite3.Connection:
     )
     db.row_factory = sqlite3.Row
     db.create_function("fold", 1, lambda text: text and fold(str(text)), deterministic=True)
+    db.create_function("search_key", 1, search_key, deterministic=True)
     return db
 
 
@@ -1233,12 +1414,12 @@ def inode_of(path: Path) -> int | None:
 
 
 def ids_file(db_path: Path) -> Path:
-    """Holds the last ids given out. A database that is behind it has been restored."""
+    """The file with the last ids given out. A database that is behind it has been restored."""
     return Path(f"{db_path}-ids")
 
 
 class DataFiles:
-    """The files under a running server, which SQLite goes on using whatever is done to them."""
+    """Notices if the database's files are removed or overwritten, as SQLite itself does not."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.wal, self.shm = path, Path(f"{path}-wal"), Path(f"{path}-shm")
@@ -1255,7 +1436,7 @@ class DataFiles:
         return inode_of(file) == self._inodes[file]
 
     def damage(self) -> str | None:
-        """What has been done to the files, if anything. The header's counters only ever rise."""
+        """Say what has been done to the files, if anything: the header's counters must not fall."""
         with self._lock:
             os.lseek(self._header, 0, os.SEEK_SET)
             header = os.read(self._header, 44)
@@ -1277,8 +1458,8 @@ class DataFiles:
             return "The database's -wal or -shm file was removed under the server. Restart it."
         return None
 
-    def disown_wal(self) -> None:
-        """Beside another database, our WAL would ruin that one at its next start."""
+    def move_wal_aside(self) -> None:
+        """Rename our WAL, which would corrupt the database that has taken the place of ours."""
         for file in (self.wal, self.shm):
             if self.is_in_place(file):
                 file.replace(f"{file}.stale")
@@ -1298,12 +1479,34 @@ class DataFiles:
 # ==================================================================================================
 
 
-Bell = threading.Event  # A commit only rings bells; whoever wakes reads on from its own cursor.
+# What a waiting request sleeps on. A commit only sets it ("rings" it), and carries no data: whoever
+# wakes reads on from its own cursor.
+Bell = threading.Event
 
 
 def ring(bells: Iterable[Bell]) -> None:
     for bell in tuple(bells):
         bell.set()
+
+
+class Seeker(NamedTuple):
+    """What an agent asks of /next. Roles are given by their keys."""
+
+    agent_id: int
+    serves: frozenset[str]
+    takes: frozenset[str]  # the roles that it serves, less those that it skips for now
+    plan: str | None
+    managed: bool
+
+
+class Rest(NamedTuple):
+    """An agent program, such as claude, that a worker has found to be unavailable."""
+
+    agent: str
+    why: str
+    until: int | None  # None if it is out of the run
+    plan: str | None
+    told_by: Agent
 
 
 class Agent:
@@ -1315,6 +1518,9 @@ class Agent:
         self.key: str = row["key"]
         self.last_seen: int | None = row["last_seen"]
         self.heard = steady  # Leases run from here, so a restart gives them their full time.
+        self.has_called = False  # since the server started
+        self.last_next: Seeker | None = None  # its latest /next
+        self.activities: dict[int, str | None] = {}  # what it is doing, on each thread it holds
         self.told = 0  # the newest notification that /next has told it of
         self.bells: set[Bell] = set()  # rung when its row changes: its waits and streams
         self.waits: set[Bell] = set()
@@ -1343,7 +1549,7 @@ class Roster:
         return iter(tuple(self.by_id.values()))
 
     def named(self, name: str) -> Agent | None:
-        """The exact spelling wins; else the one agent whose name compares equal."""
+        """Find an agent by its exact name, or else the only one whose name compares equal."""
         if exact := self._by_name.get(name) or self._by_name.get(name.strip()):
             return exact
         alike = self._by_key.get(name_key(name), ())
@@ -1353,6 +1559,7 @@ class Roster:
         return self._by_token_hash.get(digest(token))
 
     def mirror(self, row: Row, steady: float) -> None:
+        """Add or update an agent from its committed row, and wake its waiting requests."""
         agent = self.by_id.get(row["id"])
         old_hashes = agent.token_hashes if agent else set()
         if agent:
@@ -1391,6 +1598,7 @@ class Events:
         ring(self.bells)
 
     def since(self, cursor: int) -> tuple[int, bytes]:
+        """The newest id and the frames after `cursor`, or a reset if some are gone."""
         with self._lock:
             missed = self.last_id - cursor
             if not 0 <= missed <= len(self._frames):
@@ -1445,7 +1653,7 @@ class Call:
         return token.strip() if scheme.lower() == "bearer" else ""
 
 
-class Logbook(Protocol):
+class StoreLogs(Protocol):
     """What the store needs of the logs."""
 
     def audit(self, entry: Json) -> None: ...
@@ -1544,21 +1752,7 @@ class Job:
 
 def is_disk_full(error: sqlite3.Error) -> bool:
     # SQLite reports some kinds of full disk as an I/O error, and has no error codes before 3.11.
-    return bool(re.search("disk is full|disk I/O error", str(error)))
-
-
-def store_error(error: sqlite3.Error, writing: bool) -> ApiError:
-    if writing and is_disk_full(error):
-        return Err.STORAGE_FULL()
-    return Err.STORE_UNAVAILABLE(f"SQLite says: {error}. {Err.STORE_UNAVAILABLE.hint}")
-
-
-class Seeker(NamedTuple):
-    """An agent that waits in /next, and for what."""
-
-    agent_id: int
-    role_key: str
-    plan: str | None
+    return "disk is full" in str(error) or "disk I/O error" in str(error)
 
 
 class Store:
@@ -1571,7 +1765,9 @@ class Store:
     SCANS = 2  # searches at a time
     READERS = SCANS + 2  # so that beside those and a backup, one is left for everyday calls
 
-    def __init__(self, config: Config, clock: Clock, logs: Logbook, db: sqlite3.Connection) -> None:
+    def __init__(
+        self, config: Config, clock: Clock, logs: StoreLogs, db: sqlite3.Connection
+    ) -> None:
         self.config, self.clock, self.logs, self.db = config, clock, logs, db
         facts = dict(db.execute("SELECT name, value FROM facts").fetchall())
         self.id: str = facts["server"]
@@ -1583,7 +1779,9 @@ class Store:
             self.roster.mirror(row, clock.steady())
         # Event ids start above those of earlier runs, so that an old cursor gets a reset.
         self.events = Events(clock.now() * 1000 if self.roster.by_id else 0)
-        self.seekers: dict[Bell, Seeker] = {}
+        self.started_at = clock.now()
+        self.seekers: dict[Bell, Seeker] = {}  # those who wait in /next
+        self.rests: dict[tuple[str | None, str], Rest] = {}  # by plan, and the agent's key
         self.offers_due = Bell()
         self.backup_lock = threading.Lock()
         self.backup_error: str | None = facts.get("backup_error")
@@ -1613,7 +1811,7 @@ class Store:
             result = self._do_reading(work, tx)
         except MustWrite:
             return self.write(work, call)
-        if tx.audits or tx.effects:
+        if tx.events or tx.audits or tx.effects:
             self._announce([tx])
             self._apply_effects([tx])
         return result
@@ -1629,7 +1827,7 @@ class Store:
         return result
 
     def query(self, sql: str, /, **values: object) -> list[Row]:
-        """A read of one statement. That is its own snapshot, so it costs no BEGIN and no end."""
+        """Run one statement on a reader, with no transaction around it."""
         reader = self.idle_readers.get()
         try:
             return reader.execute(sql, values).fetchall()
@@ -1639,14 +1837,14 @@ class Store:
             self.idle_readers.put(reader)
 
     def check(self) -> str | None:
-        """What damage the files have, if any. Whatever can be done about it is done first."""
+        """Look for damage to the files, limit it if possible, and say what it is."""
         if not self.damage and self.files.damage():
             with suppress(ApiError):
                 self.write(lambda tx: None)
         return self.damage
 
     def close(self) -> None:
-        """Close each connection that is idle; closing one that is in use would crash."""
+        """Stop the writer and close the idle connections. Closing a busy one would crash."""
         self.check()
         self.jobs.put(None)
         self._writer.join(0.5)
@@ -1684,7 +1882,7 @@ class Store:
             self._write(batch)
 
     def _write(self, batch: list[Job]) -> None:
-        """Group commit: all the jobs that were queued share one transaction, and so one sync.
+        """Commit all the jobs that were queued as one transaction, so that they share one sync.
 
         Each runs under a savepoint, so a refusal undoes only itself. If the whole fails, even its
         refusals may rest on what was just undone, so each job is tried again alone. After the
@@ -1711,7 +1909,7 @@ class Store:
                     job.finished.release()
             return
         committed = [tx for tx in attempts if tx]
-        with self._surviving("announcing a commit"):
+        with self._logging_bugs("announcing a commit"):
             self.files.record_ids({"server": self.id, **ids})
             for row in changed_agents:
                 self.roster.mirror(row, self.clock.steady())
@@ -1721,11 +1919,12 @@ class Store:
         self._apply_effects(committed)
 
     def _refuse_if_damaged(self) -> None:
+        """Raise if the files are damaged. The first time, save what can be saved."""
         if not self.damage and (damage := self.files.damage()):
             self.logs.warn(damage)
-            with self._surviving("saving the data"):
+            with self._logging_bugs("saving the data"):
                 if self.files.overwritten or not self.files.is_in_place(self.files.path):
-                    self.files.disown_wal()
+                    self.files.move_wal_aside()
                 else:  # A deleted WAL lives on while we have it open.
                     self.db.execute("PRAGMA wal_checkpoint(FULL)").fetchall()
             self.damage = damage
@@ -1733,6 +1932,7 @@ class Store:
             raise Err.STORE_UNAVAILABLE(self.damage)
 
     def _attempt(self, job: Job) -> Tx | None:
+        """Run one job. Returns its transaction, or None if it was refused and undone."""
         tx = Tx(self, job.call, writing=True)
         self.db.execute("SAVEPOINT job")  # COMMIT releases them all; ROLLBACK TO finds the newest.
         try:
@@ -1753,15 +1953,18 @@ class Store:
         return rows
 
     def explain(self, error: Exception, writing: bool) -> Exception:
+        """Turn an error of SQLite into a refusal, and log it. Any other is returned as it is."""
         if not isinstance(error, sqlite3.Error):
             return error
-        if not self.damage and re.search("malformed$|is not a database", str(error)):
+        if not self.damage and str(error).endswith(("malformed", "is not a database")):
             self.damage = f"SQLite says: {error}. Stop the server, and use `lattice restore`."
             self.logs.warn(self.damage)
         if self.damage:
             return Err.STORE_UNAVAILABLE(self.damage)
         self.logs.warn(f"a {'write' if writing else 'read'} failed: {error}")
-        return store_error(error, writing)
+        if writing and is_disk_full(error):
+            return Err.STORAGE_FULL()
+        return Err.STORE_UNAVAILABLE(f"SQLite says: {error}. {Err.STORE_UNAVAILABLE.hint}")
 
     def _announce(self, txs: list[Tx]) -> None:
         for tx in txs:
@@ -1773,11 +1976,12 @@ class Store:
 
     def _apply_effects(self, txs: list[Tx]) -> None:
         for effect in dict.fromkeys(effect for tx in txs for effect in tx.effects):
-            with self._surviving("waking waiters"):
+            with self._logging_bugs("waking waiters"):
                 effect(self)
 
     @contextmanager
-    def _surviving(self, step: str) -> Iterator[None]:
+    def _logging_bugs(self, step: str) -> Iterator[None]:
+        """Log an exception as a bug, and go on."""
         try:
             yield
         except Exception:
@@ -1785,7 +1989,7 @@ class Store:
 
 
 class LongBody:
-    """Stands in a reply for a message's body, which is read only as it is sent.
+    """A long message's body in a reply, which is read from the database only as it is sent.
 
     Messages never change, so that needs no snapshot, and a slow reader holds only one part.
     """
@@ -1823,11 +2027,41 @@ STALE_AFTER = 10 * MINUTE
 STOPPED = "stopped"  # as a status: the agent says that it has gone, so nobody waits for it
 
 
+def has_stopped(agent: Agent) -> bool:
+    return agent.status == STOPPED and not agent.waits
+
+
 def presence_of(tx: Tx, agent: Agent) -> str:
     silence = 0 if agent.waits else tx.now - (agent.last_seen or 0)
-    if agent.revoked or silence >= STALE_AFTER:
+    if agent.revoked or has_stopped(agent) or silence >= STALE_AFTER:
         return "stale"
     return "active" if silence < IDLE_AFTER else "idle"
+
+
+def threads_held_by(tx: Tx, agent_id: int) -> list[Row]:
+    return tx.rows(
+        """SELECT * FROM threads INDEXED BY threads_held
+        WHERE claimed_by = :agent AND resolution IS NULL ORDER BY priority, id""",
+        agent=agent_id,
+    )
+
+
+def revision_of(tx: Tx, thread_id: int) -> int:
+    """A number that rises whenever the thread's state or holder changes."""
+    return tx.value("SELECT max(id) FROM spans WHERE thread_id = :id", id=thread_id) or 0
+
+
+def newest_claim(tx: Tx, claims: Iterable[Row]) -> Row:
+    """The thread that a worker's agent is on. Its other claims only wait to land."""
+    return max(claims, key=lambda thread: revision_of(tx, thread["id"]))
+
+
+def status_of(tx: Tx, agent: Agent) -> str | None:
+    """An agent's own status, or else the activity that it last reported on its newest claim."""
+    if agent.status or not agent.activities:
+        return agent.status
+    claims = threads_held_by(tx, agent.id)
+    return agent.activities.get(newest_claim(tx, claims)["id"]) if claims else None
 
 
 def describe_agent(tx: Tx, agent: Agent) -> Json:
@@ -1835,7 +2069,7 @@ def describe_agent(tx: Tx, agent: Agent) -> Json:
         "id": agent.id,
         "name": agent.name,
         "role": agent.role,
-        "status": agent.status,
+        "status": status_of(tx, agent),
         "last_seen": agent.last_seen,
         "presence": presence_of(tx, agent),
     }
@@ -1846,6 +2080,7 @@ def describe_agent(tx: Tx, agent: Agent) -> Json:
 
 def mark_heard(store: Store, agent: Agent) -> None:
     agent.last_seen, agent.heard = store.clock.now(), store.clock.steady()
+    agent.has_called = True
 
 
 def seconds_silent(store: Store, agent_id: int) -> float:
@@ -1854,6 +2089,7 @@ def seconds_silent(store: Store, agent_id: int) -> float:
 
 
 def lease_end(tx: Tx, agent_id: int, lease_seconds: int | None) -> int | None:
+    """When a lease will run out if its holder stays silent, or None if there is none."""
     if not lease_seconds:
         return None
     return tx.now + round((lease_seconds - seconds_silent(tx.store, agent_id)) * 1000)
@@ -1867,8 +2103,8 @@ def refuse_revoked() -> ApiError:
     return Err.UNAUTHORIZED("The admin has revoked this agent. Stop.")
 
 
-def require_standing(tx: Tx) -> None:
-    """Before granting anything: the caller may have been revoked earlier in this very commit."""
+def require_not_revoked(tx: Tx) -> None:
+    """Refuse a caller that was revoked earlier in this very commit, which the gate can't know."""
     if tx.value("SELECT revoked FROM agents WHERE id = :me", me=tx.me.id):
         raise refuse_revoked()
 
@@ -1944,6 +2180,7 @@ def register(tx: Tx, name: str, role: str | None = None, secret: str = "") -> Js
 
 
 def reconnect(tx: Tx, row: Row, role: str | None, secret: str) -> Json:
+    """Give an agent that knows its secret its credentials again, and perhaps a new role."""
     agent_id = row["id"]
     if not hmac.compare_digest(row["secret_hash"], digest(secret)):
         raise Err.NAME_TAKEN(id=agent_id)
@@ -1962,7 +2199,7 @@ def reconnect(tx: Tx, row: Row, role: str | None, secret: str) -> Json:
 
 
 def find_agent(tx: Tx, agent_id: int) -> Row:
-    """Its row, as this transaction sees it. Its Agent is in `tx.store.roster.by_id`."""
+    """An agent's row as this transaction sees it, which may be ahead of the roster."""
     row = tx.row("SELECT * FROM agents WHERE id = :id", id=agent_id)
     if not row:
         raise Err.NO_SUCH_AGENT()
@@ -2045,6 +2282,10 @@ EXCERPT = 2000  # characters of a message that stand for it in an inbox or a bri
 MESSAGES = """
     SELECT m.id, thread_id, author_id, a.name AS author, kind, body, link_thread_id, created_at
     FROM messages m LEFT JOIN agents a ON a.id = author_id"""
+BACKTICKS = re.compile(r"(`+)")
+AFTER_AT_SIGN = re.compile(r"(?<![\w@/])@(?=(\S.{0,99}))")  # in "hi @bob", but not in "a@b.com"
+MENTION_AND_SLASH = re.compile(r"(@[\w-]{1,64})/(?=@)")  # the first half of "@ann/@bob"
+MORE_OF_A_WORD = re.compile(r"[-./@]?\w")  # what follows "@bob" in "@bob-2" or "@bobby"
 
 
 def find_thread(tx: Tx, thread_id: int) -> Row:
@@ -2063,14 +2304,6 @@ def holder_of(thread: Row) -> int | None:
     return None if thread["resolution"] else thread["claimed_by"]
 
 
-def threads_held_by(tx: Tx, agent_id: int) -> list[Row]:
-    return tx.rows(
-        """SELECT * FROM threads INDEXED BY threads_held
-        WHERE claimed_by = :agent AND resolution IS NULL ORDER BY priority, id""",
-        agent=agent_id,
-    )
-
-
 def require_open(thread: Row) -> None:
     if thread["resolution"]:
         hint = f"It is {thread['resolution']} already. {Err.THREAD_CLOSED.hint}"
@@ -2083,6 +2316,12 @@ def require_holder(tx: Tx, thread: Row) -> None:
         holder = f"{thread['claimed_by_name'] or 'Nobody'} holds thread {thread['id']}."
         advice = "Leave it to them." if thread["claimed_by"] else "Claim it first, or POST /next."
         raise Err.NOT_CLAIMANT(f"{holder} {advice}", claimed_by=thread["claimed_by"])
+
+
+def is_in_managed_plan(tx: Tx, thread: Row) -> bool:
+    """Whether the thread is a task of `lattice run`, which only a strict worker may do."""
+    sql = "SELECT managed FROM plans WHERE name = :plan"
+    return bool(thread["plan"] and tx.value(sql, plan=thread["plan"]))
 
 
 def change_thread(tx: Tx, thread_id: int, **columns: object) -> None:
@@ -2104,16 +2343,21 @@ def describe_thread(tx: Tx, thread: Row) -> Json:
     }
     if thread["commit_id"]:
         described["commit"] = thread["commit_id"]
+    if thread["merges"]:
+        described["merges"] = thread["merges"]
+    holder = tx.store.roster.by_id.get(holder_of(thread) or 0)
+    if holder and (activity := holder.activities.get(thread["id"])):
+        described["activity"] = activity
     return described
 
 
 def stamp_of(tx: Tx, thread: Row) -> str:
-    """Names one doing of one task, among all servers: a worker marks its commit with it."""
+    """An id for a task, unique among all servers and new after a redo, to mark its commit with."""
     return f"{tx.store.id}-{thread['id']}-{thread['created_at'] or 0:x}-{thread['reopenings']}"
 
 
 def describe_messages(tx: Tx, rows: Iterable[Row]) -> list[Json]:
-    """Messages for a reply, which holds only so much of their text in memory."""
+    """Messages for a reply. Past 64 KB, their bodies are read only as the reply is sent."""
     messages, room = [], 64 * 1024
     for message in map(dict, rows):
         room -= len(message["body"])
@@ -2125,7 +2369,7 @@ def describe_messages(tx: Tx, rows: Iterable[Row]) -> list[Json]:
 
 def outside_backticks(text: str) -> str:
     """`text` without its code spans. An unclosed fence runs to the end; a lone tick is text."""
-    pieces = re.split(r"(`+)", text)  # Runs of ticks are at the odd places.
+    pieces = BACKTICKS.split(text)  # Runs of ticks are at the odd places.
     closer: dict[int, int | None] = {}  # for each run, the next one of the same length
     later: dict[str, int] = {}
     for at in range(len(pieces) - 2, 0, -2):
@@ -2144,12 +2388,10 @@ def mentions(body: str, keys: Iterable[str]) -> set[str]:
     known = set(keys) - {ANY, ""}
     found = set()
     lengths = sorted({len(key) for key in known}, reverse=True)
-    word_goes_on = re.compile(r"[-./@]?\w").match
-    prose = re.sub(r"(@[\w-]{1,64})/(?=@)", r"\1 ", outside_backticks(body))  # @ann/@bob
-    for text in set(re.findall(r"(?<![\w@/])@(?=(\S.{0,99}))", prose)):
-        text = fold(text)
+    prose = MENTION_AND_SLASH.sub(r"\1 ", outside_backticks(body))
+    for text in map(fold, set(AFTER_AT_SIGN.findall(prose))):
         for length in lengths:
-            if text[:length] in known and not word_goes_on(text, length):
+            if text[:length] in known and not MORE_OF_A_WORD.match(text, length):
                 found.add(text[:length])
                 break
     return found
@@ -2202,12 +2444,12 @@ def append_message(
         body=body,
     ).lastrowid
     assert message_id
-    hearers = "SELECT agent_id FROM subscriptions WHERE thread_id = :thread"
+    subscribers = "SELECT agent_id FROM subscriptions WHERE thread_id = :thread"
     if link:
-        hearers += " UNION SELECT agent_id FROM subscriptions WHERE thread_id = :link"
+        subscribers += " UNION SELECT agent_id FROM subscriptions WHERE thread_id = :link"
     tx.run(
         f"""INSERT INTO notifications (agent_id, thread_id, message_id)
-        SELECT agent_id, :thread, :message FROM ({hearers}) WHERE agent_id IS NOT :spare""",
+        SELECT agent_id, :thread, :message FROM ({subscribers}) WHERE agent_id IS NOT :spare""",
         thread=thread_id,
         link=link,
         message=message_id,
@@ -2247,7 +2489,7 @@ def post_notice(tx: Tx, thread_id: int, kind: str, body: str, spare: Agent | Non
 # ==================================================================================================
 
 RESERVATIONS = """
-    SELECT r.key, path, a.id AS agent_id, a.name AS agent, thread_id, kept_by,
+    SELECT r.key, path, a.id AS agent_id, a.name AS agent, thread_id, kept_by, t.managed,
            r.agent_id = 0 AS unheld, coalesce(r.lease_seconds, t.lease_seconds) AS lease_seconds
     FROM reservations r JOIN agents a ON a.id = iif(r.agent_id, r.agent_id, kept_by)
     LEFT JOIN threads t ON t.id = thread_id"""
@@ -2257,7 +2499,10 @@ NOBODY = 0  # the agent_id of paths that are kept for a thread between two holde
 
 
 def reserved_keys_above(tx: Tx, key: str, seen: set[str]) -> Iterator[str]:
-    """Steps back through the index, which costs far less than trying each folder of a deep path."""
+    """Find the reserved folders above a key.
+
+    It steps back through the index, which costs far less than trying each folder of a deep path.
+    """
     stem = key[:-1]
     while stem:
         folder = stem[: stem.rindex("/") + 1]
@@ -2294,9 +2539,16 @@ def overlapping(tx: Tx, paths: Iterable[str]) -> list[Row]:
 
 
 def is_in_the_way(reservation: Row, agent_id: int | None, thread_id: int | None) -> bool:
-    """An agent's own paths never stop it. Paths kept for a thread stop all but that thread."""
+    """Whether a reservation keeps this agent from having its path for this thread.
+
+    An agent's own paths don't, unless they are kept for another thread, or go with another
+    thread's managed claim.
+    """
+    is_for_another = bool(reservation["thread_id"] != thread_id)
     if reservation["kept_by"]:
-        return bool(reservation["thread_id"] != thread_id)
+        return is_for_another
+    if reservation["managed"] and thread_id and is_for_another:
+        return True
     return bool(reservation["agent_id"] != agent_id)
 
 
@@ -2322,6 +2574,7 @@ def describe_reservation(tx: Tx, row: Row) -> Json:
 def reserve_paths(
     tx: Tx, paths: Sequence[str], thread_id: int | None, lease_seconds: int | None = None
 ) -> None:
+    """Reserve paths for the caller, all or none: for a claim, or else with a lease."""
     conflicts = obstacles(tx, paths, tx.me.id, thread_id)
     if conflicts:
         first = conflicts[0]
@@ -2348,7 +2601,7 @@ def reserve_paths(
 
 
 def mark_paths_kept(tx: Tx, thread_id: int, keep: bool) -> bool:
-    """Say whether the caller's paths for a thread outlast its claim. Returns whether they will.
+    """Set whether the caller's paths for a thread outlast its claim. Returns whether they will.
 
     They can't if it holds one of them for something else too: two agents would then have it.
     """
@@ -2362,6 +2615,7 @@ def mark_paths_kept(tx: Tx, thread_id: int, keep: bool) -> bool:
 
 
 def pass_kept_paths(tx: Tx, thread_id: int, giver: int, taker: int) -> None:
+    """Move the paths that go with a thread from one agent to another, or to NOBODY."""
     tx.run(
         "UPDATE reservations SET agent_id = :taker WHERE agent_id = :giver AND thread_id = :thread",
         taker=taker,
@@ -2371,7 +2625,7 @@ def pass_kept_paths(tx: Tx, thread_id: int, giver: int, taker: int) -> None:
 
 
 def offer_work(store: Store) -> None:
-    """Call this after whatever may have made work ready, and whenever a waiter leaves."""
+    """Have a waiting /next woken, if work is ready. Call it after whatever may have made some."""
     if store.seekers:
         store.offers_due.set()
 
@@ -2401,12 +2655,14 @@ def reserve(
     tx: Tx, paths: list[str], thread_id: int | None = None, lease_seconds: int | None = None
 ) -> Json:
     """Reserve paths before you edit them, all or none."""
-    require_standing(tx)
+    require_not_revoked(tx)
     if thread_id is not None:
         claims = [find_thread(tx, thread_id)]
         require_holder(tx, claims[0])
     else:
         claims = threads_held_by(tx, tx.me.id) if lease_seconds is None else []
+    if claims and all(thread["managed"] for thread in claims):
+        claims = [newest_claim(tx, claims)]
     if len(claims) == 1:
         thread_id, lease_seconds = claims[0]["id"], claims[0]["lease_seconds"]
         reserve_paths(tx, paths, thread_id)
@@ -2435,10 +2691,10 @@ def release(tx: Tx, paths: Sequence[str] = (".",)) -> Json:
     return {"released": released}
 
 
-def reservation_line(held: Json) -> str:
+def reservation_line(held: Json, noun: str = "thread") -> str:
     if held.get("kept"):
-        return f"{held['path']} is kept for thread {held['thread_id']}"
-    purpose = f" for thread {held['thread_id']}" if held["thread_id"] else ""
+        return f"{held['path']} is kept for {noun} {held['thread_id']}"
+    purpose = f" for {noun} {held['thread_id']}" if held["thread_id"] else ""
     return f"{held['path']} is reserved by {held['agent']}{purpose}"
 
 
@@ -2462,47 +2718,48 @@ def list_reservations(tx: Tx, paths: Sequence[str] = ()) -> Json:
 # Operations: the queue of ready work
 # ==================================================================================================
 
-# Work whose paths are taken stands in line behind the reservation in its way (`threads.behind`), so
-# that /next passes the whole line at one step. When that reservation ends, a trigger notes the
-# line in `lines`, and it is read again. The sweep breaks up those too short to be worth keeping.
-LONG_LINE = 20
+# Work whose paths are taken goes on the wait list of the reservation in its way (`threads.behind`),
+# so that /next passes the whole list at one step. When that reservation ends, a trigger notes its
+# key in `freed_paths`, and the list is read again. The sweep dissolves the short ones.
+LONG_WAIT_LIST = 20
 
 
-def open_lines(tx: Tx, agent_ids: Collection[int]) -> list[str]:
-    """The lines that may move: behind a path that is now free, or that one of these agents has."""
+def open_wait_lists(tx: Tx, agent_ids: Collection[int]) -> list[str]:
+    """The wait lists that may move: for a path that is now free, or one of these agents' own."""
     return tx.column(
-        """SELECT key FROM lines
-        WHERE NOT EXISTS (SELECT 1 FROM reservations r WHERE r.key = lines.key)
+        """SELECT key FROM freed_paths f
+        WHERE NOT EXISTS (SELECT 1 FROM reservations r WHERE r.key = f.key)
         UNION SELECT key FROM reservations WHERE agent_id IN (SELECT value FROM json_each(:agents))
-            AND EXISTS (SELECT 1 FROM threads WHERE behind = key)""",
+            AND EXISTS (SELECT 1 FROM threads WHERE behind = key)
+            AND NOT EXISTS (SELECT 1 FROM threads WHERE id = thread_id AND managed)""",
         agents=to_json(list(agent_ids)),
     )
 
 
 @contextmanager
-def queue_for(
-    tx: Tx, role_key: str, plan: str | None, agent_ids: Collection[int]
-) -> Iterator[Iterable[Row]]:
-    """The ready work that these agents of a role might take, best first.
+def queue_for(tx: Tx, seeker: Seeker, agent_ids: Collection[int]) -> Iterator[Iterable[Row]]:
+    """The ready work that these agents might take, best first. They all seek the same.
 
-    An index holds each role and line in order, and they are merged only as far as the caller
+    An index holds each role and wait list in order, and they are merged only as far as the caller
     reads. The first thread usually serves, so the length of the queue costs nothing.
     """
-    index, scope = ("threads_plan_queue", "plan = :plan") if plan else ("threads_queue", "true")
-    arm = f"""SELECT id, priority, attempts, paths, behind,
+    index, scope = "threads_queue", "true"
+    if seeker.plan:
+        index, scope = "threads_plan_queue", "plan = :plan"
+    if not seeker.managed:
+        scope += " AND NOT EXISTS (SELECT 1 FROM plans p WHERE p.name = plan AND p.managed)"
+    sql = f"""SELECT id, priority, attempts, paths, behind,
             (SELECT json_group_array(agent_id) FROM declines
              WHERE thread_id = id AND until > :now) AS declined
-        FROM threads INDEXED BY {index} WHERE state = 'ready' AND {scope} AND behind IS :line"""
-    sql = f"{arm} AND role_key = :role"
-    if role_key != ANY:
-        sql += f" UNION ALL {arm} AND role_key = '{ANY}'"
-    sql += " ORDER BY priority, attempts, id"
+        FROM threads INDEXED BY {index}
+        WHERE state = 'ready' AND {scope} AND role_key = :role AND behind IS :key
+        ORDER BY priority, attempts, id"""
     with ExitStack() as reading:
-        lines = []
-        for line in [None, *open_lines(tx, agent_ids)]:
-            cursor = tx.run(sql, role=role_key, plan=plan, line=line, now=tx.now)
-            lines.append(reading.enter_context(closing(cursor)))
-        yield heapq.merge(*lines, key=lambda row: (row["priority"], row["attempts"], row["id"]))
+        queues = []
+        for role, key in itertools.product(seeker.takes, [None, *open_wait_lists(tx, agent_ids)]):
+            cursor = tx.run(sql, role=role, plan=seeker.plan, key=key, now=tx.now)
+            queues.append(reading.enter_context(closing(cursor)))
+        yield heapq.merge(*queues, key=lambda row: (row["priority"], row["attempts"], row["id"]))
 
 
 class Offer(NamedTuple):
@@ -2510,14 +2767,23 @@ class Offer(NamedTuple):
     agent_id: int
 
 
-def best_offer(tx: Tx, role_key: str, plan: str | None, agent_ids: Collection[int]) -> Offer | None:
+def note_wait_for_paths(tx: Tx, thread_id: int) -> None:
+    """Record that a ready thread is waiting for paths, and not just for a worker."""
+    tx.update("spans", revision_of(tx, thread_id), for_paths=True)
+
+
+def best_offer(tx: Tx, seeker: Seeker, agent_ids: Collection[int]) -> Offer | None:
     """The best work that one of these agents may take. /next and its waking both ask this.
 
-    What it passes over for its paths is put in line, if it is writing anyway or has passed many.
+    What it passes over for its paths goes on a wait list.
     """
     reserved = cache(lambda path: overlapping(tx, [path]))
-    offer, to_line_up = None, {}
-    with queue_for(tx, role_key, plan, agent_ids) as ready:
+    offer, passed_over = None, {}
+
+    def stops_them_all(row: Row) -> bool:
+        return bool(row["kept_by"] or row["managed"] or row["agent_id"] not in agent_ids)
+
+    with queue_for(tx, seeker, agent_ids) as ready:
         for thread in ready:
             thread_id, declined = thread["id"], json.loads(thread["declined"])
             taken = [row for path in json.loads(thread["paths"]) for row in reserved(path)]
@@ -2527,38 +2793,36 @@ def best_offer(tx: Tx, role_key: str, plan: str | None, agent_ids: Collection[in
                 if not in_the_way and agent_id not in declined:
                     offer = Offer(thread_id, agent_id)
                     break
-                if any(row["kept_by"] or row["agent_id"] not in agent_ids for row in in_the_way):
-                    break  # What stops this agent stops them all.
+                if any(map(stops_them_all, in_the_way)):
+                    break
             if offer:
                 break
             keeps_paths = any(row["thread_id"] == thread_id for row in taken)
             if in_the_way and not keeps_paths and in_the_way[0]["key"] != thread["behind"]:
-                to_line_up[thread_id] = in_the_way[0]["key"]
-            if len(to_line_up) >= LONG_LINE:
                 tx.will_write()
-    if tx.writing:
-        for thread_id, key in to_line_up.items():
-            tx.update("threads", thread_id, behind=key)
+                passed_over[thread_id] = in_the_way[0]["key"]
+    for thread_id, key in passed_over.items():
+        tx.update("threads", thread_id, behind=key)
+        note_wait_for_paths(tx, thread_id)
     return offer
 
 
-def wake_a_seeker(tx: Tx) -> None:
+def wake_one_waiter(tx: Tx) -> None:
     """Wake the agent that has waited longest, of those that could take some work now.
 
     One is enough: whether it takes the work or not, it calls `offer_work` for the next. So a
     hundred tasks that need the same path never wake a hundred agents.
     """
-    groups: dict[tuple[str, str | None], dict[int, Bell]] = {}
+    groups: dict[Seeker, dict[int, Bell]] = {}  # of agents that seek the same
     for bell, seeker in tx.store.seekers.copy().items():
-        groups.setdefault((seeker.role_key, seeker.plan), {}).setdefault(seeker.agent_id, bell)
+        groups.setdefault(seeker._replace(agent_id=NOBODY), {}).setdefault(seeker.agent_id, bell)
     with_work = tx.column(
         """SELECT value FROM json_each(:roles)
         WHERE EXISTS (SELECT 1 FROM threads WHERE state = 'ready' AND role_key = value)""",
-        roles=to_json([ANY] + [role_key for role_key, _ in groups]),
+        roles=to_json(list({role for seeker in groups for role in seeker.takes})),
     )
-    for (role_key, plan), bells in groups.items():
-        has_work = role_key in with_work or ANY in with_work
-        if has_work and (offer := best_offer(tx, role_key, plan, bells)):
+    for seeker, bells in groups.items():
+        if seeker.takes.intersection(with_work) and (offer := best_offer(tx, seeker, bells)):
             bells[offer.agent_id].set()
             return
 
@@ -2626,7 +2890,7 @@ def settle(tx: Tx, thread_ids: Iterable[int]) -> list[int]:
     return unblocked
 
 
-def tell_of_failed_blockers(tx: Tx, thread_id: int, blockers: Iterable[int]) -> None:
+def post_failed_blocker_notices(tx: Tx, thread_id: int, blockers: Iterable[int]) -> None:
     for failed in tx.rows(
         """SELECT id, resolution FROM threads
         WHERE id IN (SELECT value FROM json_each(:ids)) AND resolution != 'done'""",
@@ -2637,6 +2901,7 @@ def tell_of_failed_blockers(tx: Tx, thread_id: int, blockers: Iterable[int]) -> 
 
 
 def check_blockers(tx: Tx, thread_id: int, blockers: Sequence[int]) -> None:
+    """Refuse blockers that don't exist, or that wait for this thread."""
     ids = to_json(list(blockers))
     sql = "SELECT value FROM json_each(:ids) WHERE value NOT IN (SELECT id FROM threads)"
     if unknown := tx.column(sql, ids=ids):
@@ -2652,7 +2917,7 @@ def check_blockers(tx: Tx, thread_id: int, blockers: Sequence[int]) -> None:
 
 
 def set_blockers(tx: Tx, thread_id: int, blockers: Collection[int]) -> None:
-    tell_of_failed_blockers(tx, thread_id, set(blockers) - set(blockers_of(tx, thread_id)))
+    post_failed_blocker_notices(tx, thread_id, set(blockers) - set(blockers_of(tx, thread_id)))
     tx.run("DELETE FROM dependencies WHERE thread_id = :id", id=thread_id)
     tx.run(
         "INSERT INTO dependencies (thread_id, blocker_id) SELECT :id, value FROM json_each(:ids)",
@@ -2662,8 +2927,8 @@ def set_blockers(tx: Tx, thread_id: int, blockers: Collection[int]) -> None:
 
 
 def begin_claim(tx: Tx, thread: Row, lease_seconds: int | None, managed: bool = False) -> None:
-    """The one way into a claim."""
-    require_standing(tx)
+    """Make the caller the holder of a thread and its paths. Every claim begins here."""
+    require_not_revoked(tx)
     pass_kept_paths(tx, thread["id"], NOBODY, tx.me.id)
     reserve_paths(tx, json.loads(thread["paths"]), thread["id"])
     change_thread(
@@ -2679,6 +2944,8 @@ def begin_claim(tx: Tx, thread: Row, lease_seconds: int | None, managed: bool = 
         asked_by=None,
         behind=None,
     )
+    sql = "UPDATE agents SET managed = :managed WHERE id = :me AND managed != :managed"
+    tx.run(sql, me=tx.me.id, managed=managed)
     add_subscriber(tx, thread["id"], tx.me.id)
     if thread["stuck"]:
         settle(tx, [thread["id"]])
@@ -2687,6 +2954,7 @@ def begin_claim(tx: Tx, thread: Row, lease_seconds: int | None, managed: bool = 
 
 
 def resume_claim(tx: Tx, thread: Row, lease_seconds: int | None, managed: bool = False) -> None:
+    """Give a claim that its holder asks for again the lease that it now asks for."""
     changes: Json = {}
     if lease_seconds is not None and lease_seconds != (thread["lease_seconds"] or 0):
         changes["lease_seconds"] = lease_seconds or None
@@ -2703,11 +2971,17 @@ def announce_update(tx: Tx, thread_id: int, fields: Iterable[str]) -> None:
     tx.audit("update_thread", thread_id, fields=[name for name in fields if name != "role_key"])
 
 
+def forget_activity(agent_id: int, thread_id: int, store: Store) -> None:
+    if agent := store.roster.by_id.get(agent_id):
+        agent.activities.pop(thread_id, None)
+
+
 def end_claim(tx: Tx, thread: Row, is_closing: bool = False, **columns: object) -> None:
-    """The one way out of a claim: unclaim, ask, done, split, close, expiry, a lapse, the admin."""
+    """Take a thread and its paths from their holder. Every claim ends here, for whatever cause."""
     thread_id, holder = thread["id"], thread["claimed_by"]
     free_paths(tx, holder, "thread_id = :thread AND kept_by IS NULL", thread=thread_id)
     pass_kept_paths(tx, thread_id, holder, NOBODY)
+    tx.effects.append(partial(forget_activity, holder, thread_id))
     if is_closing:  # The holder stays, as the record of who did it.
         return
     cleared = dict.fromkeys(("claimed_by", "claimed_by_name", "claimed_at", "lease_seconds"))
@@ -2717,14 +2991,15 @@ def end_claim(tx: Tx, thread: Row, is_closing: bool = False, **columns: object) 
 
 
 def end_claim_with_a_strike(tx: Tx, thread: Row, lapsed_holder: int | None = None) -> None:
-    """After a lapse or a decline. The third parks work, or one bad task could stop all workers."""
+    """End a claim by a lapse or a decline. The third parks work, which may be stopping workers."""
     strikes = thread["strikes"] + 1 if thread["role_key"] else thread["strikes"]
     end_claim(tx, thread, strikes=strikes, lapsed_holder=lapsed_holder)
     if thread["role_key"] and strikes == STRIKES_TO_PARK:
-        tell_of_parking(tx, thread["id"], f"after {strikes} lapses or declines")
+        post_parked_notice(tx, thread["id"], f"after {strikes} lapses or declines")
 
 
-def tell_of_parking(tx: Tx, thread_id: int, how: str) -> None:
+def post_parked_notice(tx: Tx, thread_id: int, how: str) -> None:
+    """Post the notice that a thread is parked, and keep its last message as the cause."""
     sql = "SELECT max(id) FROM messages WHERE thread_id = :id AND NOT opens"
     change_thread(tx, thread_id, cause_id=tx.value(sql, id=thread_id))
     advice = "Fix the cause and update with reopen=true, or close with cancel=true."
@@ -2732,24 +3007,26 @@ def tell_of_parking(tx: Tx, thread_id: int, how: str) -> None:
     tx.audit("park_thread", thread_id)
 
 
-def clear_record(tx: Tx, thread_id: int, **columns: object) -> None:
+def reset_attempts(tx: Tx, thread_id: int, **columns: object) -> None:
     """Give work a fresh start: no attempts, no declines, not parked."""
     change_thread(tx, thread_id, attempts=0, strikes=0, **columns)
     tx.run("DELETE FROM declines WHERE thread_id = :id", id=thread_id)
 
 
 def resolve(tx: Tx, thread: Row, resolution: str) -> list[int]:
-    """The one way to close a thread. Returns the threads that this unblocks."""
+    """Close a thread, and return those that this unblocks. Every thread is closed here."""
     thread_id = thread["id"]
     if thread["claimed_by"]:
         end_claim(tx, thread, is_closing=True)
     cleared = dict.fromkeys(("lease_seconds", "lapsed_holder", "asked_by", "behind"))
-    change_thread(tx, thread_id, resolution=resolution, closed_at=tx.now, **cleared)
+    if resolution == "done":
+        cleared.update(redo_id=None, redo_commit=None)
+    change_thread(tx, thread_id, resolution=resolution, closed_at=tx.now, accepted=False, **cleared)
     tx.announce("thread_closed", thread_id=thread_id)
     dependents = dependents_of(tx, thread_id)
     if resolution != "done":
         for dependent in dependents:
-            tell_of_failed_blockers(tx, dependent, [thread_id])
+            post_failed_blocker_notices(tx, dependent, [thread_id])
     return settle(tx, [thread_id, *dependents])
 
 
@@ -2763,21 +3040,22 @@ def close_as(tx: Tx, thread: Row, resolution: str, closer: str) -> list[int]:
     return resolve(tx, thread, resolution)
 
 
-def reopen_thread(tx: Tx, thread: Row) -> None:
+def reopen_thread(tx: Tx, thread: Row, **more: object) -> None:
+    """Make a thread open and unclaimed, with a fresh start. `more` sets other columns too."""
     cleared = ("resolution", "closed_at", "claimed_by", "claimed_by_name", "claimed_at", "asked_by")
-    columns: Json = dict.fromkeys(cleared)
+    columns: Json = {**dict.fromkeys(cleared), "rounds": 0, "accepted": False, **more}
     if (thread["expires_at"] or MAX_INT) <= tx.now:
         columns["expires_at"] = None
     if thread["resolution"]:
         columns["commit_id"] = None
     if thread["resolution"] == "done":  # It is to be done again, and so gets a new stamp.
         columns["reopenings"] = thread["reopenings"] + 1
-    clear_record(tx, thread["id"], rounds=0, **columns)
+    reset_attempts(tx, thread["id"], **columns)
     settle(tx, [thread["id"], *dependents_of(tx, thread["id"])])
 
 
 def take_as_answer(tx: Tx, thread: Row) -> bool:
-    """The caller has replied. If that answers the thread's question, it is ready again."""
+    """Make an asking thread ready again, if the caller's reply counts as its answer."""
     asker = thread["asked_by"]
     if not asker or (asker == tx.me.id and asker != thread["created_by"]):
         return False
@@ -2790,7 +3068,7 @@ def take_as_answer(tx: Tx, thread: Row) -> bool:
 
 def count_failed_round(tx: Tx, thread: Row) -> None:
     require_holder(tx, thread)
-    change_thread(tx, thread["id"], rounds=thread["rounds"] + 1)
+    change_thread(tx, thread["id"], rounds=thread["rounds"] + 1, accepted=False)
 
 
 def change_paths(tx: Tx, thread: Row, paths: Sequence[str]) -> None:
@@ -2804,14 +3082,63 @@ def change_paths(tx: Tx, thread: Row, paths: Sequence[str]) -> None:
 # Operations: why work is not moving
 # ==================================================================================================
 
+MANAGED_SILENCE = 30  # seconds; a strict worker renews its claims every 2
 OVERDUE_AFTER = 10 * MINUTE  # at the least
 OVERDUE_TIMES = 4  # the usual time
 USUAL_HOLD = 15 * MINUTE  # until there is some history
+# How a thread can hold up all that waits for it, and what a person then does about it.
+HOLD_UPS = {
+    "asking": ("has a question", "answer that"),
+    "parked": ("is parked", "reopen that"),
+    "cancelled": ("is cancelled", "reopen that"),
+    "expired": ("is expired", "reopen that"),
+    "silent_holder": ("is held by an agent that has gone silent", "take that back"),
+    "silent_reserver": ("needs paths that a silent agent holds", "release that agent"),
+    "no_agent": ("has no live agent to take it", "start one"),
+    "declined": ("was declined by every live agent", "reopen that"),
+}
 
 
 class Cause(NamedTuple):
+    """Why a thread is not moving."""
+
     reason: str
     why: str  # one sentence, with the way out
+    to_mend: str = ""  # if it needs a person, what they must see to: "thread 4", "role cook"
+    commands: Sequence[Sequence[str]] = ()  # with which they can
+    details: Json | None = None  # more fields for its entry on the board
+
+
+def in_backticks(words: Sequence[str]) -> str:
+    """A command as a `why` or a hint writes it. A client puts its own prefix for "lattice"."""
+    return f"`lattice {' '.join(words)}`"
+
+
+def noun_for(thread: Row) -> str:
+    """What a person calls a thread: whoever wrote a plan knows only of tasks."""
+    return "task" if thread["plan"] else "thread"
+
+
+def is_bare_verdict(line: str) -> bool:
+    """Whether a line says no more than "VERDICT: ask", which is meant for a worker."""
+    words = line.strip(" *_`#>").lower().split()
+    return 0 < len(words) <= 2 and words[0].startswith("verdict") and ":" in words[0]
+
+
+def without_middle(text: str, most: int) -> str:
+    """A text cut to a little of its start and much of its end, where a question usually is."""
+    start = most // 4
+    return text if len(text) <= most else f"{text[:start]}…{text[start + 1 - most :]}"
+
+
+def current_rests(tx: Tx, plan: str | None = None) -> list[Rest]:
+    """The agent programs that rest now: in one plan's run, or anywhere."""
+    return [
+        rest
+        for rest in tx.store.rests.copy().values()
+        if (rest.until or MAX_INT) > tx.now and presence_of(tx, rest.told_by) != "stale"
+        if plan is None or rest.plan in (None, plan)
+    ]
 
 
 class Diagnosis:
@@ -2819,120 +3146,229 @@ class Diagnosis:
 
     def __init__(self, tx: Tx) -> None:
         self.tx = tx
-        self.usual_hold = cache(self._usual_hold)
+        self.thread = cache(partial(find_thread, tx))
+        self.blockers = cache(partial(unfinished_blockers, tx))
         self.takers = cache(self._takers)
-        self._roots: dict[int, Row] = {}
+        self.usual_hold = cache(self._usual_hold)
+        self.is_at_work = cache(self._is_at_work)
+        self._roots: dict[int, Row | None] = {}
 
     def cause(self, thread: Row) -> Cause | None:
+        """Why a thread is not moving, or None if nothing is in its way."""
         if thread["state"] == "held":
-            return self._of_held(thread)
-        if thread["state"] in ("asking", "parked"):
-            return self._of_halted(thread)
+            return self._of_silent(thread) or self._of_overdue(thread)
+        if thread["state"] == "asking":
+            return self._of_asking(thread)
+        if thread["state"] == "parked":
+            return self._of_parked(thread)
         if thread["state"] == "blocked":
             return self._of_blocked(thread)
         if thread["state"] == "ready":
-            return self._of_unwanted(thread) or self._of_paths(thread)
+            return self._of_unwanted(thread) or self._of_paths(thread) or self._of_resting(thread)
         return None
 
-    def is_silent(self, agent_id: int, lease_seconds: int | None) -> bool:
-        """Whether a holder seems dead: it is stale, or half of its lease has gone."""
-        agent = self.tx.store.roster.by_id.get(agent_id)
-        half_gone = seconds_silent(self.tx.store, agent_id) * 2 > (lease_seconds or MAX_INT)
-        return bool(agent and (half_gone or presence_of(self.tx, agent) == "stale"))
+    def of_failed_blocker(self, thread: Row, blocker: Row) -> Cause:
+        """The cause that one cancelled or expired blocker is. A thread may have several."""
+        details = {
+            "blocker_id": blocker["id"],
+            "blocker_revision": revision_of(self.tx, blocker["id"]),
+            "resolution": blocker["resolution"],
+        }
+        why, reopen = self._why_stuck(thread, blocker), ["update", str(blocker["id"]), "--reopen"]
+        return Cause("failed_blocker", why, f"thread {blocker['id']}", [reopen], details)
 
-    def last_words(self, thread: Row) -> str:
-        """Its question, or what was last said before it was parked."""
-        sql = f"SELECT substr(body, 1, {EXCERPT}) FROM messages WHERE id = :id"
-        return without_verdict(self.tx.value(sql, id=thread["cause_id"]) or "")
+    def of_reservation(self, reservation: Row) -> Cause | None:
+        """The cause for work that needs a reserved path, if that will not be freed by itself."""
+        path, agent_id = reservation["path"], reservation["agent_id"]
+        if reservation["thread_id"]:
+            owner = self.thread(reservation["thread_id"])
+            cause = self._of_unwanted(owner) if reservation["unheld"] else self._of_silent(owner)
+            if not cause:
+                return None
+            fate, way_out = HOLD_UPS[cause.reason]
+            why = (
+                f"{path} is reserved for {noun_for(owner)} {owner['id']}, which {fate}; {way_out}."
+            )
+            return Cause("paths", why, cause.to_mend)
+        if not self._is_silent(agent_id, reservation["lease_seconds"]):
+            return None
+        holder = f"{reservation['agent']}, who has been silent for {self._silence(agent_id)}"
+        why = f"{path} is reserved by {holder}; release that agent in the console."
+        return Cause("silent_reserver", why, f"agent {agent_id}", details={"agent_id": agent_id})
+
+    def _is_silent(self, agent_id: int, lease_seconds: int | None, managed: bool = False) -> bool:
+        """Whether a holder seems dead: it is stale, or half of its lease has gone."""
+        store = self.tx.store
+        agent, silence = store.roster.by_id.get(agent_id), seconds_silent(store, agent_id)
+        if not agent:
+            return False
+        died_with_its_run = store.config.program and not agent.has_called  # as this server did
+        if managed and (silence >= MANAGED_SILENCE or died_with_its_run):
+            return True
+        return silence * 2 > (lease_seconds or MAX_INT) or presence_of(self.tx, agent) == "stale"
 
     def _silence(self, agent_id: int) -> str:
         last_seen = self.tx.store.roster.by_id[agent_id].last_seen
         return duration(self.tx.now - last_seen) if last_seen else "as long as is known"
 
-    def _of_held(self, thread: Row) -> Cause | None:
-        holder, take_back = thread["claimed_by_name"], f"`lattice take-back {thread['id']}`"
-        if self.is_silent(thread["claimed_by"], thread["lease_seconds"]):
-            silent = f"has been silent for {self._silence(thread['claimed_by'])}"
-            end = lease_end(self.tx, thread["claimed_by"], thread["lease_seconds"])
-            lease = f"its lease ends in {duration(end - self.tx.now)}" if end else "it has no lease"
-            why = f"{holder} holds it but {silent}, and {lease}"
-            return Cause("silent_holder", f"{why}; {take_back} frees it now.")
-        held = self.tx.now - (thread["claimed_at"] or self.tx.now)
-        if held > OVERDUE_AFTER and held > OVERDUE_TIMES * self.usual_hold(thread["role_key"]):
-            why = f"{holder} has held it for {duration(held)}, far longer than is usual"
-            return Cause("overdue", f"{why}; if it hangs, {take_back} frees it.")
-        return None
+    def _of_silent(self, thread: Row) -> Cause | None:
+        tx, holder = self.tx, thread["claimed_by"]
+        if not self._is_silent(holder, thread["lease_seconds"], thread["managed"]):
+            return None
+        end = lease_end(tx, holder, thread["lease_seconds"])
+        lease = f"its lease ends in {duration(end - tx.now)}" if end else "it has no lease"
+        take_back = ["take-back", str(thread["id"])]
+        way_out = f"{in_backticks(take_back)} frees it now"
+        if is_in_managed_plan(tx, thread):
+            way_out = f"run its plan again, or {way_out}"
+        silent = f"{thread['claimed_by_name']} holds it but has been silent"
+        why = f"{silent} for {self._silence(holder)}, and {lease}; {way_out}."
+        details = {"last_seen": tx.store.roster.by_id[holder].last_seen}
+        return Cause("silent_holder", why, f"thread {thread['id']}", [take_back], details)
 
-    def _of_halted(self, thread: Row) -> Cause:
-        words = self.last_words(thread)
-        if thread["state"] == "asking":
-            asker = self.tx.store.roster.by_id[thread["asked_by"]].name
-            way_out = f"answer with `lattice reply {thread['id']} TEXT`"
-            return Cause("asking", f'{asker} has a question, "{gist(words)}"; {way_out}.')
+    def _of_overdue(self, thread: Row) -> Cause | None:
+        held = self.tx.now - (thread["claimed_at"] or self.tx.now)
+        if held <= OVERDUE_AFTER or held <= OVERDUE_TIMES * self.usual_hold(thread["role_key"]):
+            return None
+        take_back = ["take-back", str(thread["id"])]
+        how = f"{thread['claimed_by_name']} has held it for {duration(held)}"
+        why = f"{how}, far longer than is usual; if it hangs, {in_backticks(take_back)} frees it."
+        return Cause("overdue", why, f"thread {thread['id']}", [take_back])
+
+    def _last_words(self, thread: Row) -> str:
+        """Its question, or what was last said before it was parked."""
+        body = self.tx.value("SELECT body FROM messages WHERE id = :id", id=thread["cause_id"])
+        lines = (body or "").split("\n")
+        return "\n".join(line for line in lines if not is_bare_verdict(line)).strip()
+
+    def _of_asking(self, thread: Row) -> Cause:
+        number, agents = str(thread["id"]), self.tx.store.roster.by_id
+        question = without_middle(self._last_words(thread), EXCERPT)
+        asker, in_brief = agents[thread["asked_by"]].name, without_middle(one_line(question), 300)
+        way_out = f"answer with {in_backticks(['reply', number, 'TEXT'])}"
+        why = f'{asker} has a question, "{in_brief}"; {way_out}.'
+        commands = [["reply", number, "YOUR ANSWER"], *self._accept_if_built(thread)]
+        details = {"question": question, "answer_as": agents[thread["created_by"]].name}
+        return Cause("asking", why, f"thread {number}", commands, details)
+
+    def _of_parked(self, thread: Row) -> Cause:
+        number, words = str(thread["id"]), self._last_words(thread)
         failure = f'"{headline(words)}"' if words else "it was given back with no reason"
-        retry, cancel = f"update {thread['id']} --reopen", f"close {thread['id']} --cancel"
-        way_out = f"fix that and `lattice {retry}`, or `lattice {cancel}`"
-        return Cause("parked", f"It was parked after {failure}; {way_out}.")
+        retry, cancel = ["update", number, "--reopen"], ["close", number, "--cancel"]
+        way_out = f"fix that and {in_backticks(retry)}, or {in_backticks(cancel)}"
+        why = f"It was parked after {failure}; {way_out}."
+        commands = [retry, *self._accept_if_built(thread), cancel]
+        details = {"answer_as": self.tx.store.roster.by_id[thread["created_by"]].name}
+        return Cause("parked", why, f"thread {number}", commands, details)
+
+    def _accept_if_built(self, thread: Row) -> list[list[str]]:
+        sql = "SELECT 1 FROM steps WHERE thread_id = :id AND change IS NOT NULL LIMIT 1"
+        has_work = thread["commit_id"] or self.tx.value(sql, id=thread["id"])
+        return [["accept", str(thread["id"])]] if has_work else []
 
     def _of_blocked(self, thread: Row) -> Cause:
-        blockers = unfinished_blockers(self.tx, thread["id"])
-        waits = f"It waits for thread{'s' if len(blockers) > 1 else ''} {listed(blockers)}"
-        if thread["stuck"]:
-            root = self._root_of(thread)
-            fate = "has a question" if root["state"] == "asking" else f"is {root['state']}"
-            mend = "answer" if root["state"] == "asking" else "reopen"
-            cause = f'is stuck because thread {root["id"]}, "{gist(root["title"], 60)}", {fate}'
-            return Cause("stuck", f"{waits}, and {cause}; {mend} that, or change the blockers.")
-        if thread["role_key"] and not self.takers(thread["role_key"]):
+        if root := self._root_of(thread):
+            return Cause("stuck", self._why_stuck(thread, root))
+        if thread["role_key"] and not self.takers(thread["role_key"], thread["plan"]):
             nobody = f"no live agent has the role {thread['wants_role']}"
-            return Cause("blocked", f"{waits}, and {nobody}; start one.")
-        return Cause("blocked", f"{waits}, and will be ready when that is done.")
+            return Cause("blocked", f"{self._waits(thread)}, and {nobody}; start one.")
+        return Cause("blocked", f"{self._waits(thread)}, and will be ready when that is done.")
 
-    def _root_of(self, thread: Row) -> Row:
-        """Up the chain of stuck blockers, the first that has failed, is parked or is asking."""
-        sql = """SELECT b.* FROM dependencies JOIN threads b ON b.id = blocker_id
-            WHERE thread_id = :id AND (b.stuck OR b.resolution != 'done') LIMIT 1"""
-        passed = []
-        while thread["state"] == "blocked" and thread["id"] not in self._roots:
-            passed.append(thread["id"])
-            (thread,) = self.tx.rows(sql, id=thread["id"])
-        root = self._roots.get(thread["id"], thread)
-        self._roots.update(dict.fromkeys(passed, root))
-        return root
+    def _waits(self, thread: Row) -> str:
+        blockers = self.blockers(thread["id"])
+        return (
+            f"It waits for {noun_for(thread)}{'s' if len(blockers) > 1 else ''} {listed(blockers)}"
+        )
+
+    def _why_stuck(self, thread: Row, root: Row) -> str:
+        fate, way_out = HOLD_UPS[self._hold_up(root)]
+        because = f'because {noun_for(root)} {root["id"]}, "{gist(root["title"], 60)}", {fate}'
+        return f"{self._waits(thread)}, and is stuck {because}; {way_out}, or change the blockers."
+
+    def _hold_up(self, blocker: Row) -> str:
+        """Which of HOLD_UPS an unfinished blocker is, or "" if it will move by itself."""
+        if blocker["state"] in HOLD_UPS:
+            return str(blocker["state"])
+        cause = self.cause(blocker)
+        return cause.reason if cause and cause.reason in HOLD_UPS else ""
+
+    def _root_of(self, thread: Row) -> Row | None:
+        """Up the chains of its blockers, the first that needs a person. Each is seen only once."""
+        pending = [thread["id"]]
+        while pending:
+            thread_id = pending.pop()
+            if thread_id in self._roots:
+                continue
+            waiting = self.thread(thread_id)
+            if waiting["state"] != "blocked":
+                self._roots[thread_id] = waiting if self._hold_up(waiting) else None
+            elif unseen := [each for each in self.blockers(thread_id) if each not in self._roots]:
+                pending += [thread_id, *unseen]
+            else:
+                roots = filter(None, map(self._roots.get, self.blockers(thread_id)))
+                self._roots[thread_id] = next(roots, None)
+        return self._roots[thread["id"]]
 
     def _of_unwanted(self, thread: Row) -> Cause | None:
-        role, takers = thread["wants_role"], self.takers(thread["role_key"])
+        """The cause for ready work that no live agent will take."""
+        role, takers = thread["wants_role"], self.takers(thread["role_key"], thread["plan"])
         if not takers:
             nobody = "No agent is live" if role == ANY else f"No live agent has the role {role}"
             start = "run its plan, start a worker," if thread["plan"] else "start a worker,"
-            return Cause("no_agent", f"{nobody}; {start} or give the task another role.")
+            if is_in_managed_plan(self.tx, thread):
+                start = "run its plan,"
+            why = f"{nobody}; {start} or give the task another role."
+            return Cause("no_agent", why, f"role {thread['role_key']}")
         sql = "SELECT agent_id FROM declines WHERE thread_id = :id AND until > :now"
-        if takers <= set(self.tx.column(sql, id=thread["id"], now=self.tx.now)):
-            way_out = f"read why, and `lattice update {thread['id']} --reopen` to offer it again"
-            return Cause("declined", f"Every live agent for {role} has declined it; {way_out}.")
-        return None
+        decliners = self.tx.column(sql, id=thread["id"], now=self.tx.now)
+        if any(agent.id not in decliners for agent in takers):
+            return None
+        reopen = ["update", str(thread["id"]), "--reopen"]
+        way_out = f"read why, and {in_backticks(reopen)} to offer it again"
+        why = f"Every live agent for {role} has declined it; {way_out}."
+        return Cause("declined", why, f"thread {thread['id']}", [reopen])
 
     def _of_paths(self, thread: Row) -> Cause | None:
         taken = obstacles(self.tx, json.loads(thread["paths"]), None, thread["id"])
-        for row in taken:
-            if not row["kept_by"] and self.is_silent(row["agent_id"], row["lease_seconds"]):
-                holder = f"{row['agent']}, who has been silent for {self._silence(row['agent_id'])}"
-                way_out = "release that agent in the console"
-                return Cause("paths", f"{row['path']} is reserved by {holder}; {way_out}.")
         if not taken:
             return None
-        held = reservation_line(describe_conflict(taken[0]))
-        return Cause("paths", f"{held}; this can start once that is freed.")
+        held = reservation_line(describe_conflict(taken[0]), noun_for(thread))
+        for_now = Cause("paths", f"{held}; this can start once that is freed.")
+        return next(filter(None, map(self.of_reservation, taken)), for_now)
 
-    def _takers(self, role_key: str) -> set[int]:
-        """The live agents to whom /next could offer work for this role."""
-        store = self.tx.store
-        live = [
-            a for a in store.roster if presence_of(self.tx, a) != "stale" and a.status != STOPPED
-        ]
-        takers = {agent.id for agent in live if role_key in (agent.role_key, ANY)}
-        seekers = store.seekers.copy().values()
-        return takers | {s.agent_id for s in seekers if role_key in (s.role_key, ANY)}
+    def _of_resting(self, thread: Row) -> Cause | None:
+        """Work waits for a rest if it names that agent, or if no worker is taking its role."""
+        role_key, plan = thread["role_key"], thread["plan"]
+        rests = [rest for rest in current_rests(self.tx) if rest.plan in (None, plan)]
+        named = [rest for rest in rests if fold(rest.agent) == role_key]
+        awaited = named or [rest for rest in rests if rest.until]
+        takers = self.takers(role_key, plan)
+        if not awaited or (not named and any(self.is_at_work(a, role_key) for a in takers)):
+            return None
+        rest = min(awaited, key=lambda rest: rest.until or MAX_INT)
+        if not rest.until:
+            return Cause("resting", f'{rest.agent} is out of the run, after "{rest.why}".')
+        rests_for = f"{rest.agent} rests for {duration(rest.until - self.tx.now)}"
+        return Cause("resting", f'{rests_for}, after "{rest.why}"; this then goes on by itself.')
+
+    def _is_at_work(self, agent: Agent, role_key: str) -> bool:
+        """Whether an agent waits for work of this role, or will take some when it is free."""
+        skips = agent.last_next and role_key not in agent.last_next.takes
+        return not skips and bool(agent.waits or threads_held_by(self.tx, agent.id))
+
+    def _takers(self, role_key: str, plan: str | None) -> list[Agent]:
+        """The live agents to whom /next could offer work for this role, in this plan."""
+        is_managed = self.tx.value("SELECT managed FROM plans WHERE name = :plan", plan=plan)
+
+        def would_take(agent: Agent) -> bool:
+            sought = agent.last_next
+            if not sought:
+                return role_key in (agent.role_key, ANY)
+            in_scope = sought.plan in (None, plan) if sought.managed else not is_managed
+            return in_scope and role_key in (agent.role_key, *sought.serves)
+
+        live = (agent for agent in self.tx.store.roster if presence_of(self.tx, agent) != "stale")
+        return list(filter(would_take, live))
 
     def _usual_hold(self, role_key: str | None) -> int:
         holds = self.tx.column(
@@ -2943,16 +3379,12 @@ class Diagnosis:
         return int(sorted(holds)[len(holds) // 2]) if len(holds) >= 3 else USUAL_HOLD
 
 
-def revision_of(tx: Tx, thread_id: int) -> int:
-    """A number that changes whenever the thread's state or holder does."""
-    return tx.value("SELECT max(id) FROM spans WHERE thread_id = :id", id=thread_id) or 0
-
-
 def explain_thread(diagnosis: Diagnosis, thread: Row) -> Json:
+    """A thread with its revision and, if it is not moving, why."""
     explained = describe_thread(diagnosis.tx, thread)
     explained["revision"] = revision_of(diagnosis.tx, thread["id"])
     if cause := diagnosis.cause(thread):
-        explained["why"] = cause.why
+        explained.update(reason=cause.reason, why=cause.why)
     return explained
 
 
@@ -2963,85 +3395,95 @@ def explain_thread(diagnosis: Diagnosis, thread: Row) -> Json:
 TEXT_ROOM = 30_000  # characters of messages in one text for a model to read
 
 
-def folded_sql(text: str) -> str:
+def folded_sql(text: str, function: str) -> str:
     """SQL for `text` fit for LIKE. Only non-ASCII text calls into Python, and takes the GIL."""
-    return f"iif(length({text}) = length(CAST({text} AS BLOB)), {text}, fold({text}))"
+    return f"iif(length({text}) = length(CAST({text} AS BLOB)), {text}, {function}({text}))"
 
 
 def like_pattern(text: str) -> str:
-    return "%" + re.sub(r"[%_\\]", r"\\\g<0>", fold(text)) + "%"
+    """The pattern for LIKE that finds `text` anywhere."""
+    escaped = text.replace("\\", "\\\\").replace("%", "\\%").replace("_", "\\_")
+    return f"%{escaped}%"
+
+
+def word_pattern(word: str) -> Json:
+    """How a word of a search finds a thread. #7 is thread 7, or #7 in a title, but never #70."""
+    digits = word.removeprefix("#")
+    number = int(digits) if digits.isascii() and digits.isdigit() and len(digits) < 19 else None
+    if number and word != digits:
+        return {"id": number, "glob": f"*{word}[^0-9]*"}
+    return {"id": number, "like": like_pattern(search_key(word))}
+
+
+HAS_TITLE = f"{folded_sql('title', 'fold')} LIKE :title ESCAPE '\\'"
+HAS_WORDS = f"""NOT EXISTS (SELECT 1 FROM json_each(:words) WHERE (
+    threads.id = json_extract(value, '$.id') OR title || ' ' GLOB json_extract(value, '$.glob')
+    OR {folded_sql("title", "search_key")} LIKE json_extract(value, '$.like') ESCAPE '\\'
+    ) IS NOT true)"""
 
 
 class Filters(NamedTuple):
     """The filters of GET /threads, as far as they shape its query."""
 
-    status: str | None
+    status: str
     claimed: bool | None
     blocked: bool | None
     states: tuple[str, ...]
     roles: tuple[str, ...]  # as SQL
     by_plan: bool
     by_title: bool
+    by_words: bool
 
-    def shelves(self) -> list[int]:
-        wanted = {HELD: self.claimed, BLOCKED: self.blocked}
-        if self.status in ("open", "closed"):
-            wanted[CLOSED] = self.status == "closed"
-        if self.claimed is False and not self.states:  # What can I pick up?
-            wanted[BLOCKED] = bool(self.blocked)
-            if not self.status:
-                wanted.update({CLOSED: False, ASKING: False})
-        return [
-            shelf
-            for shelf in SHELVES
-            if all(on in (None, bool(shelf & bit)) for bit, on in wanted.items())
-        ]
+    def condition_for(self, state: str, is_claimed: bool) -> str | None:
+        """SQL for the wanted threads that are in this state, or None if there can be none."""
+        is_closed = state in RESOLUTIONS
+        if not is_closed and is_claimed != (state == "held"):  # A closed one may be either.
+            return None
+        if self.claimed not in (None, is_claimed) or state not in (self.states or STATES):
+            return None
+        if self.status == ("open" if is_closed else "closed") or (self.roles and state == "open"):
+            return None
+        condition = f"state = '{state}' AND (claimed_by IS NOT NULL) = {is_claimed:d}"
+        if self.blocked is None:
+            return condition
+        if state in ("held", "asking", "parked"):  # These may have unfinished blockers, or not.
+            return f"{condition} AND blocked = {self.blocked:d}"
+        return condition if self.blocked == (state == "blocked") else None
 
     def ranges(self) -> list[str]:
         """Ranges of an index, each in the order of ids, that together hold what is wanted."""
-        shelves = self.shelves()
-        if not shelves:
-            return ["WHERE false"]
-        on_shelves = f"shelf IN ({', '.join(map(str, shelves))})"
-        in_states = [f"state = '{state}'" for state in self.states]
-        for_roles = [f"role_key = {role}" for role in self.roles]
-        if self.by_plan:
-            states, roles = " OR ".join(in_states) or "true", " OR ".join(for_roles) or "true"
-            rest = f"({states}) AND ({roles})"
-            return [f"INDEXED BY threads_by_plan WHERE plan = :plan AND {on_shelves} AND {rest}"]
-        if self.states:
-            index = "threads_by_role_and_state" if self.roles else "threads_by_state"
-            parts = [
-                f"state = '{state}' AND shelf = {shelf}"
-                for state in self.states
-                for shelf in SHELVES_OF_STATE[state]
-                if shelf in shelves
-            ]
-        elif self.roles or len(shelves) < len(SHELVES):
-            index = "threads_by_shelf_and_role" if self.roles else "threads_by_shelf"
-            parts = [f"shelf = {shelf}" for shelf in shelves]
-        else:
+        narrows = self.states or self.roles or self.by_plan or self.status != "all"
+        if not narrows and self.claimed is None and self.blocked is None:
             return ["WHERE true"]
-        pairs = itertools.product(parts, for_roles or ["true"])
-        ranges = [f"INDEXED BY {index} WHERE {part} AND {role}" for part, role in pairs]
-        return ranges or ["WHERE false"]
+        pairs = itertools.product(STATES, (False, True))
+        kinds = list(filter(None, itertools.starmap(self.condition_for, pairs)))
+        roles = [f"role_key = {role}" for role in self.roles] or ["true"]
+        if not kinds:
+            return ["WHERE false"]
+        if self.by_plan:
+            matches = f"({' OR '.join(kinds)}) AND ({' OR '.join(roles)})"
+            return [f"INDEXED BY threads_by_plan WHERE plan = :plan AND {matches}"]
+        index = "threads_by_role_and_state" if self.roles else "threads_by_state"
+        return [f"INDEXED BY {index} WHERE {kind} AND {role}" for kind in kinds for role in roles]
 
 
 @lru_cache(256)
 def listing_sql(filters: Filters) -> str:
     """The query behind GET /threads, which merges its ranges newest first."""
-    rest = "id < :before"
+    conditions = ["id < :before"]
     if filters.by_title:
-        rest += f""" AND (id = :number OR NOT EXISTS (SELECT 1 FROM json_each(:patterns)
-            WHERE {folded_sql("title")} NOT LIKE value ESCAPE '\\'))"""
-    ranges = filters.ranges()
-    merged = " UNION ALL ".join(f"SELECT id FROM threads {each} AND {rest}" for each in ranges)
+        conditions.append(HAS_TITLE)
+    if filters.by_words:
+        conditions.append(HAS_WORDS)
+    rest = " AND ".join(conditions)
+    selects = [f"SELECT id FROM threads {each} AND {rest}" for each in filters.ranges()]
     row = "SELECT listing FROM threads WHERE id = page.id"
     return f"""SELECT CAST(group_concat(({row})) AS BLOB) AS rows
-        FROM ({merged} ORDER BY id DESC LIMIT :limit) AS page"""
+        FROM ({" UNION ALL ".join(selects)} ORDER BY id DESC LIMIT :limit) AS page"""
 
 
 def thread_line(thread: Json, *more: str) -> str:
+    """A thread on one line, such as `thread 4 [held by bob; for builder] Add CSV`."""
     state, holder = thread["state"], thread["claimed_by_name"]
     if holder:
         state = f"held by {holder}" if state == "held" else f"{state} ({holder})"
@@ -3065,7 +3507,7 @@ def dated_thread_line(thread: Json) -> str:
     "threads:[Listing]",
     Command("list", Group.POST, lines_of("threads", dated_thread_line, cursor="id"), tool=True),
     title=LINE.about("part of the title"),
-    words=LINE._replace(doc="words of the title in any order, or #ID", offered=False),
+    words=LINE.for_programs("words of the title in any order, or #ID"),
 )
 def list_threads(
     tx: Tx,
@@ -3085,13 +3527,17 @@ def list_threads(
     roles: tuple[str, ...] = ()
     if role:
         roles = (":role",) if values["role"] == ANY else (":role", f"'{ANY}'")
-    phrases = [title, *words.split()] if title else words.split()
-    if phrases:
-        number = re.fullmatch(r"#?([0-9]{1,18})", words)
-        values["number"] = number and int(number[1])
-        values["patterns"] = to_json([like_pattern(phrase) for phrase in phrases])
-    filters = Filters(status, claimed, blocked, tuple(state), roles, bool(plan), bool(phrases))
-    with tx.store.scanning if phrases else tx.store.listing:
+    if title:
+        values["title"] = like_pattern(fold(title))
+    if words:
+        values["words"] = to_json([word_pattern(word) for word in words.split()])
+    if claimed is False and not state:  # What can I pick up?
+        blocked = bool(blocked)
+        state = () if status else ("ready", "blocked", "parked", "open")
+    filters = Filters(
+        status or "all", claimed, blocked, tuple(state), roles, bool(plan), bool(title), bool(words)
+    )
+    with tx.store.scanning if title or words else tx.store.listing:
         (page,) = tx.store.query(listing_sql(filters), **values)
     return b'{"threads":[%b]}' % (page["rows"] or b"")
 
@@ -3125,6 +3571,8 @@ def thread_text(result: Json, whole: Sequence[Json], dated: bool = False) -> str
         lines.append(f"blockers: {listed(thread['blocked_by'], 50)}")
     if thread["state"] == "done" and "commit" in thread:
         lines.append(f"landed as {thread['commit']}")
+    if "activity" in thread:
+        lines.append(f"now: {thread['activity']}")
     if "why" in thread:
         lines.append(f"why: {thread['why']}")
     if result["has_more"]:
@@ -3210,14 +3658,11 @@ def reply(
     failed: bool = False,
 ) -> Json:
     """Add a message to a thread, or answer its question. Its subscribers are notified."""
-    sql = "SELECT id, asked_by, created_by FROM threads WHERE id = :id"  # cheaper than all of it
-    thread = tx.row(sql, id=thread_id)
-    if not thread:
-        raise refuse_unknown_thread(thread_id)
+    thread = find_thread(tx, thread_id)
     if link_thread_id is not None:
         find_thread(tx, link_thread_id)
     if failed:
-        count_failed_round(tx, find_thread(tx, thread_id))
+        count_failed_round(tx, thread)
     posted = post(tx, thread_id, body, to, link_thread_id)
     tx.audit("reply", thread_id, message_id=posted["message_id"])
     if take_as_answer(tx, thread):
@@ -3264,6 +3709,7 @@ def role_hint(tx: Tx, role: str | None) -> Json:
 
 
 def expiry(tx: Tx, expires_at: int | None, ttl_seconds: int | None) -> int | None:
+    """When a thread is to expire, from either field that can say so."""
     if ttl_seconds is not None:
         if expires_at is not None:
             raise Err.INVALID("Give expires_at or ttl_seconds, not both.", field="ttl_seconds")
@@ -3282,14 +3728,14 @@ def require_participant(tx: Tx, thread_id: int) -> None:
 
 
 def require_manager(tx: Tx, thread: Row, managed: bool) -> None:
-    """A managed claim is ended by its program, never by the agent that shares its name."""
+    """Refuse the agent that shares a worker's name: only the worker ends its managed claim."""
     is_mine = tx.me.id in (holder_of(thread), thread["lapsed_holder"])
     if thread["managed"] and is_mine and not managed:
         raise Err.MANAGED_CLAIM()
 
 
 def require_repository(tx: Tx, repository: str | None) -> None:
-    """One server, one repository: the first that it is told of."""
+    """Refuse any repository but the first that the server was told of."""
     if not repository:
         return
     known = tx.value("SELECT value FROM facts WHERE name = 'repository'")
@@ -3314,7 +3760,9 @@ def add_thread(tx: Tx, **columns: object) -> int:
     "thread_id message_id notified hint?",
     Command("create", Group.POST, tool=True),
     keyed=True,
-    body=FIELDS["body"]._replace(parse=parse_opening, takes_empty=True),
+    body=FIELDS["body"]._replace(parse=parse_first_message, takes_empty=True),
+    plan=FIELDS["plan"].for_programs("count it with this plan's work, though not in its file"),
+    merges=COMMIT.for_programs("it is the task of merging this commit into the plan's branch"),
 )
 def create_thread(
     tx: Tx,
@@ -3327,8 +3775,12 @@ def create_thread(
     to: Sequence[str] = (),
     expires_at: int | None = None,
     ttl_seconds: int | None = None,
+    plan: str | None = None,
+    merges: str | None = None,
 ) -> Json:
     """Start a thread. With wants_role it is work, which `next` hands to one agent."""
+    if plan and not tx.value("SELECT 1 FROM plans WHERE name = :plan", plan=plan):
+        raise Err.INVALID("No plan has that name: POST /plans first.", field="plan")
     role = role_columns(tx, wants_role)
     thread_id = add_thread(
         tx,
@@ -3336,6 +3788,8 @@ def create_thread(
         priority=priority,
         expires_at=expiry(tx, expires_at, ttl_seconds),
         paths=to_json(list(paths)),
+        plan=plan,
+        merges=merges,
         **role,
     )
     if thread_id in blocked_by:
@@ -3349,6 +3803,23 @@ def create_thread(
         tx.effects.append(offer_work)
     tx.audit("create_thread", thread_id, message_id=posted["message_id"])
     return {"thread_id": thread_id, **posted, **role_hint(tx, role["wants_role"])}
+
+
+def fields_for_worker(tx: Tx, thread: Row) -> Json:
+    """What a strict worker must know of a thread, to mark its commit and choose what to do."""
+    orders: Json = {"stamp": stamp_of(tx, thread)}
+    sql = "SELECT fingerprint FROM plan_tasks WHERE thread_id = :id"
+    fingerprint = tx.value(sql, id=thread["id"])
+    if fingerprint and not thread["reopenings"]:  # Else it would find the earlier commit, and stop.
+        orders["fingerprint"] = fingerprint
+    if thread["redo_id"]:
+        why = tx.value("SELECT body FROM messages WHERE id = :id", id=thread["redo_id"])
+        orders["redo"] = {"commit": thread["redo_commit"], "why": why}
+    if thread["accepted"]:
+        orders["accepted"] = True
+    if thread["merges"]:
+        orders["merges"] = thread["merges"]
+    return orders
 
 
 def describe_task(tx: Tx, thread_id: int, resumed: bool) -> Json:
@@ -3380,16 +3851,16 @@ def describe_task(tx: Tx, thread_id: int, resumed: bool) -> Json:
         "resumed": resumed,
     }
     if thread["managed"]:
-        task["stamp"] = stamp_of(tx, thread)
         task["builds_on"] = [row["commit_id"] for row in blockers if row["commit_id"]]
+        task.update(fields_for_worker(tx, thread))
     return task
 
 
 def count_open_work(tx: Tx, plan: str | None) -> Json:
     if plan:
         sql = """SELECT count(*) AS open, ifnull(sum(stuck), 0) AS stuck FROM threads
-            INDEXED BY threads_open_in_plan
-            WHERE plan = :plan AND role_key IS NOT NULL AND resolution IS NULL"""
+            INDEXED BY threads_undone_in_plan WHERE plan = :plan AND resolution IS NULL
+                AND role_key IS NOT NULL AND resolution IS NOT 'done'"""
     else:
         sql = "SELECT open, stuck FROM totals"
     (counts,) = tx.rows(sql, plan=plan)
@@ -3397,8 +3868,23 @@ def count_open_work(tx: Tx, plan: str | None) -> Json:
 
 
 def unread_count(tx: Tx) -> int:
-    """The caller's count as this transaction sees it, which the roster may not yet."""
+    """Count the caller's notifications as this transaction sees them, ahead of the roster."""
     return int(tx.value("SELECT unread FROM agents WHERE id = :me", me=tx.me.id))
+
+
+def managed_work_hint(tx: Tx, seeker: Seeker) -> Json:
+    """A hint for a plain /next that got nothing, if it passed over a task of a recent run."""
+    plan = tx.value(
+        """SELECT name FROM (SELECT * FROM plans ORDER BY rowid DESC LIMIT 20)
+        WHERE managed AND name = ifnull(:plan, name) AND EXISTS (
+            SELECT 1 FROM threads INDEXED BY threads_plan_queue WHERE state = 'ready'
+            AND plan = name AND role_key IN (SELECT value FROM json_each(:roles)))""",
+        plan=seeker.plan,
+        roles=to_json(list(seeker.takes)),
+    )
+    if not plan:
+        return {}
+    return {"hint": f"The tasks of {plan} are for `lattice run` alone, which lands their code."}
 
 
 def next_text(result: Json) -> str:
@@ -3411,12 +3897,15 @@ def next_text(result: Json) -> str:
 @Operation(
     "POST /next",
     "thread:Thread|null messages?:[Message] has_more? blockers?:[Blocker] resumed? open? stuck? "
-    "stamp? builds_on?:[string]",
+    "stamp? builds_on?:[string] fingerprint?:string redo?:Redo accepted?:boolean merges? hint?",
     Command("next", Group.DO, next_text, tool=True),
     runs=Runs.READ,
     refuses=[Err.UNKNOWN_ROLE],
     role=LABEL.about("by default, your own"),
-    work_only=BOOLEAN._replace(doc="resume nothing but work for the role", offered=False),
+    work_only=BOOLEAN.for_programs("resume nothing but work for the role"),
+    holding=list_of(ID).for_programs("threads that you know you hold: these are not resumed"),
+    roles=list_of(LABEL).for_programs("more roles that you serve, in the catalog or not"),
+    skip_roles=list_of(LABEL).for_programs("roles of yours for which you take nothing this time"),
 )
 def next_work(
     tx: Tx,
@@ -3428,30 +3917,37 @@ def next_work(
     repository: str | None = None,
     managed: bool = False,
     work_only: bool = False,
+    holding: Sequence[int] = (),
+    roles: Sequence[str] = (),
+    skip_roles: Sequence[str] = (),
 ) -> Json:
     """Claim the best ready work for your role. If you hold a thread, you get that back."""
     me = tx.me
-    role_key = fold(role) if role else me.role_key or ANY
+    serves = frozenset(map(fold, [role or me.role_key or ANY, ANY, *roles]))
+    seeker = Seeker(me.id, serves, serves.difference(map(fold, skip_roles)), plan, managed)
     if tx.call.bell:  # Listen first and look second, so that nothing falls between.
-        tx.store.seekers[tx.call.bell] = Seeker(me.id, role_key, plan)
+        tx.store.seekers[tx.call.bell] = seeker
     known_role(tx, role)
     require_repository(tx, repository)
+    me.last_next = seeker
     newest = tx.value("SELECT max(id) FROM notifications WHERE agent_id = :me", me=me.id) or 0
-    has_news = newest > me.told
+    has_news = newest > me.told and not managed  # A program reads no inbox.
     if has_news:
         tx.effects.append(lambda store: setattr(me, "told", newest))
 
     resumable = [] if another else threads_held_by(tx, me.id)
     for held in resumable:
-        fits = not work_only or held["role_key"] in (role_key, ANY)
-        if fits and plan in (None, held["plan"]):
+        fits = not work_only or held["role_key"] in serves
+        if fits and plan in (None, held["plan"]) and held["id"] not in holding:
             resume_claim(tx, held, lease_seconds, managed)
             return describe_task(tx, held["id"], resumed=True)
-    if offer := best_offer(tx, role_key, plan, [me.id]):
+    if offer := best_offer(tx, seeker, [me.id]):
         tx.will_write()
         begin_claim(tx, find_thread(tx, offer.thread_id), usual_lease(tx, lease_seconds), managed)
         return describe_task(tx, offer.thread_id, resumed=False)
     empty = {"thread": None, **count_open_work(tx, plan)}
+    if not managed:
+        empty.update(managed_work_hint(tx, seeker))
     return {**empty, "unread": unread_count(tx)} if has_news else Nothing(empty)
 
 
@@ -3459,7 +3955,13 @@ def next_work(
     "POST /threads/{thread_id}/claim",
     "ok resumed?",
     Command("claim", Group.DO),
-    refuses=[Err.ALREADY_CLAIMED, Err.THREAD_CLOSED, Err.THREAD_BLOCKED, Err.PATH_RESERVED],
+    refuses=[
+        Err.MANAGED_PLAN,
+        Err.ALREADY_CLAIMED,
+        Err.THREAD_CLOSED,
+        Err.THREAD_BLOCKED,
+        Err.PATH_RESERVED,
+    ],
 )
 def claim(tx: Tx, thread_id: int, lease_seconds: int | None = None) -> Json:
     """Take one particular thread. Exactly one caller wins."""
@@ -3472,6 +3974,8 @@ def claim(tx: Tx, thread_id: int, lease_seconds: int | None = None) -> Json:
         holder = {name: thread[name] for name in ("claimed_by", "claimed_by_name")}
         hint = f"{thread['claimed_by_name']} holds it. {Err.ALREADY_CLAIMED.hint}"
         raise Err.ALREADY_CLAIMED(hint, **holder)
+    if is_in_managed_plan(tx, thread):
+        raise Err.MANAGED_PLAN()
     if thread["blocked"]:
         unfinished = unfinished_blockers(tx, thread_id)
         hint = f"It waits on thread {unfinished[0]}. POST /next for work that is ready."
@@ -3484,7 +3988,7 @@ def claim(tx: Tx, thread_id: int, lease_seconds: int | None = None) -> Json:
     "POST /threads/{thread_id}/done",
     "ok message_id unblocked",
     Command("done", Group.DO, tool=True),
-    refuses=[Err.NOT_CLAIMANT, Err.MANAGED_CLAIM, Err.THREAD_CLOSED],
+    refuses=[Err.NOT_CLAIMANT, Err.MANAGED_CLAIM, Err.MANAGED_PLAN, Err.THREAD_CLOSED],
     keyed=True,
 )
 def done(
@@ -3493,6 +3997,8 @@ def done(
     """Finish the thread that you hold: post the result and close it."""
     thread = find_thread(tx, thread_id)
     require_manager(tx, thread, managed)
+    if not (managed or thread["resolution"]) and is_in_managed_plan(tx, thread):
+        raise Err.MANAGED_PLAN()
     if thread["lapsed_holder"] == tx.me.id:
         change_thread(tx, thread_id, claimed_by=tx.me.id, claimed_by_name=tx.me.name)
     else:
@@ -3519,7 +4025,7 @@ def ask(tx: Tx, thread_id: int, body: str, to: Sequence[str] = (), managed: bool
     author = tx.store.roster.by_id.get(thread["created_by"])
     posted = post(tx, thread_id, body, to, also=author)
     tx.audit("ask_thread", thread_id, message_id=posted["message_id"])
-    end_claim(tx, thread, asked_by=tx.me.id, cause_id=posted["message_id"])
+    end_claim(tx, thread, asked_by=tx.me.id, cause_id=posted["message_id"], accepted=False)
     tx.announce("thread_asked", thread_id=thread_id)
     return posted
 
@@ -3530,6 +4036,7 @@ def ask(tx: Tx, thread_id: int, body: str, to: Sequence[str] = (), managed: bool
     Command("unclaim", Group.DO, tool=True),
     refuses=[Err.NOT_CLAIMANT, Err.MANAGED_CLAIM, Err.THREAD_CLOSED],
     keyed=True,
+    wait_for=list_of(PATH).for_programs("add these to its paths, and wait until all are free"),
 )
 def unclaim(
     tx: Tx,
@@ -3542,6 +4049,7 @@ def unclaim(
     failed: bool = False,
     commit: str | None = None,
     managed: bool = False,
+    wait_for: Sequence[str] = (),
 ) -> Json:
     """Give a thread back, or with wants_role hand it on for review or rework."""
     thread = find_thread(tx, thread_id)
@@ -3557,12 +4065,19 @@ def unclaim(
         count_failed_round(tx, thread)
     tx.audit("unclaim_thread", thread_id, wants_role=wants_role)
     if wants_role:
-        clear_record(tx, thread_id, commit_id=commit, **role_columns(tx, wants_role))
+        reset_attempts(tx, thread_id, commit_id=commit, **role_columns(tx, wants_role))
         if mark_paths_kept(tx, thread_id, keep_paths) != keep_paths:
             note["hint"] = "Its paths were not kept, as you hold one for something else too."
+    if wait_for:
+        paths = list(dict.fromkeys([*json.loads(thread["paths"]), *wait_for]))
+        change_paths(tx, thread, paths if len(paths) <= MAX_LIST else ["."])
+        mark_paths_kept(tx, thread_id, keep=False)
     if park:
         end_claim(tx, thread, strikes=STRIKES_TO_PARK)
-        tell_of_parking(tx, thread_id, f"by {tx.me.name}")
+        post_parked_notice(tx, thread_id, f"by {tx.me.name}")
+    elif wait_for:
+        end_claim(tx, thread)
+        note_wait_for_paths(tx, thread_id)
     elif decline and not wants_role:
         tx.replace("declines", thread_id=thread_id, agent_id=tx.me.id, until=tx.now + DECLINE_LASTS)
         end_claim_with_a_strike(tx, thread)
@@ -3579,7 +4094,7 @@ def close_text(result: Json) -> str:
     "POST /threads/{thread_id}/close",
     "ok resolution? unblocked? hint?",
     Command("close", Group.POST, close_text),
-    refuses=[Err.NOT_PARTICIPANT, Err.MANAGED_CLAIM],
+    refuses=[Err.NOT_PARTICIPANT, Err.MANAGED_CLAIM, Err.MANAGED_PLAN],
 )
 def close_thread(tx: Tx, thread_id: int, cancel: bool | None = None, managed: bool = False) -> Json:
     """Close a thread: as done if it is yours to finish, else as cancelled."""
@@ -3592,6 +4107,8 @@ def close_thread(tx: Tx, thread_id: int, cancel: bool | None = None, managed: bo
         finisher = holder or author
         if cancel is None or tx.me.id not in (holder, author):
             cancel = tx.me.id != finisher
+        if not cancel and tx.me.id != author and is_in_managed_plan(tx, thread):
+            raise Err.MANAGED_PLAN()
         resolution = "cancelled" if cancel else "done"
         tx.audit("close_thread", thread_id, resolution=resolution)
         unblocked = close_as(tx, thread, resolution, tx.me.name)
@@ -3692,19 +4209,81 @@ def unless_kept(value: T) -> T | None:
 
 
 def replace_blockers(tx: Tx, thread_id: int, blockers: Sequence[int]) -> bool:
-    """True if that splits the thread. New blockers do even when done, or it would be a race."""
+    """Set a thread's blockers, and say whether that splits it. A new one does, even if done."""
     has_new = not set(blockers) <= set(blockers_of(tx, thread_id))
     check_blockers(tx, thread_id, blockers)
     set_blockers(tx, thread_id, blockers)
     return has_new or bool(unfinished_blockers(tx, thread_id))
 
 
+def require_person(tx: Tx) -> None:
+    """Refuse a strict worker, and the agent that shares its name: it can't judge its own work."""
+    was_managed = tx.value("SELECT managed FROM agents WHERE id = :me", me=tx.me.id)
+    if was_managed or any(thread["managed"] for thread in threads_held_by(tx, tx.me.id)):
+        raise Err.NOT_FOR_WORKERS()
+
+
+@Operation(
+    "POST /threads/{thread_id}/redo",
+    "ok message_id",
+    Command("redo", Group.RUN, lambda reply: "sent back, to be built again"),
+    refuses=[Err.NOT_FOR_WORKERS, Err.WRONG_STATE],
+    keyed=True,
+    body=FIELDS["body"].about("what is wrong with it"),
+)
+def redo(tx: Tx, thread_id: int, body: str) -> Json:
+    """Send a finished task back to a builder, with your objection."""
+    thread = find_thread(tx, thread_id)
+    require_person(tx)
+    if not thread["role_key"]:
+        raise Err.WRONG_STATE(f"Thread {thread_id} is a discussion, not a task.")
+    if thread["state"] != "done":
+        now = f"Task {thread_id} is {thread['state']}, not done."
+        raise Err.WRONG_STATE(f"{now} Tell its agent with `lattice reply {thread_id} TEXT`.")
+    first_built_as = tx.row(
+        """SELECT role AS wants_role, role_key FROM spans
+        WHERE thread_id = :id AND state = 'held' AND role_key IS NOT NULL ORDER BY id LIMIT 1""",
+        id=thread_id,
+    )
+    message_id = post(tx, thread_id, body)["message_id"]
+    objection = {"redo_id": message_id, "redo_commit": thread["commit_id"]}
+    reopen_thread(tx, thread, **objection, **dict(first_built_as or {}))
+    tx.announce("thread_updated", thread_id=thread_id)
+    tx.audit("redo_thread", thread_id, message_id=message_id)
+    return ok(message_id=message_id)
+
+
+@Operation(
+    "POST /threads/{thread_id}/accept",
+    "ok",
+    Command("accept", Group.RUN, lambda reply: "accepted; it lands if it passes the check"),
+    refuses=[Err.NOT_FOR_WORKERS, Err.WRONG_STATE],
+)
+def accept(tx: Tx, thread_id: int) -> Json:
+    """Let the work of an asking or parked task land as it is, if it passes the check."""
+    thread = find_thread(tx, thread_id)
+    require_person(tx)
+    if thread["accepted"] and thread["state"] not in ("asking", "parked"):
+        return ok()
+    if thread["state"] not in ("asking", "parked"):
+        raise Err.WRONG_STATE(f"Task {thread_id} is {thread['state']}, not asking or parked.")
+    reopen_thread(tx, thread, accepted=True)
+    what = f"{tx.me.name} accepted its work as it is. It must still pass the check."
+    post_notice(tx, thread_id, "accepted", what, spare=tx.me)
+    tx.announce("thread_updated", thread_id=thread_id)
+    tx.audit("accept_thread", thread_id)
+    return ok()
+
+
 @Operation(
     "POST /threads/{thread_id}/renew",
     "held:boolean state lease_seconds:integer|null",
     runs=Runs.READ,
+    activity=GIST.for_programs("what is being done on it now"),
 )
-def renew(tx: Tx, thread_id: int, lease_seconds: int | None = None) -> Json:
+def renew(
+    tx: Tx, thread_id: int, lease_seconds: int | None = None, activity: str | None = KEEP
+) -> Json:
     """Learn whether you still hold a thread. If it lapsed and nobody has claimed it, you do."""
     thread = find_thread(tx, thread_id)
     may_return = thread["lapsed_holder"] == tx.me.id and not thread["blocked"]
@@ -3714,6 +4293,9 @@ def renew(tx: Tx, thread_id: int, lease_seconds: int | None = None) -> Json:
         change_thread(tx, thread_id, strikes=max(thread["strikes"] - 1, 0))
         thread = find_thread(tx, thread_id)
     held = holder_of(thread) == tx.me.id
+    if held and activity not in (KEEP, tx.me.activities.get(thread_id)):
+        tx.me.activities[thread_id] = activity
+        tx.announce("thread_activity", thread_id=thread_id)
     return {"held": held, "state": thread["state"], "lease_seconds": thread["lease_seconds"]}
 
 
@@ -3746,6 +4328,7 @@ def about_me(tx: Tx) -> Json:
 
 CONTEXT_MARK = "\n\n--- Context, from the plan ---\n"  # What follows it is not the task's own text.
 NEW_TEXT_MARK = "The plan now gives this task as follows.\n\n"
+MAX_CONTEXT = 4000  # characters
 TASK_KEY = Field(partial(parse_label, limit=500), {"type": "string"})
 TASK_FIELDS = {
     "key": TASK_KEY,
@@ -3756,6 +4339,8 @@ TASK_FIELDS = {
     "paths": list_of(PATH),
     "after": list_of(TASK_KEY),
     "done": BOOLEAN,
+    "place": TASK_KEY._replace(offered=False),  # in a file: its headings, as in "Back end #1"
+    "context": list_of(integer(0))._replace(offered=False),
 }
 TASK_DEFAULTS: Json = {
     "body": "",
@@ -3764,18 +4349,21 @@ TASK_DEFAULTS: Json = {
     "paths": [],
     "after": [],
     "done": False,
+    "place": None,
+    "context": [],
 }
 TASKS_SCHEMA = {
     "type": "array",
     "items": {
         "type": "object",
-        "properties": {name: field.schema for name, field in TASK_FIELDS.items()},
+        "properties": {name: field.schema for name, field in TASK_FIELDS.items() if field.offered},
         "required": ["key", "title"],
     },
 }
 
 
 def parse_tasks(value: Any) -> list[Json]:
+    """Check the tasks of a request, and fill in their defaults."""
     given = value if isinstance(value, list) else [value]
     if not (0 < len(given) <= MAX_LIST and all(isinstance(task, dict) for task in given)):
         each = "each with a key and a title"
@@ -3798,7 +4386,23 @@ def parse_tasks(value: Any) -> list[Json]:
     return tasks
 
 
+def parse_contexts(value: Any) -> list[str]:
+    return [parse_body(text) for text in (value if isinstance(value, list) else [value])]
+
+
+def with_context(task: Json, contexts: Sequence[str]) -> Json:
+    """The task with the shared texts that it names added to its body. The first is cut first."""
+    task, context = dict(task), ""
+    for index in reversed(task.pop("context", [])):
+        if index >= len(contexts):
+            raise Err.INVALID(f"contexts has no item {index}.", field="tasks")
+        room = max(MAX_CONTEXT - len(context) - 2, 0)
+        context = f"{contexts[index][:room]}\n\n{context}".strip()
+    return {**task, "body": task["body"] + context}
+
+
 def find_cycle(waits_for: Mapping[Any, Iterable[Any]]) -> list[Any]:
+    """Some keys that wait for each other in a ring, or none."""
     import graphlib
 
     try:
@@ -3809,24 +4413,116 @@ def find_cycle(waits_for: Mapping[Any, Iterable[Any]]) -> list[Any]:
     return []
 
 
-def own_text(task: Json) -> str:
-    text, mark, _ = task["body"].rpartition(CONTEXT_MARK)
-    return str(text if mark else task["body"])
+def own_text(body: str) -> str:
+    """A task's body without its context."""
+    text, mark, _ = body.rpartition(CONTEXT_MARK)
+    return text if mark else body
+
+
+def fingerprint_of(plan: str, task: Json) -> str:
+    """Name a task of a request in 20 hex digits, by which its commit is known with no server.
+
+    Both halves cover its plan, title and own text. The first adds its key, which changes when an
+    equal title is added. The second adds its place, which changes with its headings.
+    """
+    content = [plan, task["title"], own_text(task.get("body", ""))]
+    by_key = digest(to_json([*content, task["key"]]))
+    by_place = digest(to_json([*content, task.get("place") or task["key"]]))
+    return by_key[:10] + by_place[-10:]
+
+
+def is_same_task(fingerprint: str, other: str) -> bool:
+    """Whether two fingerprints name one task: either half is enough."""
+    return fingerprint[:10] == other[:10] or fingerprint[10:] == other[10:]
+
+
+def is_reworded(task: Json, row: Json) -> bool:
+    """Whether a task has another title or own text than its row of `plan_tasks`."""
+    return bool(task["title"] != row["title"] or task["text_hash"] != row["text_hash"])
+
+
+def pair_up(tasks: list[Json], rows: list[Json]) -> dict[str, Json]:
+    """Find the row of `plan_tasks` that each task had, by key.
+
+    A file's task takes another key when an equal title is added, so it is also known by its place,
+    or by a title that only one row has. A row from format 2 has no place, but its context has.
+    """
+    placed = [task for task in tasks if task["place"]]
+    titles = Counter(row["title"] for row in rows)
+    alone = [row for row in rows if row["place"] and titles[row["title"]] == 1]
+    old = [row for row in rows if not row["fingerprint"]]
+    pairs: dict[str, Json] = {}
+
+    def pair(tasks: list[Json], rows: list[Json], *columns: str) -> None:
+        """Of those that are left, pair in order the ones that agree in these columns."""
+        taken = {row["thread_id"] for row in pairs.values()}
+        waiting: dict[tuple[object, ...], list[Json]] = {}
+        for row in rows:
+            if row["thread_id"] not in taken:
+                waiting.setdefault(tuple(row[name] for name in columns), []).append(row)
+        for task in tasks:
+            alike = waiting.get(tuple(task[name] for name in columns))
+            if alike and task["key"] not in pairs:
+                pairs[task["key"]] = alike.pop(0)
+
+    pair(placed, rows, "place", "title", "text_hash")
+    pair(tasks, old, "key", "text_hash")
+    pair(placed, old, "heading", "title", "text_hash")
+    pair(tasks, rows, "key")
+    pair(placed, rows, "place", "title")
+    pair(placed, alone, "title", "text_hash")
+    pair(placed, alone, "title")
+    pair(placed, old, "bare_title")
+    return pairs
+
+
+def without_markup(text: str) -> str:
+    """A text without the signs and spaces that format 2's reader kept or dropped differently."""
+    return "".join(text.replace("[P]", "").replace("*", "").split()).lstrip(">-").rstrip("#")
+
+
+def marks_for_format_2(title: str, body: str) -> Json:
+    """What a task and a row from format 2 are compared by."""
+    _, _, context = body.partition(CONTEXT_MARK)
+    headings = [line for line in context.split("\n") if line.startswith("#")]
+    return {"heading": "".join(headings[-1:]), "bare_title": without_markup(title)}
+
+
+def is_only_read_differently(task: Json, row: Json, titles: str) -> bool:
+    """Whether a task is what a row from format 2 was made from.
+
+    That reader took a number off any title, and left a wrapped line to the context, or to a task of
+    its own among `titles`. So a task is the same if all that it says was said then.
+    """
+    title = without_markup(task["title"])
+    before_title = title.removesuffix(row["bare_title"])
+    had_number = before_title != title and any(map(str.isdigit, before_title))
+    if before_title and not had_number and task["title"] != row["key"]:
+        return False
+    _, _, context = row["body"].partition(CONTEXT_MARK)
+    text = (row["new_text"] or own_text(row["body"])).removeprefix(NEW_TEXT_MARK)
+    lines = [without_markup(line) for line in own_text(task["body"]).split("\n")]
+    if len(context) > MAX_CONTEXT - 10:  # Its wrapped lines may have been cut off.
+        return "".join(lines).startswith("".join(map(without_markup, text.split("\n"))))
+    said = without_markup(f"{text}\n{context}\n{titles}.")
+    return all(line in said for line in lines)
 
 
 class Posting:
     """Makes a plan's unfinished threads match its tasks.
 
-    `plan_tasks` has what the plan said of each the last time. That tells a change in the plan
+    A row of `plan_tasks` has what the plan last said of a task. That tells a change in the plan
     from what has happened since: a hand-off's role and a split's blockers are not undone.
     """
 
     def __init__(self, tx: Tx, plan: str, tasks: list[Json]) -> None:
         self.tx, self.plan = tx, plan
         self.tasks = {task["key"]: task for task in tasks}
-        rows = tx.rows("SELECT * FROM plan_tasks WHERE plan = :plan", plan=plan)
-        self.before = {row["key"]: row for row in rows}
-        self.ids = {key: row["thread_id"] for key, row in self.before.items() if key in self.tasks}
+        for position, task in enumerate(tasks):
+            task.update(position=position, text_hash=digest(own_text(task["body"])))
+        sql = "SELECT * FROM plan_tasks WHERE plan = :plan ORDER BY position"
+        self.rows = [dict(row) for row in tx.rows(sql, plan=plan)]
+        self.ids: dict[str, int] = {}  # of each key's thread
         self.role_columns = cache(partial(role_columns, tx))
         self.created: set[int] = set()
         self.changed: set[int] = set()
@@ -3835,37 +4531,73 @@ class Posting:
     def post(self) -> None:
         if cycle := find_cycle({key: task["after"] for key, task in self.tasks.items()}):
             raise Err.DEPENDENCY_CYCLE(f"These tasks wait for each other: {listed(cycle)}.")
-        for position, (key, task) in enumerate(self.tasks.items()):
-            if key in self.before:
-                self._revise(task, self.before[key], position)
+        pairs = {key: row for key, row in self._pair().items() if not self._is_new_work(key, row)}
+        self.ids = {key: row["thread_id"] for key, row in pairs.items()}
+        for row in self.rows:
+            if row["key"] in self.tasks and self.ids.get(row["key"]) != row["thread_id"]:
+                self._remember(row, key=None)
+        for key, task in self.tasks.items():
+            if key in pairs:
+                self._revise(task, pairs[key])
             elif not task["done"]:
-                self._create(task, position)
+                self._create(task)
         self._link()
-        for key, said in self.before.items():  # last, when nothing in the plan waits for them
-            thread = find_thread(self.tx, said["thread_id"])
-            if key not in self.tasks and not thread["resolution"]:
-                self._close(thread, "cancelled", self.cancelled)
-                self._remember(thread["id"], dropped=True)
+        for row in self.rows:  # last, when nothing in the plan waits for them
+            if self.ids.get(row["key"]) != row["thread_id"]:
+                self._drop(row)
         settle(self.tx, self.created | self.changed)
 
     def rewordings(self) -> Iterator[tuple[str, str]]:
         """New tasks that look like finished ones which have gone, and would be done twice."""
-        gone = [key for key in self.before if key not in self.tasks]
-        finished = [
-            key
-            for key in gone[-50:]
-            if find_thread(self.tx, self.before[key]["thread_id"])["state"] == "done"
-        ]
-        for key in [key for key in self.ids if key not in self.before][:50]:
+        gone = [row for row in self.rows if row["key"] and not row["in_file"]]
+        finished = [row["key"] for row in gone[-50:] if self._thread(row)["state"] == "done"]
+        for key in [key for key in self.ids if self.ids[key] in self.created][:50]:
             for old in nearest(key, finished)[:1]:
                 yield key, old
 
-    def _remember(self, thread_id: int, **said: object) -> None:
-        assignments = ", ".join(f"{name} = :{name}" for name in said)
-        sql = f"UPDATE plan_tasks SET {assignments} WHERE thread_id = :id"
-        self.tx.run(sql, id=thread_id, **said)
+    def _thread(self, row: Json) -> Row:
+        return find_thread(self.tx, row["thread_id"])
 
-    def _create(self, task: Json, position: int) -> None:
+    def _remember(self, row: Json, **columns: object) -> None:
+        """Change a row, here and in the database."""
+        if any(row[name] != value for name, value in columns.items()):
+            row.update(columns)
+            assignments = ", ".join(f"{name} = :{name}" for name in columns)
+            self.tx.run(f"UPDATE plan_tasks SET {assignments} WHERE thread_id = :thread_id", **row)
+
+    def _content(self, task: Json) -> Json:
+        """The columns that say what a task is."""
+        fingerprint = fingerprint_of(self.plan, task)
+        return {"title": task["title"], "text_hash": task["text_hash"], "fingerprint": fingerprint}
+
+    def _pair(self) -> dict[str, Json]:
+        """Pair tasks with rows. A finished row from format 2 takes its task as it is read today."""
+        tasks, rows = list(self.tasks.values()), [row for row in self.rows if row["key"]]
+        old = [row for row in rows if not row["fingerprint"]]
+        for row in old:
+            sql = "SELECT body FROM messages WHERE thread_id = :thread_id AND opens"
+            row["body"] = self.tx.value(sql, **row)
+            row["new_text"] = self.tx.value("SELECT body FROM messages WHERE id = :text_id", **row)
+        for each in tasks + old:
+            each.update(marks_for_format_2(each["title"], each["body"]))
+        pairs = pair_up(tasks, rows)
+        titles = "\n".join(row["title"] for row in old)
+        for key, row in pairs.items():
+            task = self.tasks[key]
+            if row["fingerprint"] or row["dropped"] or not self._thread(row)["resolution"]:
+                continue
+            if not is_reworded(task, row) or is_only_read_differently(task, row, titles):
+                self._remember(row, **self._content(task))
+        return pairs
+
+    def _is_new_work(self, key: str, row: Json) -> bool:
+        """Whether a finished task has come back, unticked, with another title or text."""
+        task = self.tasks[key]
+        if task["done"] or row["ticked"] or row["dropped"] or not is_reworded(task, row):
+            return False
+        return bool(self._thread(row)["resolution"])
+
+    def _create(self, task: Json) -> None:
         thread_id = self.ids[task["key"]] = add_thread(
             self.tx,
             title=task["title"],
@@ -3880,47 +4612,58 @@ class Posting:
             thread_id=thread_id,
             plan=self.plan,
             key=task["key"],
-            position=position,
+            place=task["place"],
+            position=task["position"],
             role_key=fold(task["wants_role"]),
-            text_hash=digest(own_text(task)),
+            **self._content(task),
         )
         self.tx.audit("create_thread", thread_id, message_id=message_id)
         self.created.add(thread_id)
 
-    def _revise(self, task: Json, said: Row, position: int) -> None:
-        tx, thread_id = self.tx, said["thread_id"]
-        thread = find_thread(tx, thread_id)
-        if position != said["position"]:
-            self._remember(thread_id, position=position)
-        has_come_back = said["dropped"] and thread["resolution"] == "cancelled"
-        if has_come_back or (thread["state"] == "parked" and not task["done"]):
-            reopen_thread(tx, thread)
-            thread = find_thread(tx, thread_id)
-            self._note_change(thread_id, ["reopen"])
-        if said["dropped"]:
-            self._remember(thread_id, dropped=False)
+    def _revise(self, task: Json, row: Json) -> None:
+        where = {name: task[name] for name in ("key", "place", "position")}
+        self._remember(row, in_file=True, **where)
+        thread = self._thread(row)
+        is_set_aside = row["ticked"] or thread["state"] == "parked"
+        if row["dropped"] or (is_set_aside and not task["done"]):
+            reopen_thread(self.tx, thread)
+            change_thread(self.tx, thread["id"], reopenings=thread["reopenings"])  # Nothing landed.
+            self._note_change(thread["id"], ["reopen"])
+            row.update(dropped=False, ticked=False)  # as the trigger has
+            thread = self._thread(row)
         if thread["resolution"]:
             return
         if task["done"] and not holder_of(thread):
-            return self._close(thread, "done", self.changed)
-        if digest(own_text(task)) != said["text_hash"]:
-            self._post_new_text(thread, task)
+            self._close(thread, "done", self.changed)
+            return self._remember(row, ticked=True)
+        if task["text_hash"] != row["text_hash"]:
+            self._post_new_text(thread, task, row)
+        if is_reworded(task, row) or not row["fingerprint"]:
+            self._remember(row, **self._content(task))
         if not holder_of(thread):
-            self._take_fields(thread, task, said)
+            self._take_fields(thread, task, row)
 
-    def _post_new_text(self, thread: Row, task: Json) -> None:
-        text = NEW_TEXT_MARK + (own_text(task) or task["title"])
+    def _drop(self, row: Json) -> None:
+        """Take a thread out of the file, and cancel it unless it is finished or was sent back."""
+        thread = self._thread(row)
+        self._remember(row, in_file=False)
+        if not thread["resolution"] and not thread["redo_id"]:
+            self._close(thread, "cancelled", self.cancelled)
+            self._remember(row, dropped=True)
+
+    def _post_new_text(self, thread: Row, task: Json, row: Json) -> None:
+        text = NEW_TEXT_MARK + (own_text(task["body"]) or task["title"])
         message_id = post(self.tx, thread["id"], text)["message_id"]
         self.tx.audit("reply", thread["id"], message_id=message_id)
         take_as_answer(self.tx, thread)
-        self._remember(thread["id"], text_hash=digest(own_text(task)), text_id=message_id)
+        self._remember(row, text_id=message_id)
         self.changed.add(thread["id"])
 
-    def _take_fields(self, thread: Row, task: Json, said: Row) -> None:
+    def _take_fields(self, thread: Row, task: Json, row: Json) -> None:
         columns = {name: task[name] for name in ("title", "priority") if task[name] != thread[name]}
-        if fold(task["wants_role"]) != said["role_key"]:
+        if fold(task["wants_role"]) != row["role_key"]:
             columns.update(self.role_columns(task["wants_role"]))
-            self._remember(thread["id"], role_key=fold(task["wants_role"]))
+            self._remember(row, role_key=fold(task["wants_role"]))
         if columns:
             change_thread(self.tx, thread["id"], **columns)
             self._note_change(thread["id"], columns)
@@ -3932,11 +4675,11 @@ class Posting:
         """Give each open task the plan's blockers, beside those that came from elsewhere."""
         tx = self.tx
         rows = tx.rows(
-            """SELECT key, id, state, resolution, blockers FROM plan_tasks p
+            """SELECT key, thread_id, id, state, resolution, blockers FROM plan_tasks p
             JOIN threads ON id = thread_id WHERE p.plan = :plan""",
             plan=self.plan,
         )
-        threads = {row["key"]: row for row in rows if row["key"] in self.tasks}
+        threads = {row["key"]: dict(row) for row in rows if row["key"] in self.ids}
         blocking = {  # A task that is ticked blocks nothing, even if its thread was cancelled.
             key: row["id"]
             for key, row in threads.items()
@@ -3954,9 +4697,8 @@ class Posting:
                 set_blockers(tx, thread["id"], wanted)
             if wanted != present and not thread["resolution"]:
                 self._note_change(thread["id"], ["blocked_by"])
-            if to_json(planned) != thread["blockers"]:
-                self._remember(thread["id"], blockers=to_json(planned))
-        if self.before and (self.created or self.changed):
+            self._remember(thread, blockers=to_json(planned))
+        if self.rows and (self.created or self.changed):
             self._refuse_cycle_through_others()
 
     def _refuse_cycle_through_others(self) -> None:
@@ -4003,14 +4745,33 @@ def posting_text(result: Json) -> str:
     Command("plan", text=posting_text, tool=True),
     refuses=[Err.UNKNOWN_ROLE, Err.DEPENDENCY_CYCLE],
     tasks=Field(parse_tasks, TASKS_SCHEMA),
+    contexts=Field(parse_contexts, list_of(STRING).schema, offered=False).about(
+        "shared texts, added to the body of each task that lists their indexes in `context`"
+    ),
+    managed=FIELDS["managed"].about("from now on, only managed claims may take its tasks"),
 )
-def post_plan(tx: Tx, plan: str, tasks: list[Json], repository: str | None = None) -> Json:
+def post_plan(
+    tx: Tx,
+    plan: str,
+    tasks: list[Json],
+    repository: str | None = None,
+    contexts: Sequence[str] = (),
+    managed: bool = False,
+) -> Json:
     """Post a plan's tasks; `after` lists keys. A repeat updates them, and cancels the rest."""
     require_repository(tx, repository)
+    tasks = [with_context(task, contexts) for task in tasks]
+    for task in tasks:
+        FIELDS["body"].check("body", task["body"])
     posting = Posting(tx, plan, tasks)
     posting.post()
-    tx.run("INSERT OR IGNORE INTO plans (name) VALUES (:plan)", plan=plan)
-    tx.run("UPDATE plans SET total = :total WHERE name = :plan", total=len(posting.ids), plan=plan)
+    tx.run(
+        """INSERT INTO plans (name, total, managed) VALUES (:plan, :total, :managed)
+        ON CONFLICT (name) DO UPDATE SET total = :total, managed = managed OR :managed""",
+        plan=plan,
+        total=len(posting.ids),
+        managed=managed,
+    )
     result = {
         "threads": {key: posting.ids[key] for key in posting.tasks if key in posting.ids},
         "created": len(posting.created),
@@ -4057,7 +4818,7 @@ def count_notifications(tx: Tx) -> Json:
 
 
 def count_pending_after(tx: Tx, cursor: int) -> int:
-    """Counted from whichever side of the cursor has fewer, as the other may be all of history."""
+    """Count the notifications past a cursor, from its smaller side: the other may be huge."""
 
     def count(side: str, most: int) -> int:
         sql = f"SELECT count(*) FROM ({NOTIFICATIONS} AND id {side} :cursor LIMIT :most)"
@@ -4172,14 +4933,14 @@ def stream_events(tx: Tx, after: int | None = None) -> Feed:
 
 
 class FoldedText:
-    """A message on one line, folded once, in pieces between which other requests get the GIL."""
+    """A message as a search compares it, made in pieces between which other requests can run."""
 
     def __init__(self, body: str) -> None:
         self.line = one_line(body)
         self._pieces = in_pieces(self.line)
         self._folded = []
         for piece in self._pieces:
-            self._folded.append(fold(piece))
+            self._folded.append(search_key(piece))
             if len(self._pieces) > 1:
                 time.sleep(0)
         self.folded = "".join(self._folded)
@@ -4194,7 +4955,7 @@ class FoldedText:
         return before + self.line[start : start + 160] + after
 
     def _place_of(self, folded_at: int) -> int:
-        """Folding can change a text's length, so find the piece, and then the place in it."""
+        """Map a place in the folded text to one in the line, as folding can change a length."""
         start = 0
         for piece, folded in zip(self._pieces, self._folded):
             if folded_at < len(folded) == len(piece):
@@ -4203,7 +4964,7 @@ class FoldedText:
                 low, high = 0, len(piece)
                 while low < high:
                     middle = (low + high) // 2
-                    if len(fold(piece[:middle])) < folded_at:
+                    if len(search_key(piece[:middle])) < folded_at:
                         low = middle + 1
                     else:
                         high = middle
@@ -4213,7 +4974,7 @@ class FoldedText:
 
 
 def search_sql(words: int, in_thread: bool) -> str:
-    """Finds the ASCII messages that match, for which SQLite needs no GIL, and all the others."""
+    """SQL for the messages that may match. It judges only ASCII, for which it needs no Python."""
     title = "(SELECT title FROM threads WHERE id = thread_id)"
     text = f"iif(opens, {title} || ' ' || body, body)"
     matches = " AND ".join(f"{text} LIKE :word{n} ESCAPE '\\'" for n in range(words))
@@ -4263,7 +5024,7 @@ def search(
     tx: Tx, q: str, thread_id: int | None = None, before: int = MAX_INT, limit: int = USUAL_LIMIT
 ) -> Json:
     """Find the messages that hold every word, newest first. Titles are searched too."""
-    words = list(dict.fromkeys(map(fold, q.split())))
+    words = list(dict.fromkeys(map(search_key, q.split())))
     patterns = {f"word{n}": like_pattern(word) for n, word in enumerate(words)}
     sql, results = search_sql(len(words), thread_id is not None), []
     with tx.store.scanning, abandoned_on_hang_up(tx) as has_left:
@@ -4274,12 +5035,175 @@ def search(
                 if has_left():
                     raise HungUp
                 text = FoldedText(message.pop("body"))
-                title = fold(message["title"]) if message.pop("opens") else ""
+                title = search_key(message["title"]) if message.pop("opens") else ""
                 if all(word in text.folded or word in title for word in words):
                     results.append({**message, "snippet": text.snippet(words)})
                 if len(results) == limit:
                     break
     return {"results": results}
+
+
+# ==================================================================================================
+# Operations: what strict workers report
+# ==================================================================================================
+
+CUT_SHORT = ("unavailable", "overtaken", "stopped")  # "overtaken": a message came meanwhile
+STEP_OUTCOMES = {
+    "build": ("done", "unchanged", "failed", "ask", *CUT_SHORT),
+    "review": ("approve", "rework", "ask", "silent", *CUT_SHORT),
+    "check": ("failed", "conflict", "waiting"),  # "waiting": for its turn on a file
+    "land": ("landed", "unchanged"),
+}
+TROUBLED_OUTCOMES = ("failed", "ask", "rework", "silent", "conflict")
+FILE_FIELDS = {"path": STRING, "added": AMOUNT, "removed": AMOUNT}
+FILE_SCHEMA = {
+    "type": "object",
+    "properties": {name: field.schema for name, field in FILE_FIELDS.items()},
+    "required": list(FILE_FIELDS),
+}
+COST = """sum(tokens) AS tokens, round(sum(dollars), 6) AS dollars,
+    count(*) FILTER (WHERE kind IN ('build', 'review') AND dollars IS NULL) AS unpriced"""
+
+
+def parse_files(value: Any) -> list[Json]:
+    is_list = isinstance(value, list) and len(value) <= MAX_LIST
+    if not (is_list and all(isinstance(f, dict) and f.keys() == FILE_FIELDS.keys() for f in value)):
+        raise ValueError(f"must be a list of up to {MAX_LIST:,} of {{path, added, removed}}")
+    return [{name: FILE_FIELDS[name].parse(file[name]) for name in FILE_FIELDS} for file in value]
+
+
+@Operation(
+    "POST /threads/{thread_id}/steps",
+    "ok id",
+    refuses=[Err.NOT_PARTICIPANT],
+    keyed=True,
+    kind=one_of(*STEP_OUTCOMES),
+    outcome=one_of(*dict.fromkeys(itertools.chain(*STEP_OUTCOMES.values()))),
+    note=FIELDS["body"].about("why it ended so"),
+    agent=GIST.about("the program, such as claude"),
+    ms=AMOUNT.about("how long it took"),
+    tokens=AMOUNT.about("absent if unknown"),
+    dollars=Field(parse_dollars, {"type": "number", "minimum": 0}, "absent if unknown"),
+    files=Field(parse_files, {"type": "array", "items": FILE_SCHEMA}, "the task's change so far"),
+    old_tests=list_of(STRING).about("the old test files that it changes"),
+)
+def add_step(
+    tx: Tx,
+    thread_id: int,
+    kind: str,
+    outcome: str,
+    note: str = "",
+    agent: str | None = None,
+    ms: int | None = None,
+    tokens: int | None = None,
+    dollars: float | None = None,
+    files: list[Json] | None = None,
+    old_tests: Sequence[str] = (),
+) -> Json:
+    """Record one build, review, check or landing of a task."""
+    find_thread(tx, thread_id)
+    require_participant(tx, thread_id)
+    if outcome not in STEP_OUTCOMES[kind]:
+        raise Err.INVALID(f"A {kind} ends as {', '.join(STEP_OUTCOMES[kind])}.", field="outcome")
+    step_id = tx.insert(
+        "steps",
+        thread_id=thread_id,
+        span_id=revision_of(tx, thread_id),
+        kind=kind,
+        outcome=outcome,
+        note=note,
+        agent=agent,
+        worker=tx.me.name,
+        at=tx.now,
+        ms=ms,
+        tokens=tokens,
+        dollars=dollars,
+        old_tests=to_json(list(old_tests)),
+    )
+    if files is not None:
+        lines = {name: sum(file[name] for file in files) for name in ("added", "removed")}
+        change = {"files": len(files), **lines, "old_tests": list(old_tests)}
+        tx.update("steps", step_id, files=to_json(files), change=to_json(change))
+    if outcome == "conflict":  # What a builder makes of it is not what the person accepted.
+        change_thread(tx, thread_id, accepted=False)
+    tx.announce("step_added", thread_id=thread_id)
+    tx.audit("add_step", thread_id, kind=kind, outcome=outcome)
+    return ok(id=step_id)
+
+
+def cost_of_thread(tx: Tx, thread_id: int) -> Json:
+    (cost,) = tx.rows(f"SELECT {COST} FROM steps WHERE thread_id = :id", id=thread_id)
+    return dict(cost)
+
+
+def cost_of_plan(tx: Tx, plan: str) -> Json:
+    """What the tasks in a plan's file have cost, with the merges that were made beside them."""
+    (cost,) = tx.rows(
+        f"""SELECT {COST} FROM threads t INDEXED BY threads_by_plan
+        LEFT JOIN plan_tasks p ON p.thread_id = t.id CROSS JOIN steps s ON s.thread_id = t.id
+        WHERE t.plan = :plan AND in_file IS NOT false
+            AND t.id >= (SELECT min(thread_id) FROM plan_tasks WHERE plan = :plan AND in_file)""",
+        plan=plan,
+    )
+    return dict(cost)
+
+
+@Operation("GET /threads/{thread_id}/steps", "steps:[Step] cost:Cost has_more")
+def list_steps(tx: Tx, thread_id: int, before: int = MAX_INT, limit: int = MAX_LIMIT) -> Json:
+    """List a task's latest builds, reviews, checks and landings, oldest first, with its cost."""
+    find_thread(tx, thread_id)
+    rows = tx.rows(
+        """SELECT id, kind, outcome, note, agent, worker, at, ms, tokens, dollars, files, old_tests
+        FROM steps WHERE thread_id = :id AND id < :before ORDER BY id DESC LIMIT :limit + 1""",
+        id=thread_id,
+        before=before,
+        limit=limit,
+    )
+    steps = [
+        {**row, **{name: json.loads(row[name] or "null") for name in ("files", "old_tests")}}
+        for row in reversed(rows[:limit])
+    ]
+    return {"steps": steps, "cost": cost_of_thread(tx, thread_id), "has_more": len(rows) > limit}
+
+
+def summary_of_steps(tx: Tx, thread_id: int) -> Json:
+    """Who built and reviewed a task, what it changed, and what that cost."""
+    sql = "SELECT kind, outcome, agent, change FROM steps WHERE thread_id = :id ORDER BY id"
+    steps = tx.rows(sql, id=thread_id)
+    builds = [s for s in steps if s["kind"] == "build" and s["outcome"] != "unavailable"]
+    verdicts = ("approve", "rework", "ask")
+    reviews = [s for s in steps if s["kind"] == "review" and s["outcome"] in verdicts]
+    summary = {
+        "cost": cost_of_thread(tx, thread_id),
+        "built_by": list(dict.fromkeys(step["agent"] for step in builds if step["agent"])),
+        "reviewed_by": list(dict.fromkeys(step["agent"] for step in reviews if step["agent"])),
+        "builds": len(builds),
+        "had_trouble": any(step["outcome"] in TROUBLED_OUTCOMES for step in steps),
+    }
+    if changes := [step["change"] for step in steps if step["change"]]:
+        summary["change"] = json.loads(changes[-1])
+    return summary
+
+
+@Operation(
+    "POST /rests",
+    runs=Runs.READ,
+    agent=LINE.about("the program, such as claude"),
+    why=GIST.about("absent: it is available again"),
+    until=FIELDS["expires_at"].about("absent: it is out of the run"),
+)
+def set_rest(
+    tx: Tx, agent: str, why: str = "", until: int | None = None, plan: str | None = None
+) -> Json:
+    """Say that an agent program is unavailable, for the board to show. It is not stored."""
+    rests, current = tx.store.rests, current_rests(tx)
+    for key, rest in rests.copy().items():
+        if rest not in current or key == (plan, fold(agent)):
+            rests.pop(key, None)
+    if why:
+        rests[plan, fold(agent)] = Rest(agent, why, until, plan, tx.me)
+    tx.announce("rest_changed", agent_id=tx.me.id)
+    return ok()
 
 
 # ==================================================================================================
@@ -4347,6 +5271,10 @@ def spans_of(tx: Tx, thread_id: int) -> list[Json]:
     """A thread's history. A hold is building under the role that first held it, else review."""
     rows = tx.rows("SELECT * FROM spans WHERE thread_id = :id ORDER BY id", id=thread_id)
     holds = [row for row in rows if row["state"] == "held"]
+    steps: dict[int, list[Json]] = {}
+    sql = "SELECT span_id, kind, outcome, agent, at, ms FROM steps WHERE thread_id = :id"
+    for step in map(dict, tx.rows(f"{sql} ORDER BY id", id=thread_id)):
+        steps.setdefault(step.pop("span_id"), []).append(step)
     spans = []
     for row in rows:
         phase = row["state"]
@@ -4354,12 +5282,15 @@ def spans_of(tx: Tx, thread_id: int) -> list[Json]:
             phase = "building" if row["role_key"] == holds[0]["role_key"] else "review"
         elif row["until"] == row["since"] or phase in RESOLUTIONS:
             continue
+        elif phase == "ready" and row["for_paths"]:
+            phase = "paths"
         span = {name: row[name] for name in ("agent", "role", "since", "until")}
-        spans.append({"phase": phase, **span})
+        spans.append({"phase": phase, **span, "steps": steps.get(row["id"], [])})
     return spans
 
 
 def worked_by(tx: Tx, thread_id: int) -> list[Json]:
+    """Who has held a thread, in which phase and for how long."""
     credits: dict[tuple[str, str], Json] = {}
     for span in spans_of(tx, thread_id):
         if span["agent"]:
@@ -4369,14 +5300,24 @@ def worked_by(tx: Tx, thread_id: int) -> list[Json]:
     return list(credits.values())
 
 
+def describe_with_steps(diagnosis: Diagnosis, thread: Row) -> Json:
+    """A thread, with why it is not moving and a summary of its steps."""
+    tx, record = diagnosis.tx, explain_thread(diagnosis, thread)
+    sql = "SELECT 1 FROM spans WHERE thread_id = :id AND state IN ('asking', 'parked') LIMIT 1"
+    was_set_back = thread["rounds"] or thread["strikes"] or thread["reopenings"]
+    record.update(summary_of_steps(tx, thread["id"]))
+    record["had_trouble"] |= bool(was_set_back or tx.value(sql, id=thread["id"]))
+    record["stuck"] = bool(thread["stuck"]) or record.get("reason") == "stuck"
+    return record
+
+
 def describe_card(diagnosis: Diagnosis, thread: Row) -> Json:
-    tx = diagnosis.tx
+    """A thread as the board shows it."""
     return {
-        **explain_thread(diagnosis, thread),
+        **describe_with_steps(diagnosis, thread),
         **{name: thread[name] for name in ("created_at", "claimed_at", "closed_at")},
-        "stuck": bool(thread["stuck"]),
-        "waits_for": unfinished_blockers(tx, thread["id"]) if thread["blocked"] else [],
-        "worked_by": worked_by(tx, thread["id"]) if thread["state"] != "blocked" else [],
+        "waits_for": diagnosis.blockers(thread["id"]) if thread["blocked"] else [],
+        "worked_by": worked_by(diagnosis.tx, thread["id"]) if thread["state"] != "blocked" else [],
     }
 
 
@@ -4424,143 +5365,122 @@ def wanted_roles(tx: Tx) -> dict[str, str]:
 class Trouble(NamedTuple):
     """One thing for a person to mend."""
 
-    reason: str
+    cause: Cause
     thread: Row  # the first that it stops
     stopped: list[int]  # all that it stops directly
-    details: Json
 
 
-class Attention:
-    """Finds what needs a person, once for each cause, with the tasks that wait behind it."""
+def count_with_dependents(tx: Tx, ids: list[int], plan: str | None) -> int:
+    """The open work among these threads, and all that waits for them and is not held."""
+    spreads = "(state NOT IN ('held', 'done') OR id IN (SELECT value FROM json_each(:ids)))"
+    sql = f"""WITH RECURSIVE waiting (id) AS (
+            SELECT value FROM json_each(:ids) UNION
+            SELECT thread_id FROM waiting CROSS JOIN threads USING (id)
+            CROSS JOIN dependencies ON blocker_id = id WHERE {spreads})
+        SELECT count(*) FROM waiting CROSS JOIN threads USING (id)
+        WHERE {spreads} AND role_key IS NOT NULL AND resolution IS NULL
+            AND (:plan IS NULL OR plan = :plan)"""
+    return int(tx.value(sql, ids=to_json(ids), plan=plan))
 
-    def __init__(self, diagnosis: Diagnosis, plan: str | None) -> None:
-        self.diagnosis, self.tx, self.plan = diagnosis, diagnosis.tx, plan
-        troubles = [*self._of_single_threads(), *self._failed_blockers(), *self._missing_roles()]
-        troubles += self._behind_paths(troubles)
-        if plan:  # A cause may lie outside the plan.
-            troubles = [t for t in troubles if self._count_with_dependents(t.stopped)]
-        troubles.sort(key=lambda t: (REASONS.index(t.reason), t.thread["priority"], t.thread["id"]))
-        self.troubles = troubles
 
-    def entries(self) -> list[Json]:
-        return [self._describe(trouble) for trouble in self.troubles[:MAX_LIST]]
+def troubles_of_single_threads(diagnosis: Diagnosis) -> Iterator[Trouble]:
+    """Find the threads that are their own cause: asking, parked, declined or held in vain."""
+    for thread in diagnosis.tx.rows(
+        """SELECT * FROM threads WHERE state IN ('asking', 'held', 'parked') UNION ALL
+        SELECT * FROM threads WHERE id IN (SELECT thread_id FROM declines) AND +state = 'ready'"""
+    ):
+        cause = diagnosis.cause(thread)
+        if cause and cause.to_mend == f"thread {thread['id']}":
+            yield Trouble(cause, thread, [thread["id"]])
 
-    def count_stalled(self) -> int:
-        """The open work that will not move until a person acts. Overdue work still may."""
-        stopped = [i for t in self.troubles if t.reason != "overdue" for i in t.stopped]
-        return self._count_with_dependents(stopped)
 
-    def _describe(self, trouble: Trouble) -> Json:
-        card = describe_card(self.diagnosis, trouble.thread)
-        behind = self._count_with_dependents(trouble.stopped)
-        is_counted = trouble.thread["role_key"] and self.plan in (None, trouble.thread["plan"])
-        if is_counted and trouble.reason not in ("failed_blocker", "silent_reserver"):
-            behind -= 1  # It is the cause itself.
-        return {
-            "reason": trouble.reason,
-            "thread": card,
-            "why": card.get("why", ""),
-            "behind": behind,
-            **trouble.details,
-        }
+def troubles_of_failed_blockers(diagnosis: Diagnosis, plan: str | None) -> Iterator[Trouble]:
+    """Find each cancelled or expired thread that open work still waits for."""
+    dependents: dict[int, list[int]] = {}  # those in the plan, and those that some of it waits for
+    for row in diagnosis.tx.rows(
+        """SELECT blocker_id, t.id, t.plan FROM threads t INDEXED BY threads_stuck
+        CROSS JOIN dependencies ON thread_id = t.id CROSS JOIN threads b ON b.id = blocker_id
+        WHERE t.stuck AND b.resolution != 'done'"""
+    ):
+        if plan in (None, row["plan"]) or count_with_dependents(diagnosis.tx, [row["id"]], plan):
+            dependents.setdefault(row["blocker_id"], []).append(row["id"])
+    for blocker_id, ids in dependents.items():
+        first = diagnosis.thread(min(ids))
+        yield Trouble(diagnosis.of_failed_blocker(first, diagnosis.thread(blocker_id)), first, ids)
 
-    def _count_with_dependents(self, ids: list[int]) -> int:
-        """Trouble spreads from these through all that is neither held nor done."""
-        spreads = "(state NOT IN ('held', 'done') OR id IN (SELECT value FROM json_each(:ids)))"
-        sql = f"""WITH RECURSIVE waiting (id) AS (
-                SELECT value FROM json_each(:ids) UNION
-                SELECT thread_id FROM waiting CROSS JOIN threads USING (id)
-                CROSS JOIN dependencies ON blocker_id = id WHERE {spreads})
-            SELECT count(*) FROM waiting CROSS JOIN threads USING (id)
-            WHERE {spreads} AND role_key IS NOT NULL AND resolution IS NULL
-                AND (:plan IS NULL OR plan = :plan)"""
-        return int(self.tx.value(sql, ids=to_json(ids), plan=self.plan))
 
-    def _rows(self, columns: str, index: str, where: str, **values: object) -> list[Row]:
-        sql = f"SELECT {columns} FROM {threads_in(self.plan, index, where)}"
-        return self.tx.rows(sql, plan=self.plan, **values)
+def troubles_of_missing_roles(diagnosis: Diagnosis, plan: str | None) -> Iterator[Trouble]:
+    """Find the ready work that no live agent would take, by role and plan."""
+    tx = diagnosis.tx
+    in_plans = tx.rows(
+        f"""SELECT DISTINCT role_key, plan FROM threads INDEXED BY threads_plan_queue
+        WHERE state = 'ready' AND {"plan = :plan" if plan else "plan IS NOT NULL"}""",
+        plan=plan,
+    )
+    for role_key, its_plan in [*in_plans, *((key, None) for key in wanted_roles(tx))]:
+        if diagnosis.takers(role_key, its_plan):
+            continue
+        ready = threads_in(its_plan, "threads_by_role_and_state", "state = 'ready'")
+        sql = f"SELECT id FROM {ready} AND role_key = :role AND plan IS :plan"
+        ids = tx.column(sql, role=role_key, plan=its_plan)
+        if ids and (cause := diagnosis.cause(diagnosis.thread(ids[0]))):
+            yield Trouble(cause, diagnosis.thread(ids[0]), ids)
 
-    def _of_single_threads(self) -> Iterator[Trouble]:
-        threads = self.tx.rows(
-            """SELECT * FROM threads WHERE state IN ('asking', 'held', 'parked') UNION ALL
-            SELECT * FROM threads WHERE id IN (SELECT thread_id FROM declines) AND +state = 'ready'
-            """
-        )
-        roster = self.tx.store.roster.by_id
-        for thread in threads:
-            cause = self.diagnosis.cause(thread)
-            if not cause or cause.reason in ("no_agent", "paths"):
-                continue
-            details: Json = {}
-            if cause.reason == "silent_holder":
-                details["last_seen"] = roster[thread["claimed_by"]].last_seen
-            if cause.reason == "asking":
-                details["question"] = self.diagnosis.last_words(thread)
-            if cause.reason in ("asking", "parked"):
-                details["answer_as"] = roster[thread["created_by"]].name
-            yield Trouble(cause.reason, thread, [thread["id"]], details)
 
-    def _failed_blockers(self) -> Iterator[Trouble]:
-        for blocker in self.tx.rows(
-            """SELECT b.id, b.resolution, json_group_object(CAST(t.id AS TEXT), t.plan) AS plans
-            FROM threads t INDEXED BY threads_stuck CROSS JOIN dependencies ON thread_id = t.id
-            CROSS JOIN threads b ON b.id = blocker_id
-            WHERE t.stuck AND b.resolution != 'done' GROUP BY b.id"""
-        ):
-            dependents = [  # those in the plan, and those that some of it waits for
-                int(each)
-                for each, plan in json.loads(blocker["plans"]).items()
-                if self.plan in (None, plan) or self._count_with_dependents([int(each)])
-            ]
-            if not dependents:
-                continue
-            details = {
-                "blocker_id": blocker["id"],
-                "blocker_revision": revision_of(self.tx, blocker["id"]),
-                "resolution": blocker["resolution"],
-                "count": len(dependents),
-            }
-            first = find_thread(self.tx, min(dependents))
-            yield Trouble("failed_blocker", first, dependents, details)
+def troubles_of_paths(diagnosis: Diagnosis, plan: str | None) -> Iterator[Trouble]:
+    """Find the ready work whose paths will not be freed until a person acts."""
+    tx = diagnosis.tx
+    holdings = tx.rows(f"{RESERVATIONS} GROUP BY r.agent_id, thread_id")
+    if not any(map(diagnosis.of_reservation, holdings)):  # That spares reading the whole queue.
+        return
+    ready = threads_in(plan, "threads_by_state", "state = 'ready' AND paths != '[]'")
+    for thread in tx.rows(f"SELECT * FROM {ready}", plan=plan):
+        cause = diagnosis.cause(thread)
+        if cause and cause.reason in ("paths", "silent_reserver") and cause.to_mend:
+            yield Trouble(cause, thread, [thread["id"]])
 
-    def _missing_roles(self) -> Iterator[Trouble]:
-        for role_key in wanted_roles(self.tx):
-            if self.diagnosis.takers(role_key):
-                continue
-            where = "role_key = :role AND state = 'ready'"
-            ready = self._rows("id", "threads_by_role_and_state", where, role=role_key)
-            ids = [row["id"] for row in ready]
-            if ids:
-                yield Trouble("no_agent", find_thread(self.tx, ids[0]), ids, {"count": len(ids)})
 
-    def _behind_paths(self, troubles: list[Trouble]) -> list[Trouble]:
-        """Add to each trouble the work that waits for its paths. A dead agent's are one more."""
-        by_thread = {thread_id: trouble for trouble in troubles for thread_id in trouble.stopped}
+def find_troubles(diagnosis: Diagnosis, plan: str | None) -> list[Trouble]:
+    """What needs a person, the most pressing first: each cause once, with all that it stops.
 
-        def is_stranded(row: Row) -> bool:
-            if row["thread_id"] in by_thread:
-                return True
-            if row["kept_by"]:
-                return False
-            return self.diagnosis.is_silent(row["agent_id"], row["lease_seconds"])
+    The functions above only know where to look. It is the diagnosis that names each cause.
+    """
+    by_cause: dict[str, Trouble] = {}
+    for trouble in itertools.chain(
+        troubles_of_single_threads(diagnosis),
+        troubles_of_failed_blockers(diagnosis, plan),
+        troubles_of_missing_roles(diagnosis, plan),
+        troubles_of_paths(diagnosis, plan),
+    ):
+        if trouble.cause.to_mend in by_cause:
+            by_cause[trouble.cause.to_mend].stopped.extend(trouble.stopped)
+        elif trouble.cause.reason in REASONS:
+            by_cause[trouble.cause.to_mend] = trouble
+    troubles = list(by_cause.values())
+    if plan:  # A cause may lie outside the plan.
+        troubles = [t for t in troubles if count_with_dependents(diagnosis.tx, t.stopped, plan)]
+    return sorted(
+        troubles,
+        key=lambda t: (REASONS.index(t.cause.reason), t.thread["priority"], t.thread["id"]),
+    )
 
-        holdings = self.tx.rows(f"{RESERVATIONS} GROUP BY r.agent_id, thread_id")
-        if not any(map(is_stranded, holdings)):
-            return []
-        reservers: dict[int, Trouble] = {}
-        for thread in self._rows("*", "threads_by_state", "state = 'ready' AND paths != '[]'"):
-            taken = overlapping(self.tx, json.loads(thread["paths"]))
-            others = (row for row in taken if row["thread_id"] != thread["id"])
-            stranded = next(filter(is_stranded, others), None)
-            if not stranded:
-                continue
-            trouble = by_thread.get(stranded["thread_id"])
-            if not trouble:
-                agent_id = stranded["agent_id"]
-                anew = Trouble("silent_reserver", thread, [], {"agent_id": agent_id})
-                trouble = reservers.setdefault(agent_id, anew)
-            trouble.stopped.append(thread["id"])
-        return list(reservers.values())
+
+def describe_trouble(diagnosis: Diagnosis, trouble: Trouble, plan: str | None) -> Json:
+    """An entry of the board's `attention`."""
+    cause, thread, stopped = trouble
+    behind = count_with_dependents(diagnosis.tx, stopped, plan)
+    is_counted = thread["role_key"] and plan in (None, thread["plan"])
+    if is_counted and cause.reason not in ("failed_blocker", "silent_reserver"):
+        behind -= 1  # It is the cause itself.
+    return {
+        "reason": cause.reason,
+        "thread": describe_card(diagnosis, thread),
+        "why": cause.why,
+        "commands": list(cause.commands),
+        "behind": behind,
+        "count": len(stopped),
+        **(cause.details or {}),
+    }
 
 
 # ==================================================================================================
@@ -4569,35 +5489,37 @@ class Attention:
 
 
 BOARD_ROWS = 30
-CHART_STEPS = 30
+CHART_BARS = 30
 
 
 def activity_chart(tx: Tx, hours: int) -> list[Json]:
-    minutes = hours * 60 // CHART_STEPS
-    first = tx.now // MINUTE // minutes - CHART_STEPS + 1
+    """How much work was posted and finished in each of CHART_BARS stretches of time."""
+    minutes = hours * 60 // CHART_BARS
+    first = tx.now // MINUTE // minutes - CHART_BARS + 1
     chart = {
-        step: {"at": step * minutes * MINUTE, "posted": 0, "finished": 0}
-        for step in range(first, first + CHART_STEPS)
+        bar: {"at": bar * minutes * MINUTE, "posted": 0, "finished": 0}
+        for bar in range(first, first + CHART_BARS)
     }
     for sums in tx.rows(
-        """SELECT minute / :minutes AS step, sum(posted) AS posted, sum(finished) AS finished
-        FROM activity WHERE minute >= :start GROUP BY step""",
+        """SELECT minute / :minutes AS bar, sum(posted) AS posted, sum(finished) AS finished
+        FROM activity WHERE minute >= :start GROUP BY bar""",
         minutes=minutes,
         start=first * minutes,
     ):
-        if sums["step"] in chart:
-            chart[sums["step"]].update(posted=sums["posted"], finished=sums["finished"])
+        if sums["bar"] in chart:
+            chart[sums["bar"]].update(posted=sums["posted"], finished=sums["finished"])
     return list(chart.values())
 
 
 def board_columns(diagnosis: Diagnosis, plan: str | None, finished_lately: int) -> Json:
+    """Work in columns, each with its count and first cards. Asking or parked work is in none."""
     tx = diagnosis.tx
 
     def column(source: str, order: str, count: int | None = None) -> Json:
         if count is None:
             count = tx.value(f"SELECT count(*) FROM {source}", plan=plan)
         ids = tx.column(f"SELECT id FROM {source} ORDER BY {order} LIMIT {BOARD_ROWS}", plan=plan)
-        cards = [describe_card(diagnosis, find_thread(tx, thread_id)) for thread_id in ids]
+        cards = [describe_card(diagnosis, diagnosis.thread(thread_id)) for thread_id in ids]
         return {"count": count, "threads": cards}
 
     unheld = "role_key IS NOT NULL AND resolution IS NULL AND claimed_by IS NULL"
@@ -4605,68 +5527,112 @@ def board_columns(diagnosis: Diagnosis, plan: str | None, finished_lately: int) 
     was_work = "closed_at IS NOT NULL AND coalesce(role_key, claimed_by) IS NOT NULL"
     finished = threads_in(plan, "threads_finished", was_work)
     return {
-        "blocked": column(f"{waiting} AND blocked = 1", "priority, id"),
-        "ready": column(f"{waiting} AND blocked = 0", "parked, priority, attempts, id"),
+        "blocked": column(f"{waiting} AND state = 'blocked'", "priority, attempts, id"),
+        "ready": column(f"{waiting} AND state = 'ready'", "priority, attempts, id"),
         "held": column(held_threads(plan), "claimed_at, id"),
         "finished": column(finished, "closed_at DESC", finished_lately),
     }
 
 
 def list_plans(tx: Tx) -> list[Json]:
+    """The latest plans, each with the counts of the tasks in its file."""
+    undone = """SELECT count(*) FROM threads t INDEXED BY threads_undone_in_plan
+        CROSS JOIN plan_tasks ON thread_id = id WHERE t.plan = name AND in_file
+            AND t.role_key IS NOT NULL AND resolution IS NOT 'done'"""
     rows = tx.rows(
-        """SELECT name, total, (SELECT count(*) FROM threads INDEXED BY threads_open_in_plan
-            WHERE plan = name AND role_key IS NOT NULL AND resolution IS NULL) AS open
+        f"""SELECT name, total - ({undone} AND resolution = 'cancelled') AS total,
+            ({undone} AND resolution IS NULL) AS open
         FROM plans ORDER BY rowid DESC LIMIT 100"""
     )
     return [dict(row) for row in rows]
 
 
+def describe_progress(tx: Tx, plan: str) -> Json:
+    """The tasks in a plan's file by state, their total less the cancelled, and their cost."""
+    sql = """SELECT state, count(*) FROM plan_tasks p CROSS JOIN threads ON id = thread_id
+        WHERE p.plan = :plan AND in_file GROUP BY state"""
+    progress = dict(tx.run(sql, plan=plan).fetchall())
+    total = sum(progress.values()) - progress.get("cancelled", 0)
+    return {"progress": progress, "total": total, "cost": cost_of_plan(tx, plan)}
+
+
+PLAIN_HOST = re.compile(r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")  # as in [::1]:3000
+
+
+def own_url(config: Config, call: Call) -> str:
+    """The URL by which the caller reached us, if it is plain enough to paste into a shell."""
+    host = call.headers.get("host", "").lower()
+    proxied = config.trust_proxy and call.headers.get("x-forwarded-proto")
+    host = host if PLAIN_HOST.fullmatch(host) else f"127.0.0.1:{config.port}"
+    return f"{'https' if proxied == 'https' else 'http'}://{host}"
+
+
+def command_prefix(config: Config, call: Call) -> str:
+    """What the caller types before a verb to reach this very server, from any folder."""
+    url = shell_line(["--url", own_url(config, call)])
+    if not call.peer.is_local(call.headers):  # Our paths mean nothing there, and are private.
+        return f"lattice {url}"
+    return config.program or f"{own_command()} {url}"
+
+
 @Operation(
     "GET /board",
-    "now blocked:Column ready:Column held:Column finished:Column attention:[Attention] "
-    "attention_count open stalled:integer progress?:{integer} plans:[Plan] roles:[string] "
-    "chart:[Step] threads:integer agents:integer damage:string|null wal_warning:string|null "
-    "backup_error:string|null last_backup_at:integer|null rate_limit:integer program:string",
+    "now blocked:Column ready:Column held:Column finished:Column "
+    "attention:[Attention] attention_count open stalled:integer resting:[Rest] "
+    "progress?:{integer} total? cost?:Cost plans:[Plan] roles:[string] chart:[Bar] "
+    "threads:integer agents:integer damage:string|null wal_warning:string|null "
+    "backup_error:string|null last_backup_at:integer|null rate_limit:integer program",
 )
 def board(tx: Tx, hours: int = 24, plan: str | None = None) -> Json:
     """Work by state, what needs a person, and work posted and finished over time."""
     result = describe_store(tx.store)  # first, as it may need the writer, which waits for readers
     diagnosis, chart = Diagnosis(tx), activity_chart(tx, hours)
-    attention = Attention(diagnosis, plan)
-    finished = sum(step["finished"] for step in chart)
+    troubles = find_troubles(diagnosis, plan)
+    stalled = [i for t in troubles if t.cause.reason != "overdue" for i in t.stopped]
+    finished = sum(bar["finished"] for bar in chart)
     if plan:
-        sql = "SELECT state, count(*) FROM threads WHERE plan = :plan GROUP BY +state"
-        result["progress"] = dict(tx.run(sql, plan=plan).fetchall())
+        result.update(describe_progress(tx, plan))
         finished = result["progress"].get("done", 0)
     return {
         "now": tx.now,
         **board_columns(diagnosis, plan, finished),
-        "attention": attention.entries(),
-        "attention_count": len(attention.troubles),
+        "attention": [describe_trouble(diagnosis, t, plan) for t in troubles[:MAX_LIST]],
+        "attention_count": len(troubles),
         "open": count_open_work(tx, plan)["open"],
-        "stalled": attention.count_stalled(),
+        "stalled": count_with_dependents(tx, stalled, plan),
+        "resting": [
+            {"agent": rest.agent, "why": rest.why, "until": rest.until}
+            for rest in current_rests(tx, plan)
+        ],
         "plans": list_plans(tx),
         "roles": list(wanted_roles(tx).values()),
         "chart": chart,
         "threads": tx.value("SELECT threads FROM totals"),
         "agents": len(tx.store.roster.by_id),
         "rate_limit": tx.store.config.rate_limit,
-        "program": own_command() if tx.call.peer.is_local(tx.call.headers) else "lattice",
+        "program": command_prefix(tx.store.config, tx.call),
         **result,
     }
 
 
-@Operation("GET /timeline", "now tasks:[Task]")
+@Operation("GET /timeline", "now tasks:[Task] progress:{integer} total cost:Cost")
 def timeline(tx: Tx, plan: str) -> Json:
     """Each task of a plan, in its order, with how its time was spent."""
-    diagnosis = Diagnosis(tx)
-    threads = tx.rows(
-        """SELECT t.* FROM plan_tasks p JOIN threads t ON t.id = thread_id
-        WHERE p.plan = :plan ORDER BY position, id""",
+    diagnosis, tasks = Diagnosis(tx), []
+    for thread in tx.rows(
+        """SELECT t.*, key, in_file, ticked FROM threads t INDEXED BY threads_by_plan
+        LEFT JOIN plan_tasks ON thread_id = id WHERE t.plan = :plan
+        ORDER BY position NULLS LAST, id""",
         plan=plan,
-    )
-    tasks = [{**explain_thread(diagnosis, t), "spans": spans_of(tx, t["id"])} for t in threads]
-    return {"now": tx.now, "tasks": tasks}
+    ):
+        task = describe_with_steps(diagnosis, thread)
+        task.update(spans=spans_of(tx, thread["id"]), in_file=bool(thread["in_file"]))
+        if thread["key"]:
+            task["key"] = thread["key"]
+        if thread["ticked"]:
+            task["ticked"] = True
+        tasks.append(task)
+    return {"now": tx.now, "tasks": tasks, **describe_progress(tx, plan)}
 
 
 def holdings_of(tx: Tx, agent_id: int) -> Json:
@@ -4686,7 +5652,12 @@ def holdings_of(tx: Tx, agent_id: int) -> Json:
 def team(tx: Tx) -> Json:
     """List the agents with what each holds and how much it has not read."""
     members = [
-        {**describe_agent(tx, agent), "unread": agent.unread, **holdings_of(tx, agent.id)}
+        {
+            **describe_agent(tx, agent),
+            **holdings_of(tx, agent.id),
+            "unread": agent.unread,
+            "stopped": has_stopped(agent),
+        }
         for agent in tx.store.roster
     ]
     return {"now": tx.now, "agents": members}
@@ -4694,7 +5665,8 @@ def team(tx: Tx) -> Json:
 
 @Operation(
     "GET /threads/{thread_id}/context",
-    "now thread:Card stamp author blockers:[Listing] dependents:[Listing] subscribers",
+    "now started_at program thread:Card stamp author blockers:[Listing] dependents:[Listing] "
+    "subscribers",
 )
 def thread_context(tx: Tx, thread_id: int) -> Json:
     """A thread's times, author, subscribers, blockers and (up to 1,000) dependents."""
@@ -4706,6 +5678,8 @@ def thread_context(tx: Tx, thread_id: int) -> Json:
 
     return {
         "now": tx.now,
+        "started_at": tx.store.started_at,  # What was read before then may have been restored away.
+        "program": command_prefix(tx.store.config, tx.call),
         "thread": describe_card(Diagnosis(tx), thread),
         "stamp": stamp_of(tx, thread),
         "author": tx.value("SELECT name FROM agents WHERE id = :id", id=thread["created_by"]),
@@ -4723,31 +5697,19 @@ def thread_context(tx: Tx, thread_id: int) -> Json:
 # ==================================================================================================
 
 
-AGENT_REVISION = LABEL.about("act only if it still holds what it did at this revision")
-
-
-def require_as_seen(tx: Tx, thread: Row, revision: int | None, would_act: bool) -> None:
-    """With a revision, an action is for the thread as its caller saw it, and must do something."""
+def require_revision(tx: Tx, thread: Row, revision: int | None, would_act: bool) -> None:
+    """If a revision is given, refuse an action on a thread that has changed, or that is moot."""
     if revision is not None and (revision != revision_of(tx, thread["id"]) or not would_act):
         by = f" by {thread['claimed_by_name']}" if thread["claimed_by_name"] else ""
         now = f"Thread {thread['id']} is now {thread['state']}{by}, so nothing was done."
         raise Err.THREAD_CHANGED(f"{now} {Err.THREAD_CHANGED.hint}")
 
 
-def require_agent_as_seen(tx: Tx, agent_id: int, revision: str | None, revoking: bool) -> None:
-    agent, held = find_agent(tx, agent_id), holdings_of(tx, agent_id)
-    would_act = not agent["revoked"] if revoking else held["claims"] or held["paths"]
-    if revision is not None and (revision != held["revision"] or not would_act):
-        things = [f"thread {claim['id']}" for claim in held["claims"]] + held["paths"]
-        now = "is revoked" if agent["revoked"] else f"now holds {listed(things) or 'nothing'}"
-        raise Err.AGENT_CHANGED(f"{agent['name']} {now}, so nothing was done. Look again.")
-
-
 @Operation("POST /admin/threads/{thread_id}/close", refuses=[Err.THREAD_CHANGED])
 def admin_close(tx: Tx, thread_id: int, revision: int | None = None) -> Json:
     """Close any thread, as cancelled."""
     thread = find_thread(tx, thread_id)
-    require_as_seen(tx, thread, revision, would_act=not thread["resolution"])
+    require_revision(tx, thread, revision, would_act=not thread["resolution"])
     if not thread["resolution"]:
         tx.audit("admin_close_thread", thread_id)
         close_as(tx, thread, "cancelled", "the admin")
@@ -4759,7 +5721,7 @@ def admin_reopen(tx: Tx, thread_id: int, revision: int | None = None) -> Json:
     """Make a closed, parked, asking or declined thread ready again. A held one is left alone."""
     thread = find_thread(tx, thread_id)
     is_set_back = thread["resolution"] or thread["asked_by"] or thread["strikes"]
-    require_as_seen(tx, thread, revision, would_act=is_set_back and not holder_of(thread))
+    require_revision(tx, thread, revision, would_act=is_set_back and not holder_of(thread))
     if not holder_of(thread):
         reopen_thread(tx, thread)
         tx.announce("thread_updated", thread_id=thread_id)
@@ -4783,7 +5745,7 @@ def admin_release(
     """Take a thread from its holder, as the admin."""
     thread = find_thread(tx, thread_id)
     holder = holder_of(thread)
-    require_as_seen(tx, thread, revision, would_act=bool(holder))
+    require_revision(tx, thread, revision, would_act=bool(holder))
     if not holder:
         return ok(hint="Nobody held it, so that changed nothing.")
     if agent_id not in (None, holder):
@@ -4799,11 +5761,15 @@ def admin_release(
 @Operation(
     "POST /admin/agents/{agent_id}/release",
     refuses=[Err.AGENT_CHANGED],
-    revision=AGENT_REVISION,
+    revision=LABEL.about("act only if it still holds what it did at this revision"),
 )
 def admin_release_agent(tx: Tx, agent_id: int, revision: str | None = None) -> Json:
     """Free all the threads and paths that an agent holds."""
-    require_agent_as_seen(tx, agent_id, revision, revoking=False)
+    agent, held = find_agent(tx, agent_id), holdings_of(tx, agent_id)
+    things = [f"thread {claim['id']}" for claim in held["claims"]] + held["paths"]
+    if revision is not None and (revision != held["revision"] or not things):
+        now = f"{agent['name']} now holds {listed(things) or 'nothing'}"
+        raise Err.AGENT_CHANGED(f"{now}, so nothing was done. Look again.")
     for thread in threads_held_by(tx, agent_id):
         admin_release(tx, thread["id"])
     if free_paths(tx, agent_id):
@@ -4814,12 +5780,10 @@ def admin_release_agent(tx: Tx, agent_id: int, revision: str | None = None) -> J
 
 @Operation(
     "POST /admin/agents/{agent_id}/revoke",
-    refuses=[Err.AGENT_CHANGED],
-    revision=AGENT_REVISION,
+    revision=LABEL.about("makes no difference: this acts whatever the agent has taken since"),
 )
 def admin_revoke(tx: Tx, agent_id: int, revision: str | None = None) -> Json:
     """Free all that an agent holds, and shut it out. Its messages stay."""
-    require_agent_as_seen(tx, agent_id, revision, revoking=True)
     admin_release_agent(tx, agent_id)
     if not find_agent(tx, agent_id)["revoked"]:
         tx.update("agents", agent_id, revoked=True)
@@ -4827,6 +5791,21 @@ def admin_revoke(tx: Tx, agent_id: int, revision: str | None = None) -> Json:
         tx.announce("agent_revoked", agent_id=agent_id)
         tx.audit("admin_revoke_agent", agent_id=agent_id)
     return ok()
+
+
+@Operation(
+    "POST /admin/revoke",
+    command=Command("revoke", Group.TEAM, lambda reply: "revoked"),
+    refuses=[Err.NO_SUCH_AGENT],
+    agent=STRING.about("its name"),
+)
+def admin_revoke_by_name(tx: Tx, agent: str) -> Json:
+    """Shut an agent out and free all that it holds, as the admin."""
+    found = tx.store.roster.named(agent)
+    if not found:
+        guess = did_you_mean(agent, [known.name for known in tx.store.roster])
+        raise Err.NO_SUCH_AGENT(f"{guess}GET /agents lists the names.")
+    return admin_revoke(tx, found.id)
 
 
 # ==================================================================================================
@@ -5180,6 +6159,183 @@ MIGRATIONS = (
         INSERT OR IGNORE INTO lines VALUES (old.key);
     END;
     """,
+    """
+    PRAGMA legacy_alter_table = ON;             -- Other tables' triggers go on naming `threads`.
+    ALTER TABLE threads RENAME TO old_threads;  -- SQLite 3.34 can't drop a column.
+    PRAGMA legacy_alter_table = OFF;
+    CREATE TABLE threads (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        title TEXT NOT NULL,
+        created_by INTEGER NOT NULL,
+        created_at INTEGER,
+        changed_at INTEGER,                     -- the time that the triggers give to spans
+        plan TEXT,
+        wants_role TEXT,
+        role_key TEXT,
+        priority INTEGER NOT NULL DEFAULT 2,
+        expires_at INTEGER,
+        resolution TEXT,                        -- null while open
+        closed_at INTEGER,
+        claimed_by INTEGER,
+        claimed_by_name TEXT,
+        claimed_at INTEGER,
+        lease_seconds INTEGER,
+        managed INTEGER NOT NULL DEFAULT 0,     -- of its latest claim
+        lapsed_holder INTEGER,                  -- may still finish, until the next claim
+        asked_by INTEGER,                       -- while it waits for an answer
+        cause_id INTEGER,                       -- the message with its question, or last failure
+        commit_id TEXT,                         -- what was handed on, or what landed
+        merges TEXT,                            -- the commit that this task is to merge
+        redo_id INTEGER,                        -- the objection with which it was sent back,
+        redo_commit TEXT,                       -- and what had landed by then
+        accepted INTEGER NOT NULL DEFAULT 0,    -- by a person, so that it needs no review
+        attempts INTEGER NOT NULL DEFAULT 0,
+        strikes INTEGER NOT NULL DEFAULT 0,     -- lapses and declines
+        rounds INTEGER NOT NULL DEFAULT 0,      -- failed ones
+        reopenings INTEGER NOT NULL DEFAULT 0,  -- after it was done
+        blocked INTEGER NOT NULL DEFAULT 0,     -- these two are kept by settle()
+        stuck INTEGER NOT NULL DEFAULT 0,
+        behind TEXT,                            -- the key of a reservation that was in its way
+        message_count INTEGER NOT NULL DEFAULT 0,
+        last_activity INTEGER,
+        status TEXT AS (iif(resolution IS NULL, 'open', 'closed')) STORED,
+        parked INTEGER AS (strikes >= 3 AND role_key IS NOT NULL AND resolution IS NULL) STORED,
+        state TEXT AS (CASE
+            WHEN resolution IS NOT NULL THEN resolution
+            WHEN claimed_by IS NOT NULL THEN 'held'
+            WHEN asked_by IS NOT NULL THEN 'asking'
+            WHEN parked THEN 'parked'
+            WHEN blocked THEN 'blocked'
+            WHEN role_key IS NOT NULL THEN 'ready'
+            ELSE 'open' END) STORED,
+        listing TEXT AS (rtrim(json_object(     -- the row of GET /threads, ready to send
+            'id', id, 'title', title, 'status', status, 'created_by', created_by,
+            'claimed_by', claimed_by, 'wants_role', wants_role, 'expires_at', expires_at,
+            'message_count', message_count, 'last_activity', last_activity, 'priority', priority,
+            'blocked', json(iif(blocked, 'true', 'false')), 'resolution', resolution,
+            'claimed_by_name', claimed_by_name, 'state', state
+        ), '}') || iif(plan IS NULL, '', ',' || ltrim(rtrim(json_object('plan', plan), '}'), '{'))
+                || iif(parked, ',"parked":true}', '}')) STORED,
+        paths TEXT NOT NULL DEFAULT '[]'
+    );
+    INSERT INTO threads (
+        id, title, created_by, created_at, changed_at, plan, wants_role, role_key, priority,
+        expires_at, resolution, closed_at, claimed_by, claimed_by_name, claimed_at, lease_seconds,
+        managed, lapsed_holder, asked_by, cause_id, commit_id, attempts, strikes, rounds,
+        reopenings, blocked, stuck, behind, message_count, last_activity, paths)
+    SELECT
+        id, title, created_by, created_at, changed_at, plan, wants_role, role_key, priority,
+        expires_at, resolution, closed_at, claimed_by, claimed_by_name, claimed_at, lease_seconds,
+        managed, lapsed_holder, asked_by, cause_id, commit_id, attempts, strikes, rounds,
+        reopenings, blocked, stuck, behind, message_count, last_activity, paths
+    FROM old_threads;
+    DELETE FROM sqlite_sequence WHERE name = 'threads';
+    UPDATE sqlite_sequence SET name = 'threads' WHERE name = 'old_threads';
+    DROP TABLE old_threads;
+
+    CREATE INDEX threads_by_state ON threads (state, claimed_by IS NOT NULL);
+    CREATE INDEX threads_by_role_and_state ON threads (role_key, state, claimed_by IS NOT NULL);
+    CREATE INDEX threads_by_plan ON threads (plan) WHERE plan IS NOT NULL;
+    CREATE INDEX threads_undone_in_plan ON threads (plan, resolution, stuck)
+        WHERE plan IS NOT NULL AND role_key IS NOT NULL AND resolution IS NOT 'done';
+    CREATE INDEX threads_queue ON threads (role_key, behind, priority, attempts)
+        WHERE state = 'ready';
+    CREATE INDEX threads_plan_queue ON threads (plan, role_key, behind, priority, attempts)
+        WHERE state = 'ready' AND plan IS NOT NULL;
+    CREATE INDEX threads_behind ON threads (behind) WHERE behind IS NOT NULL;
+    CREATE INDEX threads_waiting ON threads (state, priority, attempts)
+        WHERE role_key IS NOT NULL AND resolution IS NULL AND claimed_by IS NULL;
+    CREATE INDEX threads_held ON threads (claimed_by, lease_seconds)
+        WHERE claimed_by IS NOT NULL AND resolution IS NULL;
+    CREATE INDEX threads_expiring ON threads (expires_at)
+        WHERE expires_at IS NOT NULL AND resolution IS NULL;
+    CREATE INDEX threads_stuck ON threads (stuck) WHERE stuck;
+    CREATE INDEX threads_finished ON threads (closed_at)
+        WHERE closed_at IS NOT NULL AND coalesce(role_key, claimed_by) IS NOT NULL;
+
+    CREATE TRIGGER thread_added AFTER INSERT ON threads BEGIN
+        UPDATE totals SET threads = threads + 1, open = open + (new.role_key IS NOT NULL);
+        INSERT INTO activity SELECT new.created_at / 60000, 1, 0 WHERE new.role_key IS NOT NULL
+            ON CONFLICT (minute) DO UPDATE SET posted = posted + 1;
+        INSERT INTO spans (thread_id, state, role, role_key, since)
+            VALUES (new.id, new.state, new.wants_role, new.role_key, new.created_at);
+    END;
+    CREATE TRIGGER thread_changed AFTER UPDATE OF role_key, resolution, stuck ON threads BEGIN
+        UPDATE totals SET
+            open = open + (new.role_key IS NOT NULL AND new.resolution IS NULL)
+                        - (old.role_key IS NOT NULL AND old.resolution IS NULL),
+            stuck = stuck + (new.role_key IS NOT NULL AND new.stuck)
+                          - (old.role_key IS NOT NULL AND old.stuck);
+        INSERT INTO activity SELECT new.closed_at / 60000, 0, 1
+            WHERE new.role_key IS NOT NULL AND new.resolution = 'done' AND old.resolution IS NULL
+            ON CONFLICT (minute) DO UPDATE SET finished = finished + 1;
+        UPDATE activity SET finished = finished - 1 WHERE minute = old.closed_at / 60000
+            AND old.role_key IS NOT NULL AND old.resolution = 'done' AND new.resolution IS NULL;
+    END;
+    CREATE TRIGGER thread_moved AFTER UPDATE OF changed_at ON threads
+    WHEN new.state != old.state OR new.state = 'ready' AND new.role_key != old.role_key BEGIN
+        UPDATE spans SET until = new.changed_at
+            WHERE id = (SELECT max(id) FROM spans WHERE thread_id = new.id) AND until IS NULL;
+        INSERT INTO spans (thread_id, state, role, role_key, agent, since) VALUES (
+            new.id, new.state, new.wants_role, new.role_key,
+            iif(new.state = 'held', new.claimed_by_name, NULL), new.changed_at);
+    END;
+
+    CREATE TABLE steps (
+        id INTEGER PRIMARY KEY,
+        thread_id INTEGER NOT NULL,
+        span_id INTEGER NOT NULL,               -- during which it was reported
+        kind TEXT NOT NULL,                     -- with its outcome, one of STEP_OUTCOMES
+        outcome TEXT NOT NULL,
+        agent TEXT,                             -- the program, such as claude
+        worker TEXT NOT NULL,                   -- who reported it
+        at INTEGER NOT NULL,
+        ms INTEGER,
+        tokens INTEGER,                         -- these two are null where unknown
+        dollars REAL,
+        change TEXT,                            -- the next two, summed up
+        files TEXT,
+        old_tests TEXT NOT NULL,
+        note TEXT NOT NULL
+    );
+    CREATE INDEX steps_by_thread ON steps (thread_id);
+
+    ALTER TABLE lines RENAME TO freed_paths;
+    ALTER TABLE spans ADD for_paths INTEGER NOT NULL DEFAULT 0;  -- ready, but its paths were taken
+    ALTER TABLE agents ADD managed INTEGER NOT NULL DEFAULT 0;   -- of its latest claim
+    UPDATE agents SET managed = 1 WHERE id IN (SELECT claimed_by FROM threads WHERE managed);
+
+    ALTER TABLE plans ADD managed INTEGER NOT NULL DEFAULT 0;   -- whether it is a run's
+
+    ALTER TABLE plan_tasks RENAME TO old_plan_tasks;  -- SQLite can't drop a NOT NULL.
+    CREATE TABLE plan_tasks (
+        thread_id INTEGER PRIMARY KEY,
+        plan TEXT NOT NULL,
+        key TEXT,                               -- null once another thread has taken it
+        place TEXT,                             -- null for a task that is known by its key alone
+        position INTEGER NOT NULL,
+        title TEXT NOT NULL,
+        role_key TEXT NOT NULL,
+        text_hash TEXT NOT NULL,
+        text_id INTEGER,                        -- the reply with its newest text, if that changed
+        fingerprint TEXT,                       -- null in a row from format 2
+        blockers TEXT NOT NULL DEFAULT '[]',
+        in_file INTEGER NOT NULL DEFAULT 1,     -- whether the latest posting had it
+        dropped INTEGER NOT NULL DEFAULT 0,     -- whether it was cancelled for leaving the plan
+        ticked INTEGER NOT NULL DEFAULT 0,      -- whether only its tick closed it
+        UNIQUE (plan, key)
+    );
+    INSERT INTO plan_tasks (thread_id, plan, key, position, title, role_key, text_hash, text_id,
+                            blockers, in_file, dropped)
+        SELECT id, p.plan, key, position, title, p.role_key, text_hash, text_id,
+               blockers, NOT dropped, dropped AND resolution IS 'cancelled'
+        FROM old_plan_tasks p JOIN threads ON id = thread_id;
+    DROP TABLE old_plan_tasks;
+    CREATE TRIGGER plan_task_reopened AFTER UPDATE OF resolution ON threads
+    WHEN new.plan IS NOT NULL AND new.resolution IS NULL BEGIN
+        UPDATE plan_tasks SET dropped = 0, ticked = 0 WHERE thread_id = new.id;
+    END;
+    """,
 )
 
 # The original's tables, with the columns that all of its versions have.
@@ -5236,14 +6392,15 @@ ORIGINAL_IMPORT = {
             FROM old_notifications WHERE NOT acked""",
 }
 
+
 # ==================================================================================================
 # Upkeep: opening, copying and restoring the database
 # ==================================================================================================
 
-LOCK_NAME = "server.lock"  # One for a folder: two databases there would share backups and audits.
+LOCK_NAME = "server.lock"  # The first release knows only this lock, which is SQLite's.
 
 
-def connect_to_look(path: Path) -> sqlite3.Connection:
+def connect_read_only(path: Path) -> sqlite3.Connection:
     """Open a database only to read it. Apple's SQLite needs telling when it has no WAL."""
     at_rest = not any(os.path.exists(f"{path}{end}") for end in ("-wal", "-journal"))
     return connect(path, "ro&immutable=1" if at_rest else "ro")
@@ -5254,9 +6411,9 @@ def columns_of(db: sqlite3.Connection, table: str) -> set[str]:
     return {row["name"] for row in rows}
 
 
-def examine(path: Path, check: str = "quick_check") -> int | None:
+def checked_format(path: Path, check: str = "quick_check") -> int | None:
     """A database's format version: 0 for the original's, None if it is empty. Writes nothing."""
-    with closing(connect_to_look(path)) as db:
+    with closing(connect_read_only(path)) as db:
         (owner,) = db.execute("PRAGMA application_id").fetchone()
         (version,) = db.execute("PRAGMA user_version").fetchone()
         tables = db.execute(
@@ -5291,14 +6448,14 @@ def copy_database(db: sqlite3.Connection, path: Path) -> None:
             leftover.unlink(missing_ok=True)
         open(draft, "x", opener=open_private).close()
         db.execute("VACUUM INTO :path", {"path": str(draft)})
-        examine(draft)
+        checked_format(draft)
         move_into_place(draft, path)
     finally:
         for leftover in leftovers:
             leftover.unlink(missing_ok=True)
 
 
-def connect_alone(path: Path) -> sqlite3.Connection:
+def connect_exclusively(path: Path) -> sqlite3.Connection:
     """Open a database that no other program has open, and keep them out until it is closed."""
     db = connect(path, "rw", patience=0.2)
     try:
@@ -5316,6 +6473,7 @@ def file_stamp(seconds: float | None = None) -> str:
 
 
 def migration(version: int) -> str:
+    """The SQL that takes a database from this format to the next."""
     stamps = f"PRAGMA user_version = {version + 1}; PRAGMA application_id = {APPLICATION_ID};"
     return MIGRATIONS[version] + stamps
 
@@ -5328,7 +6486,7 @@ def set_last_id(db: sqlite3.Connection, table: str, last: int) -> None:
 
 def adopt_original(config: Config, report: Callable[[str], None]) -> None:
     """Turn the original's database into version 1, in one transaction that a kill undoes."""
-    with closing(connect_alone(config.db_path)) as db:
+    with closing(connect_exclusively(config.db_path)) as db:
         # Named after its newest message, so that one failed try after another leaves one copy.
         (newest,) = db.execute("SELECT ifnull(max(created_at), 0) / 1000 FROM messages").fetchone()
         kept = config.backup_folder / f"original-{file_stamp(newest)}.db"
@@ -5381,36 +6539,34 @@ def prepare_folder(folder: Path, setting: str, *files: Path | str, mode: int = 0
 
 
 class FolderInUse(Fatal):
-    """Another server has the database's folder."""
+    """Another server has locked the database's folder."""
 
 
 def lock_database(path: Path) -> ExitStack:
-    """Make the database's folder, and take the locks that allow one server in it.
-
-    Every release honours the file's. The folder's own holds even when that file is deleted.
-    """
-    if path == parse_location(str(DEFAULTS.db_path)):
+    """Make the database's folder and lock it: two servers there would share backups and audits."""
+    if path.parent in (data_folder_in_git(), parse_location(str(DEFAULTS.db_path.parent))):
         make_private_folder(path.parent)
     if path.is_dir():
         raise Fatal(f"{path} is a folder; DB_PATH names a file, such as {path / 'threads.db'}")
-    lock_path = path.with_name(LOCK_NAME)
-    prepare_folder(path.parent, "DB_PATH", lock_path, path, f"{path}-wal", f"{path}-shm")
+    lock_file = path.with_name(LOCK_NAME)
+    prepare_folder(path.parent, "DB_PATH", lock_file, path, f"{path}-wal", f"{path}-shm")
     in_use = FolderInUse(f"another Lattice server is already using {path}, or a database beside it")
-    with ExitStack() as locks:
-        if sys.platform != "win32":  # There, an open file can't be deleted.
-            import fcntl
-
-            folder = os.open(path.parent, os.O_RDONLY)
-            locks.callback(os.close, folder)
-            try:
-                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise in_use from None
-        lock = take_lock(lock_path)
-        if not lock:
+    with ExitStack() as held:
+        if not held.enter_context(FileLock(path.parent)).take(0):
             raise in_use
-        locks.callback(lock.close)
-        return locks.pop_all()
+        first_release = held.enter_context(closing(connect(lock_file, "rwc", patience=0)))
+        try:
+            first_release.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+        except sqlite3.OperationalError as error:
+            raise in_use if "locked" in str(error) else error from None
+        return held.pop_all()
+
+
+def move_data_folder(old: Path, new: Path) -> None:
+    """Rename the folder of a database that no server is using."""
+    lock_database(old.absolute() / DEFAULTS.db_path.name).close()  # Windows moves no open file.
+    new.parent.mkdir(WORKPLACE_MODE, parents=True, exist_ok=True)
+    old.rename(new)
 
 
 def open_database(config: Config, report: Callable[[str], None]) -> sqlite3.Connection:
@@ -5421,7 +6577,7 @@ def open_database(config: Config, report: Callable[[str], None]) -> sqlite3.Conn
         prepare_folder(config.backup_dir, "LATTICE_BACKUP_DIR", mode=0o700)
     with suppress(FileExistsError):
         open(config.db_path, "x", opener=open_private).close()
-    version = examine(config.db_path)
+    version = checked_format(config.db_path)
     if version is None and any(config.backup_folder.glob(BACKUP_NAMES)):
         report(f"warning: the database is new, though {config.backup_folder} has backups")
     if version == 0:
@@ -5449,13 +6605,13 @@ def open_database(config: Config, report: Callable[[str], None]) -> sqlite3.Conn
 
 def last_ids(path: Path) -> dict[str, int]:
     """The highest id that each table has given out, as far as the file can be read."""
-    with suppress(sqlite3.DatabaseError), closing(connect_to_look(path)) as db:
+    with suppress(sqlite3.DatabaseError), closing(connect_read_only(path)) as db:
         return ids_used(db)
     return {}
 
 
-# How far ids leap after a restore, when nothing tells how far they had got.
-BLIND_LEAPS = {"agents": 1000, "threads": 10_000, "messages": 10**6, "notifications": 10**6}
+# How many ids are skipped after a restore, when nothing tells how far they had got.
+IDS_TO_SKIP = {"agents": 1000, "threads": 10_000, "messages": 10**6, "notifications": 10**6}
 
 
 def recorded_ids(path: Path) -> Json:
@@ -5473,7 +6629,7 @@ def skip_ids(db: sqlite3.Connection, used: Json) -> None:
     """
     own = ids_used(db)
     db.execute("BEGIN IMMEDIATE")
-    for table, leap in BLIND_LEAPS.items():
+    for table, leap in IDS_TO_SKIP.items():
         last = max(own.get(table, 0), used.get(table, 0))
         if table == "notifications":
             last = max(last + leap, Clock().now())
@@ -5487,7 +6643,7 @@ def skip_ids_if_restored(db: sqlite3.Connection, path: Path, report: Callable[[s
     own, used = ids_used(db), recorded_ids(path)
     if used.pop("server", server) != server:
         used = {}
-    is_behind = any(own.get(table, 0) < used.get(table, 0) for table in BLIND_LEAPS)
+    is_behind = any(own.get(table, 0) < used.get(table, 0) for table in IDS_TO_SKIP)
     if is_behind or (own and not used):
         report("the database was restored or moved, so ids that may have been used are skipped")
         skip_ids(db, used)
@@ -5507,17 +6663,17 @@ def restore_database(source: Path, path: Path) -> Path | None:
     """Put a checked copy of `source` at `path`. Returns where the replaced database now is."""
     if not source.is_file() or source == path:
         raise Fatal(f"{source} is not a backup file")
-    if examine(source, "integrity_check") is None:
+    if checked_format(source, "integrity_check") is None:
         raise Fatal(f"{source} is empty, not a Lattice backup")
     with lock_database(path):
         owner = (path if path.exists() else path.parent).stat()
         used, recorded = last_ids(path), recorded_ids(path)
-        for table in BLIND_LEAPS.keys() & recorded.keys():
+        for table in IDS_TO_SKIP.keys() & recorded.keys():
             used[table] = max(used.get(table, 0), recorded[table])
         with suppress(sqlite3.DatabaseError):  # It may be damaged or gone: that is why we're here.
-            connect_alone(path).close()  # Closing folds its WAL in.
+            connect_exclusively(path).close()  # Closing folds its WAL in.
         incoming = path.with_name(path.name + ".incoming")
-        with closing(connect_to_look(source)) as db:
+        with closing(connect_read_only(source)) as db:
             copy_database(db, incoming)
         with closing(connect(incoming, "rw")) as db:
             skip_ids(db, used)
@@ -5551,6 +6707,7 @@ def expire(tx: Tx, thread: Row) -> None:
 
 
 def lapse(tx: Tx, thread: Row) -> None:
+    """Take a thread from a holder whose lease has run out."""
     what = f"{thread['claimed_by_name']} was silent for {thread['lease_seconds']} s"
     post_notice(tx, thread["id"], "lease_lapsed", f"{what} and no longer holds this thread.")
     tx.audit("lease_lapsed", thread["id"], holder_id=thread["claimed_by"])
@@ -5558,7 +6715,7 @@ def lapse(tx: Tx, thread: Row) -> None:
 
 
 def sweep(tx: Tx) -> bool:
-    """Do what time has made due. It only reads until it finds some; True if more may be left."""
+    """End what has run out: threads, leases, declines, retry keys. True if more may be left."""
 
     def due(sql: str, moment: int) -> list[Any]:
         return tx.column(f"{sql} LIMIT {SWEEP_BATCH}", time=moment)
@@ -5576,12 +6733,12 @@ def sweep(tx: Tx) -> bool:
     )
     declines = due("SELECT until FROM declines WHERE until <= :time", tx.now)
     keys = due("SELECT rowid FROM retries WHERE created_at < :time", tx.now - RETRY_KEYS_LAST)
-    short_lines = tx.column(
-        f"""SELECT key FROM lines WHERE
-        (SELECT 1 FROM threads WHERE behind = key LIMIT 1 OFFSET {LONG_LINE - 1}) IS NULL
+    short_lists = tx.column(
+        f"""SELECT key FROM freed_paths WHERE
+        (SELECT 1 FROM threads WHERE behind = key LIMIT 1 OFFSET {LONG_WAIT_LIST - 1}) IS NULL
         LIMIT {SWEEP_BATCH}"""
     )
-    if not (expired or claims or reservations or declines or keys or short_lines):
+    if not (expired or claims or reservations or declines or keys or short_lists):
         return False
     tx.will_write()
     for thread_id in expired:
@@ -5599,9 +6756,9 @@ def sweep(tx: Tx) -> bool:
         tx.effects.append(offer_work)
     sql = "DELETE FROM retries WHERE rowid IN (SELECT value FROM json_each(:keys))"
     tx.run(sql, keys=to_json(keys))
-    for key in short_lines:
+    for key in short_lists:
         tx.run("UPDATE threads SET behind = NULL WHERE behind = :key", key=key)
-        tx.run("DELETE FROM lines WHERE key = :key", key=key)
+        tx.run("DELETE FROM freed_paths WHERE key = :key", key=key)
     return True
 
 
@@ -5615,7 +6772,7 @@ def copy_live_database(store: Store, path: Path) -> None:
 
 
 def set_backup_error(store: Store, error: str | None) -> None:
-    """The alarm is stored too, so that a restart does not clear it."""
+    """Raise or clear the alarm about backups, and store it so that it outlasts a restart."""
     if error != store.backup_error:
         store.backup_error = error
         with suppress(ApiError):
@@ -5723,6 +6880,7 @@ class Upkeep:
         self._seen_saved = began
 
     def back_up_if_due(self) -> None:
+        """Back up each night, and at the start if the last backup is old or failed."""
         now = self.store.clock.now()
         next_night = (now - BACKUP_AT) // DAY * DAY + DAY + BACKUP_AT
         if self._backup_due is None:
@@ -5742,7 +6900,7 @@ class Upkeep:
             self._try(name, round_)
 
     def _offer(self) -> None:
-        due, offer = self.store.offers_due, partial(self.store.read, wake_a_seeker)
+        due, offer = self.store.offers_due, partial(self.store.read, wake_one_waiter)
         while not self._stopping.is_set() and due.wait():
             due.clear()
             while not self._stopping.is_set() and not self._try("offer of work", offer):
@@ -5826,6 +6984,9 @@ def write_lines(stream: IO[Any] | None, lines: Iterable[str]) -> None:
         data = data[os.write(stream.fileno(), data) :]
 
 
+REJECTED_RECORDS = re.compile(rb'"rejectedLogRecords"\W+([1-9]\d*)')  # "rejectedLogRecords": "3"
+
+
 class Collector(NamedTuple):
     """Where logs go over OTLP/HTTP JSON."""
 
@@ -5852,7 +7013,7 @@ class Collector(NamedTuple):
             except (OSError, http.client.HTTPException) as error:
                 problem = str(error)
             else:
-                if rejected := re.search(rb'"rejectedLogRecords"\W+([1-9]\d*)', answer):
+                if rejected := REJECTED_RECORDS.search(answer):
                     raise OSError(f"the collector rejected {int(rejected[1])} records")
                 if response.status < 300:
                     return
@@ -5888,7 +7049,7 @@ def otlp_tls(option: Callable[[str], str]) -> Any:
 
 
 def read_collector(environ: Mapping[str, str], warn: Callable[[str], None]) -> Collector | None:
-    """The variables may be meant for other programs, so what we can't honour is only a warning."""
+    """Read the OTEL_ variables. They may be for other programs, so some faults are warnings."""
     option = partial(otlp_option, environ)
     exporters = environ.get("OTEL_LOGS_EXPORTER", "").lower().replace(",", " ").split() or ["otlp"]
     disabled = environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
@@ -5910,8 +7071,11 @@ def read_collector(environ: Mapping[str, str], warn: Callable[[str], None]) -> C
     except ValueError as error:
         raise Fatal(f"OTEL_EXPORTER_OTLP_ENDPOINT {error}", 2) from None
     headers = otlp_pairs(option("HEADERS"))
-    if not all(re.fullmatch(r"(?a)[\w.-]+=[ -~]+", "=".join(pair)) for pair in headers.items()):
-        raise Fatal("OTEL_EXPORTER_OTLP_HEADERS must be like Name=value,Name=value, in ASCII", 2)
+    for name, value in headers.items():
+        if not (is_made_of(name, "_.-") and value and is_printable_ascii(name + value)):
+            raise Fatal(
+                "OTEL_EXPORTER_OTLP_HEADERS must be like Name=value,Name=value, in ASCII", 2
+            )
     resource = {
         "service.name": "lattice",
         **otlp_pairs(environ.get("OTEL_RESOURCE_ATTRIBUTES", "")),
@@ -5923,8 +7087,9 @@ def read_collector(environ: Mapping[str, str], warn: Callable[[str], None]) -> C
 
 
 def retry_after(response: http.client.HTTPResponse) -> int:
+    """The seconds that a response asks us to wait, up to a minute; 0 if it does not say."""
     seconds = response.getheader("Retry-After", "")
-    return min(int(seconds), 60) if re.fullmatch(r"[0-9]{1,9}", seconds) else 0
+    return min(int(seconds), 60) if is_digits(seconds) and len(seconds) < 10 else 0
 
 
 def otlp_value(value: object) -> Json:
@@ -5965,7 +7130,7 @@ class Logs:
         # A value is logged only under a key known to be harmless: a mistyped key may hold a secret.
         harmless = "|".join(FIELDS.keys() - {"token", "secret", "new_secret", "body"})
         keys = rf"""[?&](?!(?:{harmless})=)[^=&]*=|(?i:token|secret)(?:["':=]|%22|%3[AaDd])"""
-        self._hide = partial(re.compile(f"({keys})[^&]*").sub, r"\1***")
+        self._secret_in_url = re.compile(f"({keys})[^&]*")  # ?tokn=abc
         self._out, self._audit_path = out, audit_path
         self._warned: dict[str, float] = {}
         self._warnings = Spool("error log", partial(write_lines, err), 0, lambda line: None)
@@ -5975,7 +7140,9 @@ class Logs:
         self.audit = self._audits.put
 
     def request(self, ts: int, method: str, url: str, status: int, ms: float) -> None:
-        self._requests.put((ts, method, url[:2000], status, ms))
+        self._requests.put(
+            {"ts": ts, "method": method, "url": url[:2000], "status": status, "ms": round(ms, 2)}
+        )
 
     def warn(self, line: str) -> None:
         """Tell the operator, but not the same thing twice in a minute."""
@@ -5996,26 +7163,21 @@ class Logs:
         for spool in filter(None, (self._audits, self._requests, self._export, self._warnings)):
             spool.close()
 
-    def _write_requests(self, batch: list[tuple[int, str, str, int, float]]) -> None:
-        lines, stamp, hide, quoted = [], cache(iso_time), cache(self._hide), cache(json.dumps)
-        for ts, method, target, status, ms in batch:
-            url = hide(target)
-            lines.append(
-                f'{{"ts":"{stamp(ts)}","method":"{method}","url":{quoted(url)},'
-                f'"status":{status},"ms":{ms:.2f}}}'
-            )
-            if self._export:
-                entry = {"ts": ts, "method": method, "url": url, "status": status, "ms": ms}
-                self._export.put(entry)
-        write_lines(self._out, lines)
+    def _write_requests(self, batch: list[Json]) -> None:
+        for entry in batch:
+            entry["url"] = self._secret_in_url.sub(r"\1***", entry["url"])
+        write_lines(self._out, self._export_and_format(batch))
 
     def _write_audits(self, batch: list[Json]) -> None:
+        lines = self._export_and_format(batch)
+        with open(self._audit_path, "ab", opener=open_private) as file:  # anew, so it can rotate
+            write_lines(file, lines)
+
+    def _export_and_format(self, batch: list[Json]) -> list[str]:
         if self._export:
             for entry in batch:
                 self._export.put(entry)
-        stamp = cache(iso_time)
-        with open(self._audit_path, "ab", opener=open_private) as file:  # anew, so it can rotate
-            write_lines(file, (to_json({**entry, "ts": stamp(entry["ts"])}) for entry in batch))
+        return [to_json({**entry, "ts": iso_time(entry["ts"])}) for entry in batch]
 
 
 # ==================================================================================================
@@ -6054,6 +7216,7 @@ class RateLimit:
 
 @contextmanager
 def listening(bell: Bell, *groups: set[Bell]) -> Iterator[None]:
+    """Keep a bell in these groups, so that whoever rings one wakes its owner."""
     for group in groups:
         group.add(bell)
     try:
@@ -6092,7 +7255,7 @@ def once_only(tx: Tx, key: str, request: object, work: Callable[[], Json]) -> Js
 
 
 class Gate:
-    """HTTP and MCP both enter here, so access, limits, retries and waiting exist once."""
+    """Applies access, limits, retries and waiting to a call. HTTP and MCP both enter here."""
 
     def __init__(self, store: Store) -> None:
         self.store, self.config, self.clock = store, store.config, store.clock
@@ -6161,6 +7324,7 @@ class Gate:
         return is_same_secret(call.bearer, self.config.admin_token)
 
     def _admit_joiner(self, call: Call) -> Agent | None:
+        """Let an agent reconnect with its secret, or a new one in within the limits."""
         name, secret = (identity_field(call.given, field) or "" for field in ("name", "secret"))
         agent = self.store.roster.named(name)
         if agent and hmac.compare_digest(agent.secret_hash, digest(secret)):
@@ -6285,12 +7449,13 @@ HEADROOM = 64 << 20  # memory that new threads' stacks must leave for the reques
 JSON_TYPE = "application/json"
 STATUS_LINES = {code.value: f"HTTP/1.1 {code.value} {code.phrase}\r\n" for code in http.HTTPStatus}
 
-HEAD_END = re.compile(rb"\n\r?\n")
+HEAD_END = re.compile(rb"\n\r?\n")  # an empty line
 LINE_END = re.compile(rb"\n")
 REQUEST_LINE = re.compile(r"([A-Za-z-]{1,20}) ([^\x00-\x20\x7f]+) HTTP/1\.([01])\r?")
-HEADER = re.compile(r"^([!#$%&'*+.^_`|~0-9A-Za-z-]+):([^\x00\r\n]*)\r?$", re.MULTILINE)
-HOST = re.compile(r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])(?::[0-9]{1,5})?")
-PROXY_HEADERS = re.compile(r"forwarded|via|x-real-ip|x-forwarded-.*")
+HEADER = re.compile(r"(?m)^([!#$%&'*+.^_`|~0-9A-Za-z-]+):([^\x00\r\n]*)\r?$")  # Host: localhost
+SCHEME_AND_HOST = re.compile(r"(?i)^https?://[^/?]*")  # http://box:3000
+CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]+)[ \t]*(;[^\r]*)?\r")  # 1f;name=value
+PROXY_HEADERS = ("forwarded", "via", "x-real-ip", "x-forwarded-")  # how their names start
 Poll = getattr(selectors, "PollSelector", selectors.DefaultSelector)  # select() stops at 1,024
 
 
@@ -6303,6 +7468,7 @@ class Response(NamedTuple):
 
 
 def refusal(error: ApiError) -> Response:
+    """The response for an error, with the header that its status calls for."""
     headers = ""
     if error.status in (429, 503):
         headers = f"Retry-After: {error.reply.get('retry_after', 1)}\r\n"
@@ -6357,7 +7523,7 @@ def response_bytes(response: Response, keep_open: bool, head_only: bool = False)
 
 
 def parse_headers(block: str) -> dict[str, str]:
-    """Header lines, strictly: one that could be read two ways refuses the request."""
+    """Read header lines strictly: one that could be read two ways refuses the request."""
     pairs = HEADER.findall(block)
     if len(pairs) > 100:
         raise Err.HEAD_TOO_LARGE()
@@ -6371,6 +7537,7 @@ def parse_headers(block: str) -> dict[str, str]:
 
 
 def parse_query(query: str) -> Json:
+    """A query string's fields. A repeated key gives a list; one that starts with _ is dropped."""
     fields: Json = {}
     for name, value in parse_qsl(query, True, errors="surrogateescape"):
         if name in fields:
@@ -6383,7 +7550,7 @@ def parse_query(query: str) -> Json:
 
 
 class Head:
-    """A request's line and headers. Polls repeat byte for byte and share one: never change it."""
+    """A request's line and headers."""
 
     def __init__(self, raw: bytes) -> None:
         line, _, block = raw.decode("latin-1").lstrip("\r\n").partition("\n")
@@ -6394,12 +7561,14 @@ class Head:
         if not target.isascii():
             target = quote(target, "".join(map(chr, range(128))), "latin-1")
         if target[0] != "/":
-            target = re.sub(r"(?i)^https?://[^/?]*", "", target) or "/"
+            target = SCHEME_AND_HOST.sub("", target) or "/"
         path, _, query = target.partition("?")
         self.path: str = path
         self.target, self.query = target, parse_query(query) if query else {}
-        self.modern, self.headers = minor == "1", parse_headers(block)
-        self.keep_open = self.modern and "close" not in self.headers.get("connection", "").lower()
+        self.is_http11, self.headers = minor == "1", parse_headers(block)
+        self.keep_open = (
+            self.is_http11 and "close" not in self.headers.get("connection", "").lower()
+        )
         media_type = self.headers.get("content-type", "").partition(";")[0]
         self.is_markdown = media_type.strip().lower() == "text/markdown"
 
@@ -6418,7 +7587,7 @@ def parse_json(raw: bytes) -> Any:
 
 def gather_fields(op: Operation, head: Head, body: bytes) -> Json:
     """The fields of the query string and, over them, those of the body."""
-    given = head.query.copy()
+    given = dict(head.query)
     if op.reply == EVENT_STREAM and head.headers.get("last-event-id"):
         given["after"] = head.headers["last-event-id"]  # A browser repeats its first URL.
     if not (body or head.is_markdown) or op.runs is Runs.PAGE:
@@ -6437,33 +7606,39 @@ class Router:
     """Finds the operation for a method and a path, in which any {segment} is a field."""
 
     def __init__(self, operations: Iterable[Operation]) -> None:
-        self._routes: dict[str, dict[str, Operation]] = {}
+        self._routes: dict[str, dict[str, Operation]] = {}  # by path, then by method
         for op in operations:
             for path in (op.path, *op.aliases):
                 self._routes.setdefault(path, {})[op.method] = op
-        self._plain = {path: ops for path, ops in self._routes.items() if "{" not in path}
-        self._patterns = [
-            (re.compile(re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", path)), ops)
-            for path, ops in self._routes.items()
-            if "{" in path
-        ]
+        self._patterns = {
+            route: re.compile(route.replace("{", "(?P<").replace("}", ">[^/]+)"))
+            for route in self._routes
+            if "{" in route
+        }
 
     def find(self, method: str, path: str) -> tuple[Operation, dict[str, str]]:
-        methods, segments = self._match(path.rstrip("/") or "/")
+        """The operation, and the fields that are in the path."""
+        route, segments = self._match(path.rstrip("/") or "/")
+        methods = self._routes[route]
         op = methods.get("GET" if method == "HEAD" else method)
         if not op:
             advice = " With curl, add -d '{}'." if "POST" in methods else ""
             raise Err.WRONG_METHOD(f"Use {' or '.join(methods)}.{advice}", allow=sorted(methods))
         return op, segments
 
-    def _match(self, path: str) -> tuple[dict[str, Operation], dict[str, str]]:
-        if path in self._plain:
-            return self._plain[path], {}
-        for pattern, methods in self._patterns:
+    def _match(self, path: str) -> tuple[str, dict[str, str]]:
+        if path in self._routes and path not in self._patterns:
+            return path, {}
+        for route, pattern in self._patterns.items():
             if match := pattern.fullmatch(path):
-                return methods, match.groupdict()
-        spelled = [re.sub(r"{\w+}", "ID", route) for route in self._routes]
-        raise Err.NOT_FOUND(did_you_mean(re.sub(r"\d+", "ID", path), spelled) + Err.NOT_FOUND.hint)
+                return route, match.groupdict()
+        suggestion = did_you_mean(spelled_with_id(path), list(map(spelled_with_id, self._routes)))
+        raise Err.NOT_FOUND(suggestion + Err.NOT_FOUND.hint)
+
+
+def spelled_with_id(path: str) -> str:
+    """/threads/ID, for /threads/7 or /threads/{thread_id}."""
+    return "/".join("ID" if part.isdigit() or "{" in part else part for part in path.split("/"))
 
 
 def path_field(op: Operation, name: str, segment: str) -> Any:
@@ -6478,14 +7653,31 @@ def path_field(op: Operation, name: str, segment: str) -> Any:
 # ==================================================================================================
 
 
+# Listed outright, since what `ipaddress` calls private differs from one Python to the next.
+PRIVATE_NETWORKS = parse_networks(
+    "127.0.0.0/8 10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 169.254.0.0/16 100.64.0.0/10 "
+    "::1/128 fc00::/7 fe80::/10"
+)
+
+
+@lru_cache(64)
 def is_private_host(host: str, allowed: frozenset[str]) -> bool:
     """Whether a Host header names something that an outside web page can't point at us."""
-    match = HOST.fullmatch(host.lower())
+    match = PLAIN_HOST.fullmatch(host.lower())
     if not match:
         return False
     name = match[1].rstrip(".")
     private = "." not in match[1] or name.endswith((".localhost", ".local", ".internal"))
     return private or name in allowed or name == "localhost" or bool(parse_address(name))
+
+
+@lru_cache(1024)
+def is_private_address(text: str, allowed: Networks) -> bool:
+    """Whether open mode serves a caller at this address. Some proxies add its port."""
+    address = parse_address(text) or parse_address(text.rpartition(":")[0])
+    if not address:
+        return False
+    return any(address in network for network in PRIVATE_NETWORKS | allowed)
 
 
 def is_own_origin(origin: str, host: str) -> bool:
@@ -6495,7 +7687,7 @@ def is_own_origin(origin: str, host: str) -> bool:
 
 
 def readable(sockets: Sequence[socket.socket]) -> Iterator[Any]:
-    """Those that have something to read, or were closed. Windows takes 512 at most at a time."""
+    """The sockets that have input, or were closed. Windows can poll at most 512 at a time."""
     for start in range(0, len(sockets), 500):
         with Poll() as poll:
             for sock in sockets[start : start + 500]:
@@ -6543,7 +7735,7 @@ class Connection(socketserver.BaseRequestHandler):
         try:
             head = self.read_head()
             method, target = head.method, head.target
-            body = self.read_body(head.headers, head.modern)
+            body = self.read_body(head.headers, head.is_http11)
             whole, keep_open = True, head.keep_open
             self.deadline = math.inf
             self.arrived = 1  # It is still under way, but no longer counts against MAX_ARRIVING.
@@ -6563,7 +7755,7 @@ class Connection(socketserver.BaseRequestHandler):
         server.logs.request(clock.now(), method, target, status, ms)
         head_only = method == "HEAD"
         if not isinstance(result, Response):
-            self.stream(() if head_only else result, chunked=head.modern and not head_only)
+            self.stream(() if head_only else result, chunked=head.is_http11 and not head_only)
             return False
         self.send(response_bytes(result, keep_open and not server.gate.stopping, head_only))
         if not head_only:
@@ -6574,14 +7766,18 @@ class Connection(socketserver.BaseRequestHandler):
         return keep_open
 
     def dispatch(self, head: Head, body: bytes) -> Response | Iterator[bytes]:
-        server, headers, address = self.server, head.headers, self.client_address[0]
-        lacks_host = head.modern and "host" not in headers
+        """Refuse a stranger, or take a request through the router and the gate."""
+        server, config = self.server, self.server.config
+        headers, address = head.headers, self.client_address[0]
+        lacks_host = head.is_http11 and "host" not in headers
         if lacks_host or "," in headers.get("host", ""):  # Repeats are joined by commas.
             raise Err.BAD_REQUEST("Send one Host header.")
         server.refuse_other_sites(headers)
-        if server.config.trust_proxy:
+        if config.trust_proxy:
             forwarded = headers.get("x-forwarded-for", "").rpartition(",")[2]
             address = forwarded.strip()[:100] or address
+        if not (config.join_token or is_private_address(address, config.allowed_networks)):
+            raise Err.FORBIDDEN_ADDRESS()
         op, segments = server.router.find(head.method, head.path)
         given = gather_fields(op, head, body)
         for name, segment in segments.items():
@@ -6593,6 +7789,7 @@ class Connection(socketserver.BaseRequestHandler):
         return Response(result) if isinstance(result, bytes) else result
 
     def receive(self) -> None:
+        """Add the next bytes to the buffer, within the limits on what may be arriving."""
         try:
             data = self.socket.recv(65536)
         except OSError:
@@ -6631,19 +7828,19 @@ class Connection(socketserver.BaseRequestHandler):
         head = self.take_through(HEAD_END, MAX_HEAD)
         if head is None:
             raise Err.HEAD_TOO_LARGE() if b"\n" in self.buffer[:MAX_HEAD] else Err.URL_TOO_LONG()
-        return self.server.recent_head(head) if len(head) < 1024 else Head(head)
+        return Head(head)
 
-    def read_body(self, headers: dict[str, str], modern: bool) -> bytes:
+    def read_body(self, headers: dict[str, str], is_http11: bool) -> bytes:
         length, coding = headers.get("content-length"), headers.get("transfer-encoding")
         if length is None and coding is None:
             return b""
         if coding is not None and (length is not None or coding.lower() != "chunked"):
             raise Err.BAD_REQUEST("Send either Content-Length or Transfer-Encoding: chunked.")
-        if length is not None and not (length.isascii() and length.isdigit()):
+        if length is not None and not is_digits(length):
             raise Err.BAD_REQUEST("Content-Length must be one decimal number.")
         if length is not None and (len(length) > 20 or int(length) > MAX_REQUEST):
             raise Err.TOO_LARGE()
-        if modern and headers.get("expect", "").lower() == "100-continue":
+        if is_http11 and headers.get("expect", "").lower() == "100-continue":
             self.socket.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
         return self.read_chunks() if length is None else self.take(int(length))
 
@@ -6651,7 +7848,7 @@ class Connection(socketserver.BaseRequestHandler):
         body, malformed = bytearray(), Err.BAD_REQUEST("The chunked body is malformed.")
         while True:
             line = self.take_through(LINE_END, 1024) or b""
-            match = re.fullmatch(rb"([0-9a-fA-F]+)[ \t]*(;[^\r]*)?\r", line)
+            match = CHUNK_SIZE.fullmatch(line)
             if not match:
                 raise malformed
             size = int(match[1], 16)
@@ -6684,7 +7881,7 @@ class Connection(socketserver.BaseRequestHandler):
             self.send(b"0\r\n\r\n")
 
     def discard_the_rest(self) -> None:
-        """Closing with input unread would reset the connection, and lose the refusal."""
+        """Read what is left of a refused request, or closing would reset the connection."""
         self.buffer.clear()
         self.arrived, self.deadline = 1, self.server.clock.steady() + 2
         self.socket.shutdown(socket.SHUT_WR)
@@ -6692,8 +7889,11 @@ class Connection(socketserver.BaseRequestHandler):
             pass
 
     def is_local(self, headers: dict[str, str]) -> bool:
-        forwarded = any(map(PROXY_HEADERS.fullmatch, headers))
-        private = self.server.is_private_host(headers.get("host", "localhost"))
+        """Whether the caller is on this machine, with no proxy or outside web page behind it."""
+        forwarded = any(name.startswith(PROXY_HEADERS) for name in headers)
+        private = is_private_host(
+            headers.get("host", "localhost"), self.server.config.allowed_hosts
+        )
         return is_loopback(self.client_address[0]) and private and not forwarded
 
     def has_hung_up(self) -> bool:
@@ -6726,8 +7926,6 @@ class Server(ThreadingHTTPServer):
         self.router = Router(OPERATIONS.values())
         self.lock = threading.Lock()
         self.connections: set[Connection] = set()
-        self.is_private_host = lru_cache(64)(partial(is_private_host, allowed=config.allowed_hosts))
-        self.recent_head = lru_cache(256)(Head)
         self._open = self._idle_threads = 0
         self._accepted: queue.SimpleQueue[tuple[socket.socket, Any]] = queue.SimpleQueue()
         self._turned_away: deque[socket.socket] = deque()
@@ -6802,6 +8000,7 @@ class Server(ThreadingHTTPServer):
         self._accepted.put((request, client_address))
 
     def serve_connections(self) -> None:
+        """Serve one connection after another. The thread ends after 30 s with none."""
         while True:
             try:
                 client, address = self._accepted.get(timeout=30)
@@ -6871,8 +8070,8 @@ class Server(ThreadingHTTPServer):
         origin, host = headers.get("origin"), headers.get("host", "localhost")
         if origin is not None and not is_own_origin(origin, host):
             raise Err.FORBIDDEN_ORIGIN()
-        exposed = self.on_loopback or origin is not None
-        if exposed and not self.config.trust_proxy and not self.is_private_host(host):
+        checks_host = (self.on_loopback or origin is not None) and not self.config.trust_proxy
+        if checks_host and not is_private_host(host, self.config.allowed_hosts):
             raise Err.FORBIDDEN_HOST()
 
 
@@ -7004,19 +8203,15 @@ GET /openapi.json describes every route.
 """
 
 
-def own_url(gate: Gate, call: Call) -> str:
-    """The URL by which the caller reached us, if it is plain enough to paste into a shell."""
-    host = call.headers.get("host", "").lower()
-    proxied = gate.config.trust_proxy and call.headers.get("x-forwarded-proto")
-    host = host if HOST.fullmatch(host) else f"127.0.0.1:{gate.config.port}"
-    return f"{'https' if proxied == 'https' else 'http'}://{host}"
-
-
 @Operation("GET /guide", "text/plain", access=Access.PUBLIC, runs=Runs.PAGE)
 def guide(gate: Gate, call: Call) -> Response:
     """Learn the whole loop with curl, in under 4 KB."""
     seconds = gate.config.lease_seconds
-    blanks = {"url": own_url(gate, call), "join": "", "lease": "A claim lasts until you end it."}
+    blanks = {
+        "url": own_url(gate.config, call),
+        "join": "",
+        "lease": "A claim lasts until you end it.",
+    }
     is_local = is_loopback(urlsplit(blanks["url"]).hostname or "")
     blanks["direct"] = " --noproxy '*'" if is_local else ""  # No proxy can reach our loopback.
     if gate.config.join_token:
@@ -7025,7 +8220,9 @@ def guide(gate: Gate, call: Call) -> Response:
         blanks["lease"] = (
             f"After {seconds} s with no call from you, your claim lapses; /me renews it."
         )
-    text = re.sub(r"{(\w+)}", lambda blank: blanks[blank[1]], GUIDE)
+    text = GUIDE
+    for name, value in blanks.items():  # The guide's JSON has too many braces for `str.format`.
+        text = text.replace(f"{{{name}}}", value)
     return Response(text.encode(), "text/plain; charset=utf-8")
 
 
@@ -7039,7 +8236,7 @@ def console_page() -> Response:
     """The page, with a policy under which only its own script and style can run."""
 
     def hashes(tag: str) -> str:
-        blocks = re.findall(f"<{tag}>(.*?)</{tag}>", CONSOLE, re.DOTALL)
+        blocks = [rest.partition(f"</{tag}>")[0] for rest in CONSOLE.split(f"<{tag}>")[1:]]
         sums = (base64.b64encode(hashlib.sha256(block.encode()).digest()) for block in blocks)
         return " ".join(f"'sha256-{checksum.decode()}'" for checksum in sums)
 
@@ -7079,47 +8276,60 @@ def front_page(gate: Gate, call: Call) -> Response:
 LISTING = """id title status:string state created_by claimed_by wants_role expires_at message_count
     last_activity priority blocked resolution claimed_by_name plan?:string parked?"""
 THREAD = f"""{LISTING} blocked_by paths attempts rounds lease_expires_at commit?:string
-    revision?:integer why?"""
+    merges? activity?:string revision?:integer reason? why?"""
+RECORD = f"""{THREAD} stuck:boolean cost:Cost change?:Change built_by:[string] reviewed_by:[string]
+    builds:integer had_trouble:boolean"""
 AGENT = "id name role status:string|null last_seen presence revoked?"
 SHAPES = {
     "Agent": AGENT,
-    "Attention": """reason thread:Card why behind:integer question?:string answer_as?:string
-        last_seen? agent_id? blocker_id? blocker_revision?:integer resolution? count?""",
+    "Attention": """reason thread:Card why commands:[[string]] behind:integer count
+        question?:string answer_as?:string last_seen? agent_id? blocker_id?
+        blocker_revision?:integer resolution?""",
+    "Bar": "at posted finished",
     "Blocker": "id title result",
-    "Card": f"""{THREAD} created_at:integer|null claimed_at closed_at stuck:boolean
-        waits_for:[integer] worked_by:[Credit]""",
+    "Card": f"""{RECORD} created_at:integer|null claimed_at closed_at waits_for:[integer]
+        worked_by:[Credit]""",
+    "Change": "files:integer added removed old_tests",
     "Claim": "id title",
     "Column": "count threads:[Card]",
     "Conflict": "path agent_id agent thread_id:integer|null kept?:boolean",
+    "Cost": "tokens dollars unpriced:integer",
     "Credit": "agent role phase ms:integer",
     "Error": """error hint field? id? claimed_by? claimed_by_name? resolution? blocked_by?
         conflicts?:[Conflict] retry_after? allow?""",
+    "File": "path added removed",
     "Item": "notif_id thread_id title message_id author kind body truncated created_at",
     "Listing": LISTING,
-    "Member": f"{AGENT} unread claims:[Claim] paths revision:string",
+    "Mark": "kind outcome:string agent:string|null at ms:integer|null",
+    "Member": f"{AGENT} stopped:boolean unread claims:[Claim] paths revision:string",
     "Message": "id thread_id author_id author kind body link_thread_id created_at",
     "Notification": "notif_id thread_id message_id",
-    "Plan": "name total:integer open",
+    "Plan": "name total open",
+    "Redo": "commit:string|null why",
     "Reservation": "path agent_id agent thread_id:integer|null lease_expires_at kept?:boolean",
+    "Rest": "agent why until:integer|null",
     "Result": "thread_id title message_id author snippet created_at",
     "Role": "name created_by created_at",
-    "Span": "phase agent:string|null role since:integer until:integer|null",
-    "Step": "at posted finished",
-    "Task": f"{THREAD} spans:[Span]",
+    "Span": "phase agent:string|null role since:integer until:integer|null steps:[Mark]",
+    "Step": """id kind outcome:string note:string agent:string|null worker:string at ms:integer|null
+        tokens dollars files:[File]|null old_tests""",
+    "Task": f"{RECORD} spans:[Span] key?:string in_file:boolean ticked?:boolean",
     "Thread": THREAD,
 }
 REPLY_TYPES = {
     "boolean": "blocked has_more ok parked resumed revoked truncated",
-    "string": """agent backup_error body db_path error field hint kind name path presence reason
-        phase secret snippet stamp state title token version why""",
-    "integer": """acked agent_id at attempts attention_count blocker_id count created_at created_by
-        finished id message_count message_id notif_id now open posted priority released remaining
-        retry_after rounds stuck thread_id unread uptime_seconds""",
+    "string": """agent backup_error body db_path error field hint kind merges name path phase
+        presence program reason secret snippet stamp state title token version why""",
+    "integer": """acked added agent_id at attempts attention_count blocker_id count created_at
+        created_by finished id message_count message_id notif_id now open posted priority released
+        remaining removed retry_after rounds started_at stuck thread_id total unread
+        uptime_seconds""",
     "string|null": "author claimed_by_name resolution result role wants_role",
     "integer|null": """author_id claimed_at claimed_by closed_at cursor expires_at last_activity
-        last_seen lease_expires_at link_thread_id""",
+        last_seen lease_expires_at link_thread_id tokens""",
+    "number|null": "dollars",
     "[integer]": "blocked_by unblocked",
-    "[string]": "allow notified paths subscribers",
+    "[string]": "allow notified old_tests paths subscribers",
 }
 REFUSALS_ANYWHERE = (
     Err.BAD_REQUEST,
@@ -7130,6 +8340,7 @@ REFUSALS_ANYWHERE = (
     Err.UNAUTHORIZED,
     Err.FORBIDDEN_ORIGIN,
     Err.FORBIDDEN_HOST,
+    Err.FORBIDDEN_ADDRESS,
     Err.NOT_FOUND,
     Err.TOO_LARGE,
     Err.URL_TOO_LONG,
@@ -7162,12 +8373,15 @@ def type_schema(kind: str) -> Json:
 
 
 def shape_schema(shape: str) -> Json:
+    """The JSON Schema of one of SHAPES, or of a list of fields written in the same way."""
     usual = {name: kind for kind, names in REPLY_TYPES.items() for name in names.split()}
     properties, required = {}, []
-    for name, optional, kind in re.findall(r"(\w+)(\??)(?::(\S+))?", SHAPES.get(shape, shape)):
+    for entry in SHAPES.get(shape, shape).split():
+        label, _, kind = entry.partition(":")
+        name = label.removesuffix("?")
         assert kind or name in usual, f"give the reply's field a type, as in {name}:integer"
         properties[name] = type_schema(kind or usual[name])
-        if not optional:
+        if name == label:
             required.append(name)
     return {"type": "object", "properties": properties, "required": required}
 
@@ -7194,7 +8408,7 @@ def fields_schema(op: Operation, fields: Mapping[str, Field]) -> Json:
 
 
 def refusals_of(op: Operation) -> list[Err]:
-    """What it declares, and what its fields and its kind imply. The tests meet no other."""
+    """All that an operation may refuse with: as it declares, or as its fields and kind imply."""
     errors = {*REFUSALS_ANYWHERE, *op.refuses}
     errors.update(error for name, error in REFUSALS_OF_FIELD.items() if name in op.fields)
     if op.access is Access.AGENT:
@@ -7209,6 +8423,7 @@ def refusals_of(op: Operation) -> list[Err]:
 
 
 def describe_responses(op: Operation) -> Json:
+    """An operation's responses, as OpenAPI gives them."""
     if "/" in op.reply:
         content: Json = {media_type: {} for media_type in op.reply.split()}
     elif op.adds_unread:
@@ -7229,6 +8444,7 @@ def describe_responses(op: Operation) -> Json:
 
 
 def describe_operation(op: Operation) -> Json:
+    """An operation, as OpenAPI gives it."""
     fields = dict(op.fields)
     if op.access is Access.AGENT:
         fields.update(name=FIELDS["name"], id=FIELDS["id"])
@@ -7271,7 +8487,7 @@ def openapi(gate: Gate, call: Call) -> Json:
     return {
         "openapi": "3.1.0",
         "info": {"title": "Lattice", "version": __version__, "description": about},
-        "servers": [{"url": own_url(gate, call)}],
+        "servers": [{"url": own_url(gate.config, call)}],
         "security": [{"bearer": []}, {}],
         "paths": paths,
         "components": {
@@ -7309,7 +8525,7 @@ class RpcError(Exception):
 
 
 def without_bounds(schema: Any) -> Any:
-    """Agents pay for every byte, and a refusal names the limit anyway."""
+    """A schema without its limits: agents pay for every byte, and a refusal names them anyway."""
     if not isinstance(schema, dict):
         return schema
     bounds = ("minimum", "maximum", "maxLength")
@@ -7343,7 +8559,7 @@ def tool_fields(op: Operation, arguments: Json) -> Json:
 
 
 def unquoted_list(name: str, text: str) -> Any:
-    """A list that a model sent as one string, which would otherwise pass for a single odd path."""
+    """Read a list that a model sent as one string, which would else pass for a single odd path."""
     with suppress(ValueError, RecursionError):
         items = json.loads(text)
         if isinstance(items, list):
@@ -7354,6 +8570,7 @@ def unquoted_list(name: str, text: str) -> Any:
 
 
 def call_tool(gate: Gate, call: Call, params: Json) -> Json:
+    """Run the operation behind an MCP tool, and give its reply or refusal as text."""
     name, arguments = params.get("name"), params.get("arguments")
     if not isinstance(name, str) or name not in TOOLS:
         raise RpcError(200, -32602, f"Unknown tool; the tools are {', '.join(TOOLS)}")
@@ -7379,6 +8596,7 @@ def call_tool(gate: Gate, call: Call, params: Json) -> Json:
 def check_stateless_envelope(
     headers: dict[str, str], method: str, params: Json, meta: Json
 ) -> None:
+    """Refuse a request with no handshake whose headers and `_meta` are missing or disagree."""
     version = meta.get(MCP_META + "protocolVersion")
     if not isinstance(version, str) or MCP_META + "clientCapabilities" not in meta:
         raise RpcError(400, -32602, "_meta needs protocolVersion and clientCapabilities")
@@ -7387,9 +8605,10 @@ def check_stateless_envelope(
         mirrored["mcp-name"] = params.get("name", "")
     for header, expected in mirrored.items():
         value = headers.get(header)
-        if encoded := re.fullmatch(r"=\?base64\?(.*)\?=", value or ""):
+        if value and value.startswith("=?base64?") and value.endswith("?="):
+            encoded = value.removeprefix("=?base64?").removesuffix("?=")
             with suppress(ValueError):
-                value = base64.b64decode(encoded[1], validate=True).decode()
+                value = base64.b64decode(encoded, validate=True).decode()
         if value is None or value != expected:
             raise RpcError(400, -32020, f"The {header} header is missing or differs from the body")
     if version != MCP_STATELESS_VERSION:
@@ -7398,6 +8617,7 @@ def check_stateless_envelope(
 
 
 def mcp_result(gate: Gate, call: Call, method: str, params: Json) -> Json:
+    """The result of one MCP method."""
     meta = params["_meta"] if isinstance(params.get("_meta"), dict) else {}
     version = call.headers.get("mcp-protocol-version", MCP_HANDSHAKE_VERSIONS[-1])
     stateless = MCP_META + "protocolVersion" in meta or version not in MCP_HANDSHAKE_VERSIONS
@@ -7469,7 +8689,7 @@ def mcp(gate: Gate, call: Call) -> Response:
 
 
 # ==================================================================================================
-# Client: output, the checkout, and what is kept in .lattice/
+# Client: output, the checkout, and what is kept beside it
 # ==================================================================================================
 
 DEFAULT_URL = "http://127.0.0.1:3000"
@@ -7504,8 +8724,8 @@ def is_on_a_terminal() -> bool:
 
 
 def linked_git_dir(root: Path) -> Path:
-    """Where the .git file of a worktree or a submodule points."""
-    return root / os.fsdecode((root / ".git").read_bytes()).partition(":")[2].strip()
+    """Going away: use git_dir_of."""
+    return git_dir_of(root)
 
 
 class Checkout(NamedTuple):
@@ -7516,20 +8736,17 @@ class Checkout(NamedTuple):
 
     @staticmethod
     def around(place: Path) -> Checkout | None:
-        for root in (place, *place.parents):
-            marker = root / ".git"
-            if os.path.isfile(marker):
-                git_dir = linked_git_dir(root)
-                link = git_dir / "commondir"
-                if link.exists():
-                    common = (git_dir / os.fsdecode(link.read_bytes()).strip()).resolve()
-                    return Checkout(root, common.parent if common.name == ".git" else common)
-            if os.path.exists(marker):
-                return Checkout(root, root)
-        return None
+        root = working_tree_around(place)
+        if not root:
+            return None
+        link = git_dir_of(root) / "commondir"
+        if not os.path.exists(link):
+            return Checkout(root, root)
+        common = (link.parent / os.fsdecode(link.read_bytes()).strip()).resolve()
+        return Checkout(root, common.parent if common.name == ".git" else common)
 
     def root_for(self, place: Path) -> Path:
-        """It may be in another of our worktrees or, if we are a plain folder, a checkout in it."""
+        """The root for `place`: ours, another worktree's, or a checkout's in our plain folder."""
         theirs = Checkout.around(place)
         if not theirs:
             return self.root
@@ -7548,14 +8765,10 @@ class Checkout(NamedTuple):
         return names
 
 
-def file_name(text: str) -> str:
-    """A name that is safe in any file system, and different for each folded text."""
-    return f"{re.sub(r'[^a-z0-9]+', '-', fold(text))[:40]}-{digest(fold(text))[:10]}".lstrip("-")
-
-
 def load_json(path: Path) -> Json:
+    """A file's JSON object; an empty one if there is no file."""
     try:
-        return dict(json.loads(patiently(path.read_bytes).strip() or b"{}"))
+        return dict(json.loads(with_retries(path.read_bytes).strip() or b"{}"))
     except FileNotFoundError:
         return {}
     except (ValueError, TypeError) as error:
@@ -7563,6 +8776,7 @@ def load_json(path: Path) -> Json:
 
 
 def save_json(path: Path, data: Json) -> None:
+    """Replace a private file, whole or not at all."""
     draft = path.with_name(f".{new_secret_text()}.draft")
     try:
         with open(draft, "xb", opener=open_private) as file:
@@ -7577,15 +8791,54 @@ def server_key(url: str) -> str:
     return file_name(url.partition("//")[2].replace("localhost", "127.0.0.1"))
 
 
+def data_folder_for(home: Path) -> Path:
+    """Where to keep what must last. In .git, `git clean` spares it and no clone can bring it."""
+    if home.name == ".lattice" and os.path.exists(home.parent / ".git"):
+        return git_dir_of(home.parent) / "lattice"
+    return home
+
+
+def came_with_the_clone(home: Path) -> bool:
+    """Whether git tracks the own server in a .lattice folder, or a link that leads to one."""
+    import subprocess
+
+    command = ["git", "ls-files", "-z", "--", ":(icase).lattice"]
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("GIT_")}
+    ran = subprocess.run(command, cwd=home.parent, env=environment, capture_output=True)
+    tracked = os.fsdecode(ran.stdout).lower().split("\0")
+    is_tracked = any(name == ".lattice" or name.startswith(".lattice/server") for name in tracked)
+    return is_tracked or ran.returncode != 0
+
+
+def adopt_earlier_data(home: Path, data: Path) -> Path:
+    """Take over what earlier releases kept in `home`. Returns the own server's folder."""
+    old, new = home / "server", data / "server"
+    if home.is_dir() and not data.exists():
+        with suppress(OSError):  # They are copied, since an older client may still need them.
+            for pattern in ("agents.json", "*-*/*.json", "*-*/*.worker", "locks/*"):
+                for file in filter(Path.is_file, home.glob(pattern)):
+                    target = data / file.relative_to(home)
+                    make_private_folder(data)
+                    target.parent.mkdir(0o700, exist_ok=True)
+                    shutil.copy2(file, target)
+    if new.exists() or not (old / "server.json").exists() or came_with_the_clone(home):
+        return new
+    with suppress(FolderInUse, OSError), locked(data / "locks" / "adopting"):
+        if not new.exists():
+            move_data_folder(old, new)
+    return new if new.exists() else old  # where an older run is still using it
+
+
 class OwnServer:
-    """The server that `run` makes for a repository that has none, with its data in .lattice/.
+    """The server that `run` makes for a repository that has none.
 
     It is no daemon: the first command that needs it holds it, in that command's own process. The
     others call it there, and one of them takes it over when that command ends.
     """
 
-    def __init__(self, home: Path) -> None:
-        self.folder = home / "server"
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.program = ""  # what a person types to reach it
         self._record = self.folder / "server.json"
         self._running = ExitStack()
         self._url: str | None = None  # while this process holds it
@@ -7616,8 +8869,8 @@ class OwnServer:
     def close(self) -> None:
         self._running.close()
 
-    def _turn(self) -> closing[sqlite3.Connection]:
-        return wait_for_lock(self.folder / "starting.lock")
+    def _turn(self) -> AbstractContextManager[FileLock]:
+        return locked(self.folder / "starting.lock")
 
     def _start(self) -> str:
         settings = self.settings()
@@ -7628,6 +8881,7 @@ class OwnServer:
             join_token=settings["LATTICE_JOIN_TOKEN"],
             register_limit=0,
             backup_keep=3,
+            program=self.program,
         )
         warnings = self._running.enter_context(open(self.folder / "warnings.log", "wb"))  # noqa: SIM115
         logs = Logs(self.folder / "audit.jsonl", None, warnings, None)
@@ -7641,17 +8895,12 @@ class OwnServer:
 
         @self._running.callback
         def let_consoles_see_the_end() -> None:
-            if server.store.events.followers:
-                time.sleep(2)
+            events, deadline = server.store.events, time.monotonic() + 5
+            events.add([{"type": "stopping"}])  # A page then loads the final state, and hangs up.
+            while events.followers and time.monotonic() < deadline:
+                time.sleep(0.05)
 
         return server.url
-
-
-def wait_for_lock(path: Path) -> closing[sqlite3.Connection]:
-    lock = take_lock(path, patience=60)
-    if not lock:
-        raise Fatal(f"another process is holding {path}")
-    return closing(lock)
 
 
 # ==================================================================================================
@@ -7659,15 +8908,13 @@ def wait_for_lock(path: Path) -> closing[sqlite3.Connection]:
 # ==================================================================================================
 
 
-class Interrupted(Exception):
-    """A wait or a program was cut short: its worker is stopping, or has lost its claim."""
-
-
 class Client:
     """Calls one server as one agent, and keeps that agent's credentials."""
 
-    def __init__(self, url: str, name: str, cwd: Path, patience: float = 10) -> None:
-        """With no `url`, it calls the repository's own server if there is one, else the usual."""
+    def __init__(
+        self, url: str, name: str, cwd: Path, patience: float = 10, home: str | None = None
+    ) -> None:
+        """With no `url`, call the repository's own server if it has one, else the usual one."""
         try:
             self._url = parse_url(url or DEFAULT_URL).rstrip("/")
         except ValueError as error:
@@ -7676,22 +8923,47 @@ class Client:
         self.patience = patience  # seconds to keep trying a server that does not answer
         self.timeout = 30.0
         self.tell = note  # of trouble that it is waiting out
-        place = Path(os.path.realpath(cwd))  # On Windows, a cwd may be a link or a short name.
+        place = parse_location(str(cwd))  # On Windows, a cwd may be a link or a short name.
         self.checkout = Checkout.around(place) or Checkout(place, place)
-        self.home = parse_location(variable("LATTICE_DIR") or str(self.checkout.home / ".lattice"))
-        self.server = server_key(self._url)
-        self.folder = self.home / self.server  # for credentials
+        home = variable("LATTICE_DIR") if home is None else home
+        folder = Path(os.path.abspath(os.path.expanduser(home or self.checkout.home / ".lattice")))
+        self.home = parse_location(str(folder.parent)) / folder.name  # for logs
+        self.data = data_folder_for(self.home)  # for credentials, locks and the own server
+        self._own = OwnServer(adopt_earlier_data(self.home, self.data))
         self.own: OwnServer | None = None
+        self.server = server_key(self._url)
+        is_writable = os.access(self.data.parent, os.W_OK)  # Codex's sandbox guards .git.
+        self.folder = (self.data if is_writable else self.home) / self.server  # for credentials
         self._interrupted = False
         self._waiting_on: socket.socket | None = None
-        own = OwnServer(self.home)
-        settings = own.settings()
+        settings = self._own.settings()
         if settings and (not url or server_key(settings.get("url", "")) == self.server):
-            self.use(own)
+            self.use_own_server()
+
+    def use_own_server(self, author: str = "") -> None:
+        """Call the repository's own server from now on. With an `author`, make it if need be."""
+        own = self.own = self._own
+        if author:
+            own.create(author)
+        self._url, own.program = "", self.prefix()
+        self.server, self.folder = file_name(f"own {own.folder}"), own.folder / "agents"
 
     def use(self, own: OwnServer) -> None:
-        self.own, self._url = own, ""
-        self.server, self.folder = file_name(f"own {own.folder}"), own.folder / "agents"
+        """Going away: use use_own_server."""
+        self.use_own_server(own.settings()["author"])
+
+    def prefix(self) -> str:
+        """What a person types before a verb, to reach this very server from any folder."""
+        words = ["-C", self.checkout.root.as_posix()]
+        if self.home != self.checkout.home / ".lattice":
+            words += ["--dir", self.home.as_posix()]
+        if not self.own:
+            words += ["--url", self._url]
+        return f"{own_command()} {shell_line(words)}"
+
+    def with_prefix(self, text: str) -> str:
+        """A `why` or a hint, with its commands made to work as printed."""
+        return text.replace("`lattice ", f"`{self.prefix()} ")
 
     @property
     def url(self) -> str:
@@ -7700,6 +8972,9 @@ class Client:
         return self._url
 
     def secret_setting(self, name: str) -> str:
+        """The admin token or the join token."""
+        if name == "ADMIN_TOKEN" and variable("LATTICE_MANAGED"):
+            raise Fatal("a worker's command can't act as the admin")
         return str(self.own.settings()[name]) if self.own else variable(name)
 
     def named(self, name: str) -> Client:
@@ -7707,6 +8982,17 @@ class Client:
         other = copy.copy(self)
         other.name = name
         return other
+
+    def as_person(self) -> Client:
+        """A client for whoever is typing: the own server's author, else an agent of their own."""
+        if self.own:
+            return self.named(self.own.settings()["author"])
+        user = variable("USER") or variable("USERNAME") or "person"
+        for number in itertools.count(1):
+            person = self.named(f"{user[:40]} (person{'' if number == 1 else f' {number}'})")
+            if sign_in(person, None):
+                return person
+        raise AssertionError("the names never run out")
 
     def interrupt(self) -> None:
         """From another thread: end a long wait now, and soon give up on a server that is down."""
@@ -7720,24 +9006,35 @@ class Client:
             self.own.close()
 
     def require_name(self) -> None:
+        """Stop if nobody is named. On the own server, that means its author."""
         if self.own and not self.name:
             self.name = self.own.settings()["author"]
         if not self.name:
             raise Fatal("say who you are, with --as NAME or LATTICE_AGENT", USAGE)
 
+    def _refuse_posing(self) -> None:
+        """Inside a strict worker's command, act only as that worker."""
+        worker = variable("LATTICE_AGENT")
+        if variable("LATTICE_MANAGED") and name_key(self.name) != name_key(worker):
+            raise Fatal(f"a worker's command acts only as {worker or 'LATTICE_AGENT'}")
+
     def file(self, name: str, suffix: str = ".json") -> Path:
+        """Where something of this server's is kept under `name`."""
         return self.folder / (file_name(name) + suffix)
 
     def make_home(self) -> None:
+        """Make the folders for logs and for data."""
         if self.home.name == ".lattice" or not self.home.exists():
             make_private_folder(self.home, WORKPLACE_MODE)
+        if os.access(self.data.parent, os.W_OK):
+            self.data.mkdir(WORKPLACE_MODE, exist_ok=True)
 
     @contextmanager
     def editing(self, name: str) -> Iterator[Path]:
         """The file kept under `name`, while no other process may change it."""
         self.make_home()
         make_private_folder(self.folder)
-        with wait_for_lock(self.file(name, ".lock")):
+        with locked(self.file(name, ".lock")):
             yield self.file(name)
 
     def credentials(self) -> Json:
@@ -7745,9 +9042,11 @@ class Client:
 
     def credentials_of(self, name: str) -> Json:
         """What is stored for an agent: ours, else what the original's client left."""
-        if stored := load_json(self.file(name)):
-            return {key: value for key, value in stored.items() if isinstance(value, str)}
-        for folder in () if self.own else (self.home, self.cwd / ".lattice"):
+        others = () if self.own else (self.data, self.home, self.cwd / ".lattice")
+        for folder in (self.folder, *(other / self.server for other in others)):
+            if stored := load_json(folder / self.file(name).name):
+                return {key: value for key, value in stored.items() if isinstance(value, str)}
+        for folder in others:
             agents = load_json(folder / "agents.json")
             alike = (entry for spelling, entry in agents.items() if fold(spelling) == fold(name))
             entry = agents.get(name) or next(alike, None)
@@ -7757,6 +9056,7 @@ class Client:
 
     def register(self, role: str | None = None, secret: str | None = None) -> Json:
         """Register or reconnect. A new secret is saved first, so a lost reply loses nothing."""
+        self._refuse_posing()
         join_token = self.secret_setting("LATTICE_JOIN_TOKEN")
         with self.editing(self.name) as path:
             stored = {"secret": secret} if secret and path.exists() else self.credentials()
@@ -7780,7 +9080,7 @@ class Client:
     def rotate_secret(self) -> Json:
         """Rotate, saving both secrets first: after any failure, `register` finds which holds."""
         if not self.credentials():
-            raise Fatal(f"no secret is stored for {self.name} in {self.home}")
+            raise Fatal(f"no secret is stored for {self.name} in {self.folder}")
         stored = {"name": self.name, **self.register()}
         with self.editing(self.name) as path:
             fields = {**stored, "new_secret": new_secret_text()}
@@ -7801,8 +9101,16 @@ class Client:
         op = VERBS.get(verb) or OPERATIONS[verb]
         if op.access is Access.AGENT:
             self.require_name()
-        if op.access is Access.ADMIN or not self.name:
+        self._refuse_posing()
+        if op.access is Access.ADMIN:
             return self.send(op, fields, self.secret_setting("ADMIN_TOKEN"))
+        if not self.name:
+            try:
+                return self.send(op, fields, self.secret_setting("ADMIN_TOKEN"))
+            except ApiError as error:
+                if error.status != 401 or not variable("LATTICE_JOIN_TOKEN"):
+                    raise
+            return self.as_person().call(verb, **fields)  # A locked server has no onlookers.
         stored = self.credentials()
         try:
             token = stored.get("token", "")
@@ -7814,7 +9122,8 @@ class Client:
         return self.send(op, fields, self.register()["token"])
 
     def send(self, op: Operation, fields: Json, token: str = "") -> Json:
-        if not (token.isascii() and token.isprintable()):
+        """Make one operation's request, and return its reply or raise its refusal."""
+        if not is_printable_ascii(token):
             raise Fatal("a token must be printable ASCII; look for curly quotes in it", USAGE)
         path, body, headers = op.path.format_map(fields), None, {}
         fields = {name: value for name, value in fields.items() if name not in op.in_path}
@@ -7861,7 +9170,9 @@ class Client:
                     raw = response.read()
                 if response.status == 200:
                     return raw
-                waited += self._wait_out(self.refusal_in(response.status, raw), response, waited)
+                waited += self._wait_to_retry(
+                    self.refusal_in(response.status, raw), response, waited
+                )
             except (OSError, http.client.HTTPException) as problem:
                 if extra_seconds:
                     self._end_if_interrupted()
@@ -7881,7 +9192,9 @@ class Client:
         if self._interrupted:
             raise Interrupted from None
 
-    def _wait_out(self, error: ApiError, response: http.client.HTTPResponse, waited: int) -> int:
+    def _wait_to_retry(
+        self, error: ApiError, response: http.client.HTTPResponse, waited: int
+    ) -> int:
         """Sleep for as long as a refusal asks, and return that. Raise one that will not pass."""
         waits_for_ever = self.patience == math.inf
         seconds = retry_after(response)
@@ -7980,7 +9293,7 @@ def typed_body(op: Operation, fields: Json) -> str:
 
 def typed_fields(client: Client, op: Operation, options: argparse.Namespace) -> Json:
     """An operation's fields, from what was typed. The server judges the values."""
-    fields = {k: v for k, v in vars(options).items() if k in op.fields and v not in (None, [])}
+    fields = {k: v for k, v in vars(options).items() if k in op.offered and v not in (None, [])}
     if "body" in op.fields:
         fields["body"] = typed_body(op, fields)
     for name, value in fields.items():
@@ -8004,24 +9317,62 @@ def is_empty(result: Json) -> bool:
     return result.get("thread", True) is None or result.get("items") == []
 
 
-def run_operation(client: Client, options: argparse.Namespace) -> int:
-    """The command of any operation: call it with what was typed, and print its reply."""
-    fields = typed_fields(client, VERBS[options.verb], options)
+PERSONS_VERBS = ("reply", "update", "close", "redo", "accept")  # These need no name.
+
+
+def call_and_wait(client: Client, verb: str, fields: Json) -> Json:
+    """Call, and keep to the whole of a `wait`, across restarts and past the server's limit."""
     deadline = time.monotonic() + fields.get("wait", 0)
-    while is_empty(result := client.call(options.verb, **fields)):
+    while is_empty(result := client.call(verb, **fields)):
         fields["wait"] = deadline - time.monotonic()
         woken_by_a_message = "thread" in result and "unread" in result
         if fields["wait"] < 0.5 or woken_by_a_message:
             break
         fields.pop("ack_through", None)
         time.sleep(0.2)  # Only a stopping server answers early and empty: wait on for the next one.
+    return result
+
+
+def call_as_person(client: Client, verb: str, fields: Json) -> Json:
+    """Call for a person, who may act on a thread without having joined it."""
+    person = client.as_person()
+    try:
+        return person.call(verb, **fields)
+    except ApiError as error:
+        if error.reply["error"] != Err.NOT_PARTICIPANT.text:
+            raise
+    person.call("subscribe", thread_id=fields["thread_id"])
+    return person.call(verb, **fields)
+
+
+def with_working_commands(client: Client, value: Any, key: str = "") -> Any:
+    """A reply whose every `why` and hint has commands that work as printed."""
+    if isinstance(value, dict):
+        return {name: with_working_commands(client, part, name) for name, part in value.items()}
+    if isinstance(value, list):
+        return [with_working_commands(client, item) for item in value]
+    return client.with_prefix(value) if value and key in ("why", "hint") else value
+
+
+def run_operation(client: Client, options: argparse.Namespace) -> int:
+    """The command of any operation: call it with what was typed, and print its reply."""
+    op, command = VERBS[options.verb], COMMANDS[options.verb]
+    fields = typed_fields(client, op, options)
+    is_a_person = not client.name
+    if is_a_person and op.access is Access.AGENT and command.verb in PERSONS_VERBS:
+        result = call_as_person(client, options.verb, fields)
+    else:
+        result = call_and_wait(client, options.verb, fields)
+    if is_a_person and not command.tells_unread:  # A person has no inbox to keep up with.
+        result.pop("unread", None)
     if result == ok():  # Any service might say that. Only ours also answers this as it should.
         client.call("health")
-    show(options, result, as_text(COMMANDS[options.verb], result))
+    show(options, result, as_text(command, with_working_commands(client, result)))
     return NOTHING_AVAILABLE if is_empty(result) else 0
 
 
 def show(options: argparse.Namespace, result: Json, text: str) -> bool:
+    """Print a result as text or, with --json, as it is."""
     if options.json:  # JSON's own escapes keep the value whole, and out of the terminal's way.
         text = "".join(
             char if char.isprintable() else json.dumps(char)[1:-1] for char in to_json(result)
@@ -8039,7 +9390,7 @@ def show(options: argparse.Namespace, result: Json, text: str) -> bool:
     ],
 )
 def run_register(client: Client, options: argparse.Namespace) -> int:
-    """Join under a name of your own, or reconnect. Its credentials are kept in .lattice/."""
+    """Join under a name of your own, or reconnect. Its credentials are kept in .git/lattice/."""
     client.name = options.name.strip()
     result = client.register(options.role or variable("LATTICE_ROLE") or None, options.secret)
     show(options, result, f"registered {client.name}; now pass --as or set LATTICE_AGENT")
@@ -8138,11 +9489,526 @@ def run_guard(client: Client, options: argparse.Namespace) -> int:
 
 
 # ==================================================================================================
+# Agent programs: all that is known of Claude Code, Codex and Gemini CLI
+# ==================================================================================================
+# To add a program, write one more subclass of AgentProgram in this section. Then `--agent`,
+# `--reviewer`, the reading of answers, `setup` and `hook` all know it.
+
+
+class Moment(Enum):
+    """When a program calls a hook."""
+
+    START = "a session starts"
+    ACTIVITY = "a prompt came, or a tool has run"
+    EDIT = "a file is about to change"
+    STOP = "the agent is about to stop"
+
+
+class Progress(NamedTuple):
+    """What one JSON event says of a program's run. A field that is None stays as it was."""
+
+    action: str = ""  # such as "Bash pytest -q"
+    text: str | None = None  # the final text so far
+    more_text: str = ""  # a further piece of it
+    error: str | None = None  # "" once it has got over an error
+    status: float | None = None  # that error's HTTP status
+    resets_at: float | None = None  # when a usage limit ends, in epoch seconds
+    is_over: bool | None = None
+    tokens: float | None = None
+    dollars: float | None = None
+
+
+def value_at(kind: type[T], node: object, *keys: str) -> T:
+    """The value under these keys of untrusted JSON, or an empty one if it is not of this kind."""
+    for key in keys:
+        node = node.get(key) if isinstance(node, dict) else None
+    return node if isinstance(node, kind) else kind()
+
+
+def total_of(node: object, *keys: str) -> float | None:
+    """The sum of these numbers of an untrusted JSON object, or None if it has none of them."""
+    values: list[Any] = [value_at(dict, node).get(key) for key in keys]
+    numbers = [value for value in values if type(value) in (int, float) and 0 <= value < 1e11]
+    return sum(numbers) if numbers else None
+
+
+def tool_action(tool: str, arguments: Json) -> str:
+    """A call of a tool as a few words, such as "Edit src/app.py"."""
+    keys = ("command", "file_path", "pattern", "dir_path", "url", "query", "description")
+    subjects = (value_at(str, arguments, key) for key in keys)
+    return f"{tool} {next(filter(None, subjects), '')}"
+
+
+class SettingsFiles:
+    """A project's settings files, changed in memory so that a bad one leaves all unwritten."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.before: dict[str, str] = {}
+        self.after: dict[str, str] = {}
+        self.last_read = root
+
+    def read(self, name: str) -> str:
+        self.last_read = self.root / name
+        if name not in self.before:
+            text = self.last_read.read_text("utf-8-sig") if self.last_read.exists() else ""
+            self.before[name] = self.after[name] = text
+        return self.after[name]
+
+    @contextmanager
+    def editing_json(self, name: str, allow_comments: bool = False) -> Iterator[Json]:
+        text = self.read(name)
+        bare = " ".join(token for token in JSON_TOKEN.findall(text) if not is_comment(token))
+        source = (bare if allow_comments else text).strip() or "{}"
+        settings = json.loads(source)
+        yield settings
+        if settings != json.loads(source):
+            changed = json.dumps(settings, indent=2, ensure_ascii=False)
+            self.after[name] = with_comments_of(text, changed) + "\n"
+
+
+# A string, a comment, a word or a sign: "a // b", // note, /* note */, true, {
+JSON_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|//.*|/\*[\s\S]*?\*/|[\w.+-]+|\S')
+
+
+def is_comment(token: str) -> bool:
+    return token.startswith(("//", "/*"))
+
+
+def with_comments_of(old: str, new: str) -> str:
+    """The JSON text `new`, with each comment of `old` above the line that it belonged to."""
+    from difflib import SequenceMatcher
+
+    old_tokens: list[str] = []
+    comments: list[tuple[int, str]] = []  # each with the first token of its line, or of the next
+    first_of_line = end = 0
+    for token in JSON_TOKEN.finditer(old):
+        if "\n" in old[end : token.start()]:
+            first_of_line = len(old_tokens)
+        end = token.end()
+        if is_comment(token[0]):
+            comments.append((first_of_line, token[0]))
+        else:
+            old_tokens.append(token[0])
+    lines = new.split("\n")
+    new_tokens = [(token, n) for n, line in enumerate(lines) for token in JSON_TOKEN.findall(line)]
+    matcher = SequenceMatcher(None, old_tokens, [token for token, _ in new_tokens], autojunk=False)
+    line_of = {}
+    for old_start, new_start, size in matcher.get_matching_blocks():
+        line_of.update({old_start + n: new_tokens[new_start + n][1] for n in range(size)})
+    lines.append("")  # for comments that nothing follows
+    for place, comment in reversed(comments):
+        number = min((n for at, n in line_of.items() if at >= place), default=-1)
+        indent = lines[number].removesuffix(lines[number].lstrip())
+        lines[number] = f"{indent}{comment}\n{lines[number]}"
+    return "\n".join(lines).rstrip()
+
+
+def add_mcp_entry(settings: Json, url: str) -> Json:
+    entry: Json = settings.setdefault("mcpServers", {}).setdefault("lattice", {})
+    entry.pop("httpUrl", None)
+    entry.update(type="http", url=f"{url}/mcp")
+    # With no such header, Claude Code would answer a 401 by trying to register for OAuth.
+    entry.setdefault("headers", {}).setdefault("Authorization", "Bearer ${LATTICE_TOKEN:-}")
+    return entry
+
+
+class AgentProgram:
+    """What a coding agent's command line takes and prints. A subclass gives what differs."""
+
+    name = ""  # its command
+    package = ""  # the last part of its name for `npx`
+
+    # How it is started.
+    subcommands: Sequence[str] = ()  # the word that runs it unattended, and its other spellings
+    unattended_flags: Sequence[Sequence[str]] = ()  # each a flag to add, and its other spellings
+    edit_flags = ""  # Without them, an unattended run changes nothing.
+    review_flags = ""
+    mode_flags: Sequence[str] = ()  # all by which a person can choose its rights themselves
+    allow_flags: Sequence[str] = ()  # all that give it further rights
+    allow_command = ""  # the flag that lets it run commands that start as {} does
+    file_commands: Sequence[str] = ()  # what it must be allowed, to move and delete files
+    budget_flag = ""  # It takes dollars.
+
+    # How it says that it is unavailable: shell patterns for a whole line, less any "Error: ".
+    limit_notices: Sequence[str] = ()
+    failure_notices: Sequence[str] = ()  # Its provider has failed, or there is no network.
+    login_notices: Sequence[str] = ()  # It has no login, key or credit.
+    offline_notice = ""  # It says this, and then waits for ever.
+    status_by_exit_code: Mapping[int, int] = {}
+
+    # Its hooks and settings. With no hooks_file, `setup` does not offer it.
+    hooks_file = ""
+    mcp_file = ""
+    allows_comments = False  # in those files
+    hook_events: Mapping[str, Moment] = {
+        "SessionStart": Moment.START,
+        "UserPromptSubmit": Moment.ACTIVITY,
+        "PreToolUse": Moment.EDIT,
+        "PostToolUse": Moment.ACTIVITY,
+        "Stop": Moment.STOP,
+    }
+    edit_tools = ""
+    trust_advice = ""  # what a person must do before the project's settings count
+    project_variable = ""  # It names the project's folder.
+    pid_variable = ""  # It names the program's process, if that is not a hook's parent.
+    exports_variable = ""  # It names a file of `export` lines for the agent's shell.
+    sessions_share_a_process = False
+    hears_start_after_clear = True
+
+    def read_event(self, event: Json) -> Progress | None:
+        """What a JSON event on stdout says, or None if it is not one of this program's."""
+        return None
+
+    def deliver(self, briefing: str, spare_file: Path | None) -> tuple[list[str], str]:
+        """The flags and stdin that give it a briefing. With no spare file, no flag may be added."""
+        return [], briefing
+
+    def sent(self, hook_event: Json) -> bool:
+        """Whether a hook's event bears this program's marks."""
+        return False
+
+    def edited_paths(self, tool_input: Json) -> list[str]:
+        """The files that a tool is about to change."""
+        return [tool_input[key] for key in ("file_path", "notebook_path") if tool_input.get(key)]
+
+    def hook_reply(self, event_name: str, text: str) -> Json:
+        """A hook's output that shows `text` to the model, and denies an edit or a stop."""
+        output = {"additionalContext": text}
+        if self.hook_events[event_name] is Moment.STOP:
+            return {"decision": "block", "reason": text}
+        if self.hook_events[event_name] is Moment.EDIT:
+            output = {"permissionDecision": "deny", "permissionDecisionReason": text}
+        return {"hookSpecificOutput": {"hookEventName": event_name, **output}}
+
+    def hook_handler(self, command: Sequence[str]) -> Json:
+        """The entry in its settings that runs a command as a hook."""
+        line = shell_line(command)
+        if line.startswith('"'):  # PowerShell would take that for mere text.
+            line = f"& {line}"
+        return {"type": "command", "command": line, "timeout": 5}
+
+    def add_mcp_server(self, files: SettingsFiles, url: str) -> None:
+        with files.editing_json(self.mcp_file, self.allows_comments) as settings:
+            add_mcp_entry(settings, url)
+
+
+class ClaudeCode(AgentProgram):
+    name = "claude"
+    package = "claude-code"
+
+    unattended_flags = (["-p", "--print"], ["--output-format stream-json"], ["--verbose"])
+    edit_flags = "--permission-mode acceptEdits"
+    review_flags = "--permission-mode dontAsk --disallowedTools=Edit,Write,NotebookEdit"
+    mode_flags = ("--permission-mode", "--dangerously-skip-permissions")
+    allow_flags = ("--allowedTools", "--allowed-tools")
+    allow_command = "--allowedTools=Bash({} *)"
+    file_commands = ("mv",)
+    budget_flag = "--max-budget-usd"
+
+    limit_notices = (
+        "You've hit your *limit*",
+        "You've reached your *limit*",
+        "Claude *usage limit reached*",
+        "API Error: 429*",
+        "API Error: *(429)*",
+        "API Error: Rate limit*",
+    )
+    failure_notices = (
+        "API Error: 5[0-9][0-9]*",
+        "API Error: *Overloaded*",
+        "API Error: Connection *",
+        "API Error: Unable to connect*",
+        "API Error: Request timed out*",
+        "Request timed out",
+    )
+    login_notices = (
+        "Credit balance is too low*",
+        "Failed to authenticate[.:]*",
+        "API Error: 401*",
+        "* · Please run /login",
+        "Invalid API key · *",
+    )
+
+    hooks_file = ".claude/settings.local.json"
+    mcp_file = ".mcp.json"
+    edit_tools = "Edit|MultiEdit|Write|NotebookEdit"
+    trust_advice = "Claude Code will ask once whether to use the lattice MCP server."
+    project_variable = "CLAUDE_PROJECT_DIR"
+    pid_variable = "CLAUDE_PID"
+    exports_variable = "CLAUDE_ENV_FILE"
+
+    def read_event(self, event: Json) -> Progress | None:
+        kind, subtype = event.get("type"), value_at(str, event, "subtype")
+        if kind == "system" and subtype == "api_retry":
+            status = total_of(event, "error_status")
+            error = f"API Error: {status or 'Connection error'}, so it tries again"
+            return Progress(error, error=error, status=status)
+        if kind == "system" and subtype:
+            return Progress(is_over=False if subtype == "init" else None)
+        if kind == "assistant" and "message" in event:
+            blocks = value_at(list, event, "message", "content")
+            calls = [block for block in blocks if value_at(str, block, "type") == "tool_use"]
+            actions = [
+                tool_action(value_at(str, call, "name"), call.get("input")) for call in calls
+            ]
+            return Progress("; ".join(actions), error="", is_over=False)
+        if kind == "rate_limit_event":
+            limit = value_at(dict, event, "rate_limit_info")
+            is_met = limit.get("status") == "rejected"
+            return Progress(resets_at=total_of(limit, "resetsAt") if is_met else None)
+        if kind != "result" or not (subtype or "is_error" in event):
+            return None
+        text, error = value_at(str, event, "result"), ""
+        if event.get("is_error") or subtype.startswith("error"):
+            errors = "\n".join(map(str, value_at(list, event, "errors")))
+            text, error = "", text or errors or subtype or "error"
+        cached = ("cache_creation_input_tokens", "cache_read_input_tokens")
+        return Progress(
+            text=text,
+            error=error,
+            status=total_of(event, "api_error_status"),
+            is_over=True,
+            tokens=total_of(event.get("usage"), "input_tokens", "output_tokens", *cached),
+            dollars=total_of(event, "total_cost_usd"),
+        )
+
+    def hook_reply(self, event_name: str, text: str) -> Json:
+        if event_name == "Stop":  # It would show "block" as an error.
+            return {"hookSpecificOutput": {"hookEventName": event_name, "additionalContext": text}}
+        return super().hook_reply(event_name, text)
+
+    def hook_handler(self, command: Sequence[str]) -> Json:
+        return {"type": "command", "command": command[0], "args": command[1:], "timeout": 5}
+
+    def add_mcp_server(self, files: SettingsFiles, url: str) -> None:
+        with files.editing_json(self.hooks_file) as settings:
+            allowed = settings.setdefault("permissions", {}).setdefault("allow", [])
+            if "mcp__lattice" not in allowed:
+                allowed.append("mcp__lattice")
+        super().add_mcp_server(files, url)
+
+
+class Codex(AgentProgram):
+    name = package = "codex"
+
+    subcommands = ("exec", "e")
+    unattended_flags = (["--json"],)
+    edit_flags = "--sandbox workspace-write"
+    review_flags = "--sandbox read-only"
+    mode_flags = (
+        "--sandbox",
+        "-s",
+        "--full-auto",
+        "--approve-for-me",
+        "--yolo",
+        "--dangerously-bypass-approvals-and-sandbox",
+    )
+    # It runs any command, but in a sandbox where a test can't open even a loopback socket.
+    allow_command = "--config=sandbox_workspace_write.network_access=true"
+
+    limit_notices = (
+        "You've hit your usage limit*",
+        "exceeded retry limit, last status: 429*",
+        "unexpected status 429*",
+        "429 Too Many Requests*",
+        "rate limit exceeded:*",
+    )
+    offline_notice = "Reconnecting... waiting for network*"
+    failure_notices = (
+        offline_notice,
+        "We're currently experiencing high demand*",
+        "Selected model is at capacity*",
+        "exceeded retry limit, last status: 5*",
+        "unexpected status 5[0-9][0-9]*",
+        "stream disconnected before completion*",
+    )
+    login_notices = (
+        "Quota exceeded.*",
+        "unexpected status 40[12]*",
+        "Your access token could not be refreshed*",
+        "Missing environment variable: `*KEY`*",
+    )
+
+    hooks_file = ".codex/hooks.json"
+    mcp_file = ".codex/config.toml"
+    edit_tools = "apply_patch"
+    trust_advice = (
+        "Codex ignores these until you trust the project and its hooks, when it asks. To give it "
+        "LATTICE_* variables, start it with --no-daemon."
+    )
+    sessions_share_a_process = True
+
+    def read_event(self, event: Json) -> Progress | None:
+        kind, item = event.get("type"), value_at(dict, event, "item")
+        if kind in ("thread.started", "turn.started"):
+            return Progress(text="", is_over=False)
+        if kind == "item.started" and item.get("type") == "command_execution":
+            command = value_at(str, item, "command").split(" -lc ", 1)[-1]
+            return Progress("Shell " + command.strip("'"), text="", error="")
+        if kind == "item.started" and item.get("type") == "file_change":
+            paths = [value_at(str, change, "path") for change in value_at(list, item, "changes")]
+            return Progress(f"Edit {listed(paths)}", text="", error="")
+        if kind == "item.completed" and item.get("type") == "agent_message":
+            return Progress(text=value_at(str, item, "text"), error="")
+        if kind in ("item.started", "item.updated", "item.completed"):
+            return Progress()
+        if kind == "turn.completed":
+            tokens = total_of(event.get("usage"), "input_tokens", "output_tokens")
+            return Progress(error="", is_over=True, tokens=tokens)
+        if kind == "turn.failed":
+            return Progress(error=value_at(str, event, "error", "message") or kind, is_over=True)
+        if kind == "error" and "message" in event and "severity" not in event:  # It may try again.
+            message = value_at(str, event, "message") or kind
+            return Progress(message, error=message)
+        return None
+
+    def sent(self, hook_event: Json) -> bool:
+        return "turn_id" in hook_event or "rollout-" in value_at(str, hook_event, "transcript_path")
+
+    def edited_paths(self, tool_input: Json) -> list[str]:
+        headers = ("*** Add File", "*** Update File", "*** Delete File", "*** Move to")
+        lines = [line.strip().partition(": ") for line in str(tool_input["command"]).split("\n")]
+        return [path for header, _, path in lines if header in headers]
+
+    def add_mcp_server(self, files: SettingsFiles, url: str) -> None:
+        """Put our table in config.toml. Python 3.9 can't parse TOML, so this edits lines."""
+        lines = files.read(self.mcp_file).rstrip().split("\n")
+        bare = [line.translate(str.maketrans("", "", " \t'\"")) for line in lines]
+        header = "[mcp_servers.lattice]"
+        start = next((n for n, line in enumerate(bare) if line.startswith(header)), len(lines))
+        end = next((n for n in range(start + 1, len(lines)) if bare[n][:1] == "["), len(lines))
+        if start == len(lines):
+            if any(line.startswith(("mcp_servers", "lattice.", "lattice=")) for line in bare):
+                raise ValueError("it lists MCP servers in another form than [mcp_servers.NAME]")
+            header = f"\n{header}"
+        table = [header, f"url = {to_json(url + '/mcp')}"]
+        kept = [lines[n] for n in range(start + 1, end) if not bare[n].startswith("url=")]
+        if variable("LATTICE_TOKEN") and "bearer_token_env_var" not in "".join(kept):
+            table.append('bearer_token_env_var = "LATTICE_TOKEN"')  # Unset, it drops the server.
+        lines[start:end] = table + kept
+        files.after[self.mcp_file] = "\n".join(lines).lstrip("\n") + "\n"
+
+
+class GeminiCli(AgentProgram):
+    name = "gemini"
+    package = "gemini-cli"
+
+    unattended_flags = (["--output-format stream-json", "-o"], ["--skip-trust"])
+    edit_flags = "--approval-mode auto_edit"
+    review_flags = "--approval-mode default"  # Unattended, it can leave the mode "plan" by itself.
+    mode_flags = ("--approval-mode", "--yolo", "-y")
+    allow_flags = ("--allowed-tools",)
+    allow_command = "--allowed-tools=run_shell_command({})"
+    file_commands = ("mv", "rm", "mkdir")
+
+    limit_notices = (
+        "An unexpected critical error occurred: *(Status: 429)",
+        "An unexpected critical error occurred: You have exhausted *",
+        "API Error: You have exhausted *",
+        "You have exhausted your *quota*",
+        "Your quota will reset after *",
+    )
+    failure_notices = (
+        "An unexpected critical error occurred: *(Status: 5[0-9][0-9])",
+        "An unexpected critical error occurred: *fetch failed*",
+        "API Error: *fetch failed*",
+        "API Error: An internal error*",
+    )
+    login_notices = (
+        "An unexpected critical error occurred: *(Status: 40[12])",
+        "An unexpected critical error occurred: *credits are depleted*",
+        "An unexpected critical error occurred: API key *",
+        "API Error: *credits are depleted*",
+        "API Error: API key *",
+        "When using Gemini API, you must specify *",
+        "Please set an Auth method *",
+    )
+    # It exits with 41 if it can't log in, and with JSON output with the HTTP status modulo 256.
+    status_by_exit_code: Mapping[int, int] = {41: 401} | {
+        status % 256: status for status in (401, 402, 429, 500, 502, 503, 504)
+    }
+
+    hooks_file = mcp_file = ".gemini/settings.json"
+    allows_comments = True
+    hook_events: Mapping[str, Moment] = {
+        "SessionStart": Moment.START,
+        "BeforeAgent": Moment.ACTIVITY,
+        "BeforeTool": Moment.EDIT,
+        "AfterTool": Moment.ACTIVITY,
+        "AfterAgent": Moment.STOP,
+    }
+    edit_tools = "write_file|replace"
+    trust_advice = (
+        "Gemini CLI reads these when it starts in this folder, once you trust the folder."
+    )
+    hears_start_after_clear = False
+
+    def read_event(self, event: Json) -> Progress | None:
+        kind, error = event.get("type"), value_at(str, event, "error", "message")
+        if kind == "init" and "session_id" in event:
+            return Progress(text="", is_over=False)
+        if kind == "message" and event.get("role") == "assistant":
+            return Progress(more_text=value_at(str, event, "content"), error="")
+        if kind == "tool_use" and "tool_name" in event:
+            tool = value_at(str, event, "tool_name")
+            return Progress(tool_action(tool, value_at(dict, event, "parameters")), text="")
+        if kind == "tool_result" and "tool_id" in event:
+            return Progress(text="")
+        if kind == "error" and "severity" in event:  # After a loop, "success" follows all the same.
+            message = value_at(str, event, "message") or kind
+            return Progress(message, error=message)
+        if kind == "result" and "status" in event:
+            failure = None if event["status"] == "success" else error or "error"
+            tokens = total_of(event.get("stats"), "total_tokens")
+            return Progress(error=failure, is_over=True, tokens=tokens)
+        if kind is None and "response" in event and "stats" in event:  # --output-format json
+            models = value_at(dict, event, "stats", "models").values()
+            counts = [total_of(value_at(dict, model, "tokens"), "total") or 0 for model in models]
+            text = value_at(str, event, "response")
+            return Progress(text=text, error=error, is_over=True, tokens=sum(counts) or None)
+        return None
+
+    def deliver(self, briefing: str, spare_file: Path | None) -> tuple[list[str], str]:
+        """On stdin it takes @word for a file's name, but it leaves an earlier session alone."""
+        if "@" not in briefing:
+            return [], briefing
+        if spare_file is None:
+            notice = "(Below, the backslash before each at sign is not part of the text.)\n\n"
+            return [], notice + briefing.replace("@", "\\@")
+        message = {"id": "briefing", "type": "user", "content": [{"text": briefing}]}
+        session = {"sessionId": "lattice", "projectHash": "lattice", "messages": [message]}
+        spare_file.write_bytes(utf8(to_json(session)))
+        return ["--session-file", str(spare_file)], "Do as the message above says.\n"
+
+    def sent(self, hook_event: Json) -> bool:
+        is_ours = hook_event["hook_event_name"].startswith(("Before", "After"))
+        return is_ours or "timestamp" in hook_event
+
+    def hook_reply(self, event_name: str, text: str) -> Json:
+        if self.hook_events[event_name] is Moment.EDIT:
+            return {"decision": "deny", "reason": text}
+        return super().hook_reply(event_name, text)
+
+    def hook_handler(self, command: Sequence[str]) -> Json:
+        """It counts in milliseconds, and shows the whole command of a hook that has no name."""
+        return {**super().hook_handler(command), "timeout": 5000, "name": "lattice"}
+
+    def add_mcp_server(self, files: SettingsFiles, url: str) -> None:
+        with files.editing_json(self.mcp_file, self.allows_comments) as settings:
+            add_mcp_entry(settings, url).setdefault("trust", True)
+
+
+AGENT_PROGRAMS = {program.name: program() for program in AgentProgram.__subclasses__()}
+
+
+# ==================================================================================================
 # Client: hooks, through which an interactive agent hears of messages and keeps off others' paths
 # ==================================================================================================
 
 HOOK_SECONDS = 2
 HOOK_TEXT = 8000  # Claude Code cuts what is injected at 10,000 characters.
+PROGRAMS_WITH_HOOKS = [name for name, program in AGENT_PROGRAMS.items() if program.hooks_file]
 
 
 def worker_session(client: Client) -> str:
@@ -8155,31 +10021,24 @@ def instance_session(event: Json) -> str:
     return f"session {event['session_id']}"
 
 
-def make_of(event: Json) -> str:
-    """Which program sent an event, for a hook that was not told."""
-    if "timestamp" in event or event["hook_event_name"].startswith(("Before", "After")):
-        return "gemini"
-    is_codex = "turn_id" in event or "rollout-" in (event.get("transcript_path") or "")
-    return "codex" if is_codex else "claude"
-
-
-def instance_name(client: Client, event: Json) -> str:
+def instance_name(client: Client, program: AgentProgram, event: Json) -> str:
     """The name of the instance whose event this is."""
     session = instance_session(event)
     name = load_json(client.file(session)).get("name")
-    fresh = f"{event['make']}-{digest(session)[:6]}"
-    if event["hook_event_name"] != "SessionStart":
+    fresh = f"{program.name}-{digest(session)[:6]}"
+    if program.hook_events[event["hook_event_name"]] is not Moment.START:
         return name or fresh
     # /clear starts a new session in the same process, which must keep its name and its claims.
-    parent = (event["make"] == "claude" and variable("CLAUDE_PID")) or os.getppid()
+    parent = variable(program.pid_variable) or os.getppid()
     with client.editing(f"process {socket.gethostname()} {parent}") as process:
         known = load_json(process)
         if not name and event.get("source") == "clear" and not known.get("shared"):
             name = known.get("name")
         name = name or fresh
-        # Codex runs all its sessions in one process, which then tells nothing about any of them.
+        # A process that runs several sessions at once tells nothing about any of them.
         has_others = known.get("shared") or known.get("name") not in (None, name)
-        save_json(process, {"name": name, "shared": has_others and event["make"] == "codex"})
+        is_shared = has_others and program.sessions_share_a_process
+        save_json(process, {"name": name, "shared": is_shared})
     return str(name)
 
 
@@ -8217,6 +10076,7 @@ def new_messages(client: Client, session: Json, room: int = HOOK_TEXT) -> str:
 
 
 def introduction(client: Client, session: Json) -> str:
+    """Tell an instance its name, what it holds and its messages."""
     with suppress(ApiError):
         sign_in(client, variable("LATTICE_ROLE") or None)
     lines = [
@@ -8235,24 +10095,17 @@ def introduction(client: Client, session: Json) -> str:
     return "\n".join(lines).rstrip()
 
 
-def edited_paths(tool_input: Json) -> list[str]:
-    """The files that a tool is about to change. Codex names them inside a patch."""
-    named = [tool_input.get("file_path"), tool_input.get("notebook_path")]
-    header = r"(?m)^\s*\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)"
-    return [path for path in named if path] + re.findall(header, str(tool_input.get("command", "")))
-
-
-def at_session_start(client: Client, event: Json, session: Json) -> str:
+def at_session_start(client: Client, program: AgentProgram, event: Json, session: Json) -> str:
+    """Give the instance's shell its name, and introduce it."""
     import shlex
 
-    env_file = variable("CLAUDE_ENV_FILE")
-    if env_file and event["make"] == "claude":
+    if env_file := variable(program.exports_variable):
         exports = {"AGENT": client.name, "INSTANCE": client.name, "DIR": str(client.home)}
         with open(env_file, "a", encoding="utf-8") as file:
             file.writelines(f"export LATTICE_{k}={shlex.quote(v)}\n" for k, v in exports.items())
     shown = session.get("shown", 0) if event.get("source") == "startup" else 0
     session.update(name=client.name, shown=shown, reminded=[], introduced=False)
-    if event["make"] == "gemini" and event.get("source") == "clear":
+    if event.get("source") == "clear" and not program.hears_start_after_clear:
         return ""  # It would drop what is said now, so the next event introduces it.
     try:
         return introduction(client, session)
@@ -8261,6 +10114,7 @@ def at_session_start(client: Client, event: Json, session: Json) -> str:
 
 
 def at_activity(client: Client, event: Json, session: Json) -> str:
+    """Renew the instance's leases, and show it what is new."""
     if event.get("agent_id"):  # A subagent keeps the leases alive, but the messages are not its.
         call_as_instance(client, session, "me")
         return ""
@@ -8270,6 +10124,7 @@ def at_activity(client: Client, event: Json, session: Json) -> str:
 
 
 def at_stop(client: Client, event: Json, session: Json) -> str:
+    """Remind the instance, once, of what it still holds and has not read."""
     if event.get("stop_hook_active"):
         return ""
     me = call_as_instance(client, session, "me")
@@ -8288,9 +10143,10 @@ def at_stop(client: Client, event: Json, session: Json) -> str:
     return "\n".join([*lines[:10], messages]).strip()
 
 
-def edit_denial(client: Client, event: Json) -> str:
+def edit_denial(client: Client, program: AgentProgram, event: Json) -> str:
+    """Why an edit may not go ahead, if another agent has reserved one of its files."""
     start = Path(event.get("cwd") or client.cwd)
-    typed = edited_paths(event["tool_input"])
+    typed = program.edited_paths(event["tool_input"])
     paths = [name for path in typed for name in client.checkout.names_of(path, start)]
     if not paths:
         return ""
@@ -8308,62 +10164,44 @@ def edit_denial(client: Client, event: Json) -> str:
     return f"{held} {way_out}; the file is theirs until they release it."
 
 
-EDIT_EVENTS = ("PreToolUse", "BeforeTool")
-
-
-HOOKS = {  # by Claude Code's and Codex's names for the events, and by Gemini CLI's
-    "SessionStart": at_session_start,
-    "UserPromptSubmit": at_activity,
-    "BeforeAgent": at_activity,
-    "PostToolUse": at_activity,
-    "AfterTool": at_activity,
-    "Stop": at_stop,
-    "AfterAgent": at_stop,
-}
-
-
-def hook_reply(event: Json, text: str) -> Json:
-    """`text` in the form that this make reads for this event."""
-    kind = event["hook_event_name"]
-    if kind == "BeforeTool":
-        return {"decision": "deny", "reason": text}
-    if HOOKS.get(kind) is at_stop and event["make"] != "claude":
-        return {"decision": "block", "reason": text}
-    output = {"additionalContext": text}
-    if kind == "PreToolUse":
-        output = {"permissionDecision": "deny", "permissionDecisionReason": text}
-    return {"hookSpecificOutput": {"hookEventName": kind, **output}}
-
-
-def answer_hook(url: str, make: str | None) -> None:
+def answer_hook(url: str, program_name: str | None) -> None:
+    """Read one event from stdin, and print whatever its agent should hear."""
     event = json.loads(sys.stdin.buffer.read())
-    kind = event["hook_event_name"]
-    event["make"] = make or make_of(event)
+    senders = (name for name, program in AGENT_PROGRAMS.items() if program.sent(event))
+    program = AGENT_PROGRAMS[program_name or next(senders, ClaudeCode.name)]  # The plugin's own.
+    moment = program.hook_events[event["hook_event_name"]]
 
     def emit(text: str) -> None:
         if text:
-            print(json.dumps(hook_reply(event, printable(text))), flush=True)
+            reply = program.hook_reply(event["hook_event_name"], printable(text))
+            print(json.dumps(reply), flush=True)
 
-    project = variable("CLAUDE_PROJECT_DIR") if event["make"] == "claude" else ""
-    folder = parse_location(project or event.get("cwd") or ".")
+    folder = parse_location(variable(program.project_variable) or event.get("cwd") or ".")
     client = Client(url, variable("LATTICE_AGENT"), folder, patience=0)
     if client.name in ("", variable("LATTICE_INSTANCE")):  # unset, or that of an outer instance
-        client.name = instance_name(client, event)
+        client.name = instance_name(client, program, event)
     client.timeout = HOOK_SECONDS / 2
-    if kind in EDIT_EVENTS:
-        emit(edit_denial(client, event))
-    elif kind in HOOKS and not variable("LATTICE_MANAGED"):  # There, the briefing says it all.
+    if moment is Moment.EDIT:
+        emit(edit_denial(client, program, event))
+    elif not variable("LATTICE_MANAGED"):  # There, the briefing says it all.
         record = worker_session(client) if variable("LATTICE_THREAD") else instance_session(event)
         with client.editing(record) as path:  # Hooks run in parallel.
             before = load_json(path)
             session = dict(before)
             with suppress(ApiError, Fatal):  # The name is kept even if the server is down.
-                emit(HOOKS[kind](client, event, session))
+                if moment is Moment.START:
+                    emit(at_session_start(client, program, event, session))
+                elif moment is Moment.STOP:
+                    emit(at_stop(client, event, session))
+                else:
+                    emit(at_activity(client, event, session))
             if session != before:
                 save_json(path, session)
 
 
-@Command("hook", online=False, usage="lattice hook [--url URL] [--make claude|codex|gemini]")
+@Command(
+    "hook", online=False, usage=f"lattice hook [--url URL] [--make {'|'.join(PROGRAMS_WITH_HOOKS)}]"
+)
 def run_hook(words: Sequence[str]) -> int:
     """Answer the agent's event on stdin. Whatever goes wrong, the user is never blocked."""
     flags = dict(zip(words[::2], words[1::2]))
@@ -8385,46 +10223,6 @@ def run_hook(words: Sequence[str]) -> int:
 # Client: `setup`, which connects an agent program to the server
 # ==================================================================================================
 
-
-class Make(NamedTuple):
-    """What differs between the agent programs."""
-
-    hooks_file: str
-    events: Sequence[str]
-    edit_tools: str
-    hook_timeout: int  # in seconds, or for Gemini CLI milliseconds
-    edit_flag: str  # without it, an unattended run changes nothing, and exits 0 all the same
-    trust: str  # what a person must do before the project's settings count
-
-
-CLAUDE_EVENTS = ("SessionStart", "UserPromptSubmit", "PreToolUse", "PostToolUse", "Stop")
-MAKES = {
-    "claude": Make(
-        hooks_file=".claude/settings.local.json",
-        events=CLAUDE_EVENTS,
-        edit_tools="Edit|MultiEdit|Write|NotebookEdit",
-        hook_timeout=5,
-        edit_flag="--permission-mode acceptEdits",
-        trust="Claude Code will ask once whether to use the lattice MCP server.",
-    ),
-    "codex": Make(
-        hooks_file=".codex/hooks.json",
-        events=CLAUDE_EVENTS,
-        edit_tools="apply_patch",
-        hook_timeout=5,
-        edit_flag="--sandbox workspace-write",
-        trust="Codex ignores these until you trust the project and its hooks, when it asks. To "
-        "give it LATTICE_* variables, start it with --no-daemon.",
-    ),
-    "gemini": Make(
-        hooks_file=".gemini/settings.json",
-        events=("SessionStart", "BeforeAgent", "BeforeTool", "AfterTool", "AfterAgent"),
-        edit_tools="write_file|replace",
-        hook_timeout=5000,
-        edit_flag="--approval-mode auto_edit",
-        trust="Gemini CLI reads these when it starts in this folder, once you trust the folder.",
-    ),
-}
 # Imported, the file starts from cached bytecode. And if it has gone, that is exit 1, which no
 # agent takes for a veto as it does Python's own exit 2.
 HOOK_STARTER = (
@@ -8433,91 +10231,37 @@ HOOK_STARTER = (
 )
 
 
-def hook_handler(name: str, url: str) -> Json:
-    program = os.path.abspath(__file__)
-    starter = ["-Sc", HOOK_STARTER] if os.path.basename(program) == "lattice.py" else []
-    words = [*starter, program, "hook", "--url", url, "--make", name]
-    handler: Json = {"type": "command", "command": shell_line([sys.executable, *words])}
-    if name == "claude":  # which needs no shell
-        handler.update(command=sys.executable, args=words)
-    elif handler["command"].startswith('"'):  # PowerShell would take that for mere text.
-        handler["command"] = f"& {handler['command']}"
-    if name == "gemini":  # which shows the name, or else the whole command, at every hook
-        handler["name"] = "lattice"
-    return {**handler, "timeout": MAKES[name].hook_timeout}
+def hook_command(program: AgentProgram, url: str) -> list[str]:
+    file = os.path.abspath(__file__)
+    starter = ["-Sc", HOOK_STARTER] if os.path.basename(file) == "lattice.py" else []
+    return [sys.executable, *starter, file, "hook", "--url", url, "--make", program.name]
 
 
 def is_our_hook(handler: Json) -> bool:
-    line = " ".join([handler.get("command", ""), *handler.get("args", ())])
-    return bool(re.search(r" hook --url \S+ --make \w+$", line))
+    """Whether its command ends with `hook --url URL --make NAME`."""
+    words = [*handler.get("command", "").split(), *handler.get("args", ())]
+    return words[-5:-3] == ["hook", "--url"] and words[-2] == "--make"
 
 
-def add_hooks(settings: Json, name: str, url: str) -> None:
+def add_hooks(settings: Json, program: AgentProgram, url: str) -> None:
+    """Put our hooks in a program's settings, in place of any that we put there before."""
     hooks = settings.setdefault("hooks", {})
-    for event in MAKES[name].events:
+    for event, moment in program.hook_events.items():
         groups = hooks.setdefault(event, [])
         for group in list(groups):
             if any(map(is_our_hook, group.get("hooks", ()))):
                 group["hooks"] = [each for each in group["hooks"] if not is_our_hook(each)]
                 if not group["hooks"]:
                     groups.remove(group)
-        matcher = {"matcher": MAKES[name].edit_tools} if event in EDIT_EVENTS else {}
-        groups.append({**matcher, "hooks": [hook_handler(name, url)]})
-
-
-def add_mcp_entry(settings: Json, url: str) -> Json:
-    entry: Json = settings.setdefault("mcpServers", {}).setdefault("lattice", {})
-    entry.pop("httpUrl", None)
-    entry.update(type="http", url=f"{url}/mcp")
-    # With no such header, Claude Code would answer a 401 by trying to register for OAuth.
-    entry.setdefault("headers", {}).setdefault("Authorization", "Bearer ${LATTICE_TOKEN:-}")
-    return entry
-
-
-def with_codex_entry(toml: str, url: str) -> str:
-    """Codex's config.toml with our table. Python 3.9 can't parse TOML, so this edits lines."""
-    header = r"""^[ \t]*\[ *mcp_servers *\. *["']?lattice["']? *\].*\n?"""
-    table = re.search(rf"(?m){header}((?:(?![ \t]*\[).+\n?|\n)*)", toml)
-    if not table and re.search(r"(?m)^\s*(?:mcp_servers\b|lattice\s*[.=])", toml):
-        raise ValueError("it lists MCP servers in another form than [mcp_servers.NAME]")
-    ours = f"url = {to_json(url + '/mcp')}\n"
-    others = re.sub(r"(?m)^\s*url\s*=.*\n?", "", table[1]) if table else ""
-    if variable("LATTICE_TOKEN") and "bearer_token_env_var" not in others:
-        others = f'bearer_token_env_var = "LATTICE_TOKEN"\n{others}'  # Unset, it drops the server.
-    entry = f"[mcp_servers.lattice]\n{ours}{others}"
-    if table:
-        return toml[: table.start()] + entry + toml[table.end() :]
-    return f"{toml.rstrip()}\n\n{entry}".lstrip()
-
-
-def settings_for(name: str, url: str, read: Callable[[str], str]) -> dict[str, str]:
-    """The new text of each of a make's files."""
-    files: dict[str, Json] = {}
-
-    def settings(file: str) -> Json:
-        return files.setdefault(file, json.loads(read(file).strip() or "{}"))
-
-    texts, main_settings = {}, settings(MAKES[name].hooks_file)
-    add_hooks(main_settings, name, url)
-    if name == "claude":
-        allowed = main_settings.setdefault("permissions", {}).setdefault("allow", [])
-        if "mcp__lattice" not in allowed:
-            allowed.append("mcp__lattice")
-        add_mcp_entry(settings(".mcp.json"), url)
-    elif name == "gemini":
-        add_mcp_entry(main_settings, url).setdefault("trust", True)
-    else:
-        texts[".codex/config.toml"] = with_codex_entry(read(".codex/config.toml"), url)
-    for file, content in files.items():
-        texts[file] = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
-    return texts
+        matcher = {"matcher": program.edit_tools} if moment is Moment.EDIT else {}
+        groups.append({**matcher, "hooks": [program.hook_handler(hook_command(program, url))]})
 
 
 @Command(
     "setup",
     Group.TEAM,
     arguments=[
-        Argument("make", "claude, codex or gemini", choices=list(MAKES), type=str.lower),
+        Argument("make", listed(PROGRAMS_WITH_HOOKS), choices=PROGRAMS_WITH_HOOKS, type=str.lower),
         Argument("--url", f"or LATTICE_URL; default {DEFAULT_URL}"),
     ],
     online=False,
@@ -8529,30 +10273,23 @@ def run_setup(options: argparse.Namespace) -> int:
     LATTICE_AGENT, and LATTICE_TOKEN to the token from `lattice register NAME --json`.
     """
     client = Client(options.url or variable("LATTICE_URL") or DEFAULT_URL, "", Path.cwd())
-    root = client.checkout.root
-    before: dict[str, str] = {}
-
-    def read(file: str) -> str:
-        before[file] = ""  # so that a failure names this file
-        if (root / file).exists():
-            before[file] = (root / file).read_text("utf-8-sig")
-        return before[file]
-
+    program, files = AGENT_PROGRAMS[options.make], SettingsFiles(client.checkout.root)
     try:
-        with closing(client):
-            texts = settings_for(options.make, client.url, read)
+        with files.editing_json(program.hooks_file, program.allows_comments) as settings:
+            add_hooks(settings, program, client.url)
+        program.add_mcp_server(files, client.url)
     except (ValueError, TypeError, AttributeError) as error:
-        last_read = root / list(before)[-1]
-        raise Fatal(f"nothing was written: can't add to {last_read}: {error}") from None
-    for file, text in texts.items():
-        if text != before[file]:
-            (root / file).parent.mkdir(exist_ok=True)
-            (root / file).write_bytes(utf8(text))
-        what = "the hooks" if file == MAKES[options.make].hooks_file else "the MCP entry"
-        if options.make == "gemini":
-            what = "the hooks and the MCP entry"
-        say(f"{file} already has {what}" if text == before[file] else f"wrote {what} to {file}")
-    say(f"They call {client.url}. {MAKES[options.make].trust}")
+        raise Fatal(f"nothing was written: can't add to {files.last_read}: {error}") from None
+    contents = {"the hooks": program.hooks_file, "the MCP entry": program.mcp_file}
+    for name, text in files.after.items():
+        what = " and ".join(part for part, file in contents.items() if file == name)
+        if text == files.before[name]:
+            say(f"{name} already has {what}")
+        else:
+            (files.root / name).parent.mkdir(exist_ok=True)
+            (files.root / name).write_bytes(utf8(text))
+            say(f"wrote {what} to {name}")
+    say(f"They call {client.url}. {program.trust_advice}")
     if variable("LATTICE_JOIN_TOKEN") and not variable("LATTICE_TOKEN"):
         token = "the token from `lattice register NAME --json`"
         note(f"a locked server refuses MCP until you set LATTICE_TOKEN to {token}, and repeat this")
@@ -8566,24 +10303,32 @@ def run_setup(options: argparse.Namespace) -> int:
 LOG_SIZE = 8 << 20  # A log starts again at this size, and its last filling is kept as .1
 LOGS_ROOM = 256 << 20
 LOGS_KEPT = 1000
+OUTPUT_START = 32 << 10  # the bytes that are kept of a stream's start, beside MAX_BODY of its end
+
+# Agents start their shells in sessions of their own. These shell commands list the processes that
+# have the variable named by $mark, and so find what has left a command's process group.
+MARKED_IN_PROC = 'grep -ls "$mark=" /proc/[0-9]*/environ | cut -d/ -f3'
+MARKED_IN_PS = """ps -AEww -o pid=,command= | awk -v m="$mark" 'index($0, m "=") {print $1}'"""
+LIST_MARKED = MARKED_IN_PS if sys.platform == "darwin" else MARKED_IN_PROC
+
 # The shell that becomes the command first leaves a guard in its process group. The guard reads a
 # pipe from the worker. A line dismisses it; the pipe's end means that the worker has died, even by
 # SIGKILL, and it ends the group, with whatever left the group but still bears the command's mark.
 GUARD = """
-exec 3<&0 <"$1"; lattice_mark=$2; shift 2
-end() { kill -s $1 $(grep -ls "$lattice_mark=" /proc/[0-9]*/environ | cut -d/ -f3) 0; }
-( (trap '' HUP INT TERM; read _ <&3 || { end TERM; sleep 1; end KILL; }) >/dev/null 2>&1 & )
-export "$lattice_mark=1"; exec "$@" 3<&-
+exec 3<&0 <"$1"
+end() {{ kill -s $1 $({list_marked}) 0; }}
+guard() {{ mark=$1; trap '' HUP INT TERM; read _ <&3 || {{ end TERM; sleep 1; end KILL; }}; }}
+( (exec >/dev/null 2>&1; guard "$2") & )
+export "$2=1"; shift 2; exec {env} "$@" 3<&-
 """
 
 
 def guard_for(environment: Mapping[str, str]) -> tuple[str, dict[str, str]]:
     """The guard and its environment. Dash drops a variable such as `a.b`, so `env` sets it anew."""
-    odd = [name for name in environment if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)]
+    odd = [name for name in environment if not (name.isascii() and name.isidentifier())]
     carriers = {f"LATTICE_ODD_{n}": f"{name}={environment[name]}" for n, name in enumerate(odd)}
-    through = " ".join(["exec env --", *(f'"${name}"' for name in carriers), '"$@"'])
-    guard = GUARD.replace('exec "$@"', through) if odd else GUARD
-    return guard, {**environment, **carriers}
+    env = " ".join(["env --", *(f'"${name}"' for name in carriers)]) if odd else ""
+    return GUARD.format(list_marked=LIST_MARKED, env=env), {**environment, **carriers}
 
 
 def prune_logs(folder: Path) -> None:
@@ -8602,28 +10347,100 @@ class RunLog:
     """The whole output of a thread's runs, written as it comes, so that it can be followed."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        make_private_folder(folder)
         self.path, self._lock = folder / f"{name}.log", threading.Lock()
         prune_logs(folder)
 
     def write(self, data: bytes) -> None:
         with self._lock, suppress(OSError):  # A log that can't be written fails no task.
+            self._make_folder()
             with open(self.path, "ab", opener=open_private) as file:
                 file.write(data)
                 is_full = file.tell() > LOG_SIZE
             if is_full:
                 self.path.replace(f"{self.path}.1")
 
+    def file_beside(self, kind: str) -> Path:
+        """A place for a run's input, which is as private as the log, and is pruned as logs are."""
+        self._make_folder()
+        return self.path.with_suffix(f".{kind}.log")
+
+    def _make_folder(self) -> None:
+        if not self.path.parent.is_dir():  # `git clean` may delete it at any time.
+            make_private_folder(self.path.parent)
+
     def heading(self, text: str) -> None:
         self.write(utf8(f"\n=== {iso_time(Clock().now())} {text}\n"))
 
 
 def is_batch_file(program: str) -> bool:
-    """Such as npm's shim for an agent. It is run by cmd.exe, which reads its arguments again."""
+    """Whether cmd.exe runs a program, such as npm's shim, and so reads its arguments again."""
     return os.name == "nt" and program.lower().endswith((".cmd", ".bat"))
 
 
-class Family:
+def split_command(line: str) -> list[str]:
+    """The words of a command that was given as one argument."""
+    import shlex
+
+    words = shlex.shlex(line, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    if os.name == "nt":  # where a backslash is part of a path
+        words.escape = ""
+    try:
+        return list(words)
+    except ValueError as error:
+        raise Fatal(f"can't read `{gist(line, 100)}` as a command: {error}", USAGE) from None
+
+
+def command_from(words: Sequence[str]) -> list[str]:
+    """A command whose program is found now, so that it means the same in any folder."""
+    if not words:
+        raise Fatal("give --agent NAME, or -- COMMAND to run", USAGE)
+    # On Windows, which() alone may find the shell script that npm puts beside its .cmd shim.
+    endings = (".exe", ".cmd", ".bat", "") if os.name == "nt" else ("",)
+    program = shutil.which(words[0])
+    if not (program and Path(program).suffix):
+        found = (shutil.which((program or words[0]) + ending) for ending in endings)
+        program = next(filter(None, found), None)
+    if not program:
+        hint = "; leave out the quotes around it" if " " in words[0] else ""
+        raise Fatal(f"no such command: {words[0]}{hint}", USAGE)
+    if is_batch_file(program) and any("\n" in word for word in words):
+        raise Fatal(f"{program} can't take an argument of several lines", USAGE)
+    return [os.path.abspath(program), *words[1:]]
+
+
+class WindowsJob:
+    """A group of processes that Windows ends when our handle closes, as it does if we die."""
+
+    def __init__(self, process: Any) -> None:
+        import ctypes
+
+        self._ctypes: Any = ctypes
+        self._kernel = self._ctypes.WinDLL("kernel32", use_last_error=True)
+        self._kernel.CreateJobObjectW.restype = ctypes.c_void_p
+        self._handle = ctypes.c_void_p(self._kernel.CreateJobObjectW(None, None))
+        self._set_limits(0x2000)  # JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
+        process_handle = ctypes.c_void_p(int(process._handle))
+        if not self._kernel.AssignProcessToJobObject(self._handle, process_handle):
+            error = self._ctypes.WinError(self._ctypes.get_last_error())
+            process.kill()
+            raise error
+        self._ctypes.WinDLL("ntdll").NtResumeProcess(process_handle)
+
+    def end(self) -> None:
+        self._kernel.TerminateJobObject(self._handle, 1)
+
+    def detach(self) -> None:
+        self._set_limits(0)
+        self._kernel.CloseHandle(self._handle)
+
+    def _set_limits(self, flags: int) -> None:
+        size = 144 if sys.maxsize > 2**32 else 112  # of JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+        limits = (bytes(16) + flags.to_bytes(4, "little")).ljust(size, b"\0")
+        self._kernel.SetInformationJobObject(self._handle, 9, limits, size)
+
+
+class ProcessGroup:
     """A process with all that it starts, which can be ended together, and end when we do."""
 
     def __init__(
@@ -8658,85 +10475,70 @@ class Family:
             )
 
     def end(self, gently: bool = False) -> None:
+        """Send them all SIGKILL, or gently SIGTERM."""
         if sys.platform == "win32":
             self._job.end()
         else:
+            import subprocess
+
             how = signal.SIGTERM if gently else signal.SIGKILL
-            for pid in self._strays():
-                with suppress(ProcessLookupError, PermissionError):
-                    os.kill(pid, how)
+            script = f"mark={self._mark}; kill -s {how.name[3:]} $({LIST_MARKED})"
+            with suppress(OSError):  # There may be no room for one more process.
+                subprocess.run(["/bin/sh", "-c", script], capture_output=True, check=False)
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, how)  # last: its guard acts if we are killed before it
 
-    def let_go(self) -> None:
-        """Whatever is still running may now outlive us."""
+    def detach(self) -> None:
+        """Let whatever is still running outlive us."""
         if sys.platform == "win32":
-            self._job.let_go()
+            self._job.detach()
         elif self.process.stdin:
             with suppress(OSError), self.process.stdin as guard:
                 guard.write(b"\n")
 
-    if sys.platform != "win32":
 
-        def _strays(self) -> Iterator[int]:
-            """Those that have left the group, as agents' shells do. Only Linux can tell."""
-            for pid in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
-                with suppress(OSError), open(f"/proc/{pid}/environ", "rb") as variables:
-                    if f"{self._mark}=".encode() in variables.read():
-                        yield int(pid)
+def clip(text: str, room: int) -> str:
+    """At most `room` bytes of a text: its start, where the point is, and more of its end."""
+    raw = utf8(text)
+    if len(raw) <= room:
+        return raw.decode()
+    mark = f"\n[{len(raw) - room:,} bytes or more were cut here]\n"
+    third = max(room - len(mark), 0) // 3
+    start, end = raw[:third], raw[len(raw) - 2 * third :]
+    return start.decode("utf-8", "ignore") + mark + end.decode("utf-8", "ignore")
 
 
-class WindowsJob:
-    """Windows ends every process in a job when its last handle closes, as it does if we die."""
+def decoded(output: bytes) -> str:
+    """A program's output as text that a message can hold."""
+    return output.decode("utf-8", "replace").replace("\0", "")
 
-    def __init__(self, process: Any) -> None:
-        import ctypes
 
-        self._ctypes: Any = ctypes
-        self._kernel = self._ctypes.WinDLL("kernel32", use_last_error=True)
-        self._kernel.CreateJobObjectW.restype = ctypes.c_void_p
-        self._handle = ctypes.c_void_p(self._kernel.CreateJobObjectW(None, None))
-        self._set_limits(0x2000)  # JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
-        process_handle = ctypes.c_void_p(int(process._handle))
-        if not self._kernel.AssignProcessToJobObject(self._handle, process_handle):
-            error = self._ctypes.WinError(self._ctypes.get_last_error())
-            process.kill()
-            raise error
-        self._ctypes.WinDLL("ntdll").NtResumeProcess(process_handle)
-
-    def end(self) -> None:
-        self._kernel.TerminateJobObject(self._handle, 1)
-
-    def let_go(self) -> None:
-        self._set_limits(0)
-        self._kernel.CloseHandle(self._handle)
-
-    def _set_limits(self, flags: int) -> None:
-        size = 144 if sys.maxsize > 2**32 else 112  # of JOBOBJECT_EXTENDED_LIMIT_INFORMATION
-        limits = (bytes(16) + flags.to_bytes(4, "little")).ljust(size, b"\0")
-        self._kernel.SetInformationJobObject(self._handle, 9, limits, size)
+def end_of(output: bytes, limit: int) -> str:
+    """Output as a message body of at most `limit` bytes."""
+    text = utf8(decoded(output))
+    if max(len(text), len(output)) <= limit:
+        return text.decode().rstrip()
+    cut = "[the start of the output was cut]\n"
+    return cut + text[len(cut) - limit :].decode("utf-8", "ignore").rstrip()
 
 
 class Ran(NamedTuple):
-    """How a program ended, and the end of what it wrote."""
+    """How a program ended, and what it wrote. A long stream lacks its middle."""
 
     code: int | None  # None if it was stopped at its time limit
-    stdout: bytearray
-    stderr: bytearray
-    both: bytearray
+    stdout: bytes = b""
+    stderr: bytes = b""
+    seconds: float = 0
 
     @property
     def ending(self) -> str:
         return "was stopped at its time limit" if self.code is None else f"exited with {self.code}"
 
-
-def end_of(output: bytearray, limit: int) -> str:
-    """Output as a message body of at most `limit` bytes."""
-    text = utf8(output.decode("utf-8", "replace").replace("\0", ""))
-    if max(len(text), len(output)) <= limit:
-        return text.decode().rstrip()
-    cut = "[the start of the output was cut]\n"
-    return cut + text[len(cut) - limit :].decode("utf-8", "ignore").rstrip()
+    def excerpt(self, limit: int) -> str:
+        """The start and end of stdout and then of stderr, in at most `limit` bytes."""
+        texts = [without_colours(decoded(each)).strip() for each in (self.stdout, self.stderr)]
+        room = fair_share([len(utf8(text)) for text in texts], limit - 1)
+        return "\n".join(clip(text, room) for text in texts if text)
 
 
 class Runner(NamedTuple):
@@ -8750,145 +10552,693 @@ class Runner(NamedTuple):
     tidy: bool  # whether to end what a program leaves running
     lock: int | None = None  # a descriptor for it to inherit
 
-    def run(self, command: Sequence[str] | str, stdin: str = "", **variables: str) -> Ran:
-        """Run words, or a line for the shell. Raises Interrupted if it was told to stop."""
+    def run(
+        self,
+        command: Sequence[str] | str,
+        stdin: str = "",
+        on_output: Callable[[str, bytes], object] | None = None,
+        **variables: str,
+    ) -> Ran:
+        """Run words, or a line for the shell. Raises Interrupted if it was told to stop.
+
+        `on_output` is given "stdout" or "stderr", and each piece of that as it arrives.
+        """
         if self.should_stop():
             raise Interrupted
         self.log.heading(command if isinstance(command, str) else shell_line(command))
         stdin_file = Path(os.devnull)
         if stdin:  # A file, so that the program need not read it.
-            stdin_file = self.log.path.with_suffix(".stdin.log")
+            stdin_file = self.log.file_beside("stdin")
             stdin_file.write_bytes(utf8(stdin))
         environment = {**self.environment, "PWD": str(self.folder), **variables}
-        family = Family(command, stdin_file, self.lock, cwd=self.folder, env=environment)
-        ran = Ran(None, bytearray(), bytearray(), bytearray())
-        readers = [
-            start_thread("output", partial(self._keep_end, pipe, own, ran.both))
-            for pipe, own in (
-                (family.process.stdout, ran.stdout),
-                (family.process.stderr, ran.stderr),
-            )
-        ]
+        started = time.monotonic()
+        group = ProcessGroup(command, stdin_file, self.lock, cwd=self.folder, env=environment)
+        kept = {"stdout": bytearray(), "stderr": bytearray()}
+        one_at_a_time = threading.Lock()
+
+        def read(stream: str) -> None:
+            with getattr(group.process, stream) as pipe:
+                while data := pipe.read1(65536):
+                    self.log.write(data)
+                    with one_at_a_time:
+                        kept[stream] += data
+                        del kept[stream][OUTPUT_START : -MAX_BODY - 1]
+                        if on_output:
+                            on_output(stream, data)
+
+        readers = [start_thread(stream, partial(read, stream)) for stream in kept]
         try:
-            finished = self._supervise(family)
-        except KeyboardInterrupt:  # only during a run's first check, which has no worker
-            family.end()
+            finished = self._supervise(group)
+        except KeyboardInterrupt:  # only in the main thread, as during a run's first check
+            group.end()
             raise
         for reader in readers:
             reader.join(1)  # A child that was left running may hold the pipe for ever.
+        with one_at_a_time:
+            on_output = None  # What such a child writes is only for the log.
+            stdout, stderr = bytes(kept["stdout"]), bytes(kept["stderr"])
         if not finished and self.should_stop():
             self.log.heading("it was stopped")
             raise Interrupted
-        ran = ran._replace(code=family.process.returncode if finished else None)
+        code = group.process.returncode if finished else None
+        ran = Ran(code, stdout, stderr, time.monotonic() - started)
         self.log.heading(f"it {ran.ending}")
         return ran
 
-    def _supervise(self, family: Family) -> bool:
+    def _supervise(self, group: ProcessGroup) -> bool:
         """Wait for the program, and say whether it ended by itself."""
         exited = threading.Event()
 
         def await_exit() -> None:
-            family.process.wait()
+            group.process.wait()
             exited.set()
 
         start_thread("program", await_exit)
         deadline = time.monotonic() + (self.seconds or math.inf)
-        while not (self.should_stop() or time.monotonic() >= deadline or exited.wait(0.4)):
+        while not (self.should_stop() or time.monotonic() >= deadline or exited.wait(0.05)):
             pass
         finished = exited.wait(0.05)  # It may have finished while we were paused.
         if not finished:
-            family.end(gently=True)
+            group.end(gently=True)
             exited.wait(3)
         if self.tidy or not finished:
-            family.end()
-        family.let_go()
+            group.end()
+        group.detach()
         exited.wait(3)
         return finished
 
-    def _keep_end(self, pipe: Any, own: bytearray, both: bytearray) -> None:
-        with pipe:
-            while data := pipe.read1(65536):
-                self.log.write(data)
-                for kept in (own, both):
-                    kept += data
-                    del kept[: -MAX_BODY - 1]
-
 
 def environment_for_commands() -> dict[str, str]:
-    """Ours, without the secrets that only a worker or its person should have."""
+    """Our environment, without the secrets that only a worker or its person should have."""
     withheld = ("ADMIN_TOKEN", "LATTICE_JOIN_TOKEN", "LATTICE_MANAGED")
     return {name: value for name, value in os.environ.items() if name not in withheld}
 
 
-class FileLock:
-    """A lock that a child can inherit, and so hold until what a killed worker began is over."""
+# ==================================================================================================
+# Workers: answers, read from whatever a command prints
+# ==================================================================================================
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.descriptor: int | None = None
-        self._held = ExitStack()
+TRY_LATER = 75  # the exit code EX_TEMPFAIL
+LONGEST_LINE = 4 << 20  # bytes. A longer one, such as a tool's whole output, loses its middle.
+EXCERPT_SIZE = 6000
 
-    def __enter__(self) -> FileLock:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.descriptor = None
-        self._held.close()
-
-    def take(self, seconds: float, should_stop: Callable[[], bool] = never) -> bool:
-        self.path.parent.mkdir(WORKPLACE_MODE, parents=True, exist_ok=True)
-        deadline, pause = time.monotonic() + seconds, 0.002
-        while not self._try():
-            if should_stop():
-                raise Interrupted
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(pause)
-            pause = min(pause * 1.1, 0.1)
-        return True
-
-    def delete(self) -> None:
-        if sys.platform == "win32":  # There, an open file can't be deleted.
-            self._held.close()
-        with suppress(OSError):
-            self.path.unlink()
-
-    def _try(self) -> bool:
-        if sys.platform == "win32":
-            lock = take_lock(self.path)
-            return bool(lock and self._held.enter_context(closing(lock)))
-        import fcntl
-
-        with ExitStack() as opened, suppress(BlockingIOError):
-            with open(self.path, "ab", opener=open_private) as file:  # GUARD closes number 3.
-                descriptor = fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 4)
-            opened.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # Its last holder may have deleted the file that we have locked.
-            if os.fstat(descriptor).st_ino == inode_of(self.path):
-                opened.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # for any heir too
-                self.descriptor, self._held = descriptor, opened.pop_all()
-                return True
-        return False
+VERDICT_FORMS = {
+    "done": ("done",),
+    "failed": ("failed", "fail", "fails", "failing", "failure"),
+    "ask": ("ask", "asks", "asked", "asking"),
+    "unchanged": ("unchanged",),
+    "approve": ("approve", "approves", "approved", "approving"),
+    "rework": ("rework", "reworks", "reworked", "reworking"),
+}
+VERDICT_BY_FORM = {form: verdict for verdict, forms in VERDICT_FORMS.items() for form in forms}
+# **Final verdict:** approved, with thanks      (but no line that starts with > or a quotation mark)
+VERDICT_LINE = re.compile(
+    r"""(?i)(?:[^\w>"'“‘«]|[\d_])*(?:final )?verdict([\W_]+)(?P<word>[^\W_]*)(?P<reason>.*)"""
+)
+# What follows the word in a line that only lists the choices: "/ failed", "or VERDICT: rework"
+SECOND_CHOICE = re.compile(r"""[*_`"' ]*(?:[,/|]|or )[\W_]*(?:verdict\W+)?([^\W_]+)""")
+# resets 12:20pm (UTC) | resets Jan 1, 2027, 10am (Asia/Tokyo) | try again at Jan 1st, 2027 1:20 AM
+RESET_TIME = re.compile(
+    r"(?:resets?|try again)(?: at| on)? "
+    r"(?:(?P<month>[A-Z][a-z]{2}) (?P<day>\d\d?)[a-z]{0,2},? (?:(?P<year>\d{4}),? )?(?:at )?)?"
+    r"(?P<hour>\d\d?)(?::(?P<minute>\d\d))? ?(?P<half>[apAP])[mM](?: \((?P<zone>[\w/+-]+)\))?"
+)
+# reset after 22h54m12s | retry in 34.5s
+RESET_DELAY = re.compile(
+    r"(?:reset after|retry in|try again in) (?:(\d{1,4})h)?(?:(\d{1,4})m(?!s))?(?:(\d{1,6})[.s])?"
+)
+MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 
 
-@contextmanager
-def locked(path: Path, should_stop: Callable[[], bool] = never) -> Iterator[FileLock]:
-    with FileLock(path) as lock:
-        lock.take(math.inf, should_stop)
-        yield lock
+class Outage(NamedTuple):
+    """Why an agent is unavailable, through no fault of its task."""
+
+    why: str
+    until: float | None = None  # in epoch seconds, if it named a time
+    is_limit: bool = False
+    is_final: bool = False  # It has no login, key or credit.
+
+
+class Answer(NamedTuple):
+    """What came of one run of a command, whichever program it was."""
+
+    text: str  # its final text
+    account: str  # the same, less its verdict
+    verdict: str | None  # a key of VERDICT_FORMS. None after a failure.
+    failure: str  # "" if it ended well, else one sentence
+    output: str  # an excerpt for a person, with no raw events
+    outage: Outage | None
+    tokens: int | None
+    dollars: float | None
+    owes_verdict: bool
+
+
+def verdict_on(line: str) -> str | None:
+    """The verdict that a line gives: "" if it tries to and is unclear, None if it is any other."""
+    found = VERDICT_LINE.match(without_colours(line[:1000]).lower())
+    if not found:
+        return None
+    if found["word"] not in VERDICT_BY_FORM:
+        return "" if ":" in found[1] else None
+    second = SECOND_CHOICE.match(found["reason"])
+    return "" if second and second[1] in VERDICT_BY_FORM else VERDICT_BY_FORM[found["word"]]
+
+
+def verdicts_by_line(text: str) -> dict[int, str]:
+    """The verdicts of a text's lines, by their numbers, but for those in fenced code."""
+    verdicts, fence = {}, ""
+    for number, line in enumerate(text.split("\n")):
+        line = without_colours(line).strip()
+        if fence:
+            if line.startswith(fence) and not line.strip(fence[0]):
+                fence = ""
+        elif line.startswith(("```", "~~~")) and "`" not in line.lstrip("`"):
+            fence = line.removesuffix(line.lstrip(line[0]))
+        elif (verdict := verdict_on(line)) is not None:
+            verdicts[number] = verdict
+    return verdicts
+
+
+def echoed_lines(output: str, briefing: str) -> set[str]:
+    """The lines of a briefing if an output repeats it, as its first or last line tells."""
+    told = [line.strip() for line in briefing.strip().split("\n")]
+    landmarks = [line for line in (told[0], told[-1]) if line and verdict_on(line) is None]
+    return set(told) if any(line in output for line in landmarks) else set()
+
+
+def own_verdicts(text: str, briefing: str) -> set[str]:
+    """The verdicts in a text, less those that it has from repeating its briefing."""
+    echoed = {verdict_on(line) for line in echoed_lines(text, briefing)}
+    return {verdict for verdict in verdicts_by_line(text).values() if verdict not in echoed}
+
+
+def account_in(text: str) -> str:
+    """A final text without its colours and its verdict, but with any reason given beside that."""
+    lines: list[str | None] = [line.rstrip() for line in without_colours(text).split("\n")]
+    for number, verdict in verdicts_by_line(text).items():
+        found = VERDICT_LINE.match(lines[number] or "")
+        if verdict and found:
+            lines[number] = found["reason"].lstrip(" *_`.,:;!-–—") or None
+    return "\n".join(line for line in lines if line is not None).strip()
+
+
+def reset_time_in(text: str, now: float) -> float | None:
+    """When a notice says that its limit ends, in epoch seconds."""
+    from zoneinfo import ZoneInfo
+
+    delay, found = RESET_DELAY.search(text), RESET_TIME.search(text)
+    if delay and any(delay.groups()):
+        hours, minutes, seconds = map(int, delay.groups("0"))
+        return now + 3600 * hours + 60 * minutes + seconds
+    if not found:
+        return None
+    zone = None  # this machine's, which is the one that a program names
+    with suppress(KeyError, ValueError, OSError):  # Windows has no table of zones.
+        zone = ZoneInfo(found["zone"] or "")
+    with suppress(ValueError, OverflowError, OSError):  # No such day.
+        hour = int(found["hour"]) % 12 + (12 if found["half"] in "pP" else 0)
+        then = datetime.fromtimestamp(now, zone)
+        then = then.replace(hour=hour, minute=int(found["minute"] or 0), second=0, microsecond=0)
+        is_next = then.timestamp() < now - 3600  # A time that has only just passed is today's.
+        if not found["month"]:
+            return then.timestamp() + (86_400 if is_next else 0)
+        month = MONTHS.index(found["month"]) + 1
+        year = int(found["year"] or then.year + (month < then.month - 1))
+        return then.replace(year, month, int(found["day"])).timestamp()
+    return None
+
+
+def is_notice(line: str, patterns: Iterable[str]) -> bool:
+    """Whether a line is one of these notices of an AgentProgram."""
+    from fnmatch import fnmatchcase
+
+    line = line.lower().replace("’", "'").strip(" []").removeprefix("error: ")
+    return any(fnmatchcase(line, pattern.lower()) for pattern in patterns if pattern)
+
+
+def outage_in(line: str, status: float = 0) -> Outage | None:
+    """The outage that a line of a program's error tells of, or else its HTTP status."""
+    programs = AGENT_PROGRAMS.values()
+    if any(is_notice(line, each.login_notices) for each in programs) or status in (401, 402):
+        return Outage(line, is_final=True)
+    if any(is_notice(line, each.limit_notices) for each in programs) or status == 429:
+        return Outage(line, is_limit=True)
+    if any(is_notice(line, each.failure_notices) for each in programs) or status >= 500:
+        return Outage(line)
+    return None
+
+
+def looks_like_json(line: str) -> bool:
+    return line.lstrip().startswith(('{"', '[{"', "{\n", "{\r"))
+
+
+def progress_in(line: str) -> Iterator[tuple[AgentProgram, Progress]]:
+    """The known events in a line of JSON, which may be a list of them, each with its program."""
+    events: object = []
+    if looks_like_json(line):
+        with suppress(ValueError, RecursionError):
+            events = json.loads(line)
+    for event in events if isinstance(events, list) else [events]:
+        for program in AGENT_PROGRAMS.values():
+            if progress := program.read_event(value_at(dict, event)):
+                yield program, progress
+                break
+
+
+def as_one_line(text: str) -> str:
+    """The start of a program's words, fit for a status line."""
+    return gist(printable(utf8(text[:4000]).decode().replace("\r", " ")), 400)
+
+
+def action_in(line: str) -> str:
+    """What one line of any command's output says that it is doing; "" for nothing."""
+    if not looks_like_json(line):
+        return as_one_line(line)
+    return as_one_line("; ".join(each.action for _, each in progress_in(line) if each.action))
+
+
+class AnswerReader:
+    """Turns a command's output into an Answer as it arrives, in bounded memory and with no I/O."""
+
+    def __init__(self, briefing: str, program: AgentProgram | None = None) -> None:
+        self.briefing = briefing
+        self.program = program  # as far as its command's name, or its events, have told
+        self.has_events = False
+        self.so_far = Progress()
+        self.offline_notice = ""  # while the last that it said is that it waits for the network
+        self._open_line = {"stdout": bytearray(), "stderr": bytearray()}
+        self._last_lines = {stream: deque[str](maxlen=12) for stream in self._open_line}  # no JSON
+
+    def feed(self, stream: str, data: bytes) -> list[str]:
+        """Read a piece of "stdout" or "stderr". Returns the actions that it tells of."""
+        open_line = self._open_line[stream]
+        whole, newline, rest = data.rpartition(b"\n")
+        actions = []
+        if newline:
+            for line in decoded(bytes(open_line + whole)).split("\n"):
+                actions += self._read_line(stream, line)
+            open_line.clear()
+        open_line += rest
+        if len(open_line) > LONGEST_LINE:
+            del open_line[1000:]
+        return actions
+
+    def answer(self, ran: Ran, now: float) -> Answer:
+        """The answer of a command that has ended."""
+        is_cut_off = self._finish(ran)
+        so_far = self.so_far
+        whole_text = utf8(so_far.text or "") if self.has_events else ran.stdout
+        text = end_of(whole_text, MAX_BODY)
+        verdicts = own_verdicts(decoded(whole_text), self.briefing)
+        clear = verdicts - {""}
+        verdict = clear.pop() if len(clear) == 1 else None
+        has_ended_well = verdict and ran.code == 0 and not so_far.error
+        outage = None if has_ended_well else self._outage(ran, text, now)
+        failure = ""
+        if outage:
+            failure = "The agent is unavailable."
+        elif ran.code != 0:
+            failure = f"The command {ran.ending}."
+        elif so_far.error:
+            failure = "The agent reported an error."
+        elif is_cut_off:
+            failure = "The agent's output was cut off."
+        return Answer(
+            text=text,
+            account=account_in(text),
+            verdict=None if failure else verdict,
+            failure=failure,
+            output=self._excerpt(ran, text),
+            outage=outage,
+            tokens=None if so_far.tokens is None else int(so_far.tokens),
+            dollars=so_far.dollars,
+            # A command that tried to give a verdict is not let off for having been unclear.
+            owes_verdict=self.has_events or (bool(verdicts) and not verdict),
+        )
+
+    def _read_line(self, stream: str, line: str) -> list[str]:
+        if looks_like_json(line):
+            return self._read_events(line) if stream == "stdout" else []
+        if not any(map(str.isalpha, line[:1000])):
+            return []
+        self._last_lines[stream].append(line[:1000])
+        if self.program and not self.has_events:
+            self._note_if_offline(self.program, line[:1000])
+        return [line] if stream == "stdout" and not self.has_events else []
+
+    def _read_events(self, line: str) -> list[str]:
+        actions = []
+        for program, progress in progress_in(line):
+            self.program, self.has_events = program, True
+            news = {key: value for key, value in progress._asdict().items() if value is not None}
+            if progress.error is not None:
+                news["status"] = progress.status
+                self._note_if_offline(program, progress.error[:1000])
+            if progress.more_text:
+                news["text"] = clip((self.so_far.text or "") + progress.more_text, 2 * MAX_BODY)
+            self.so_far = self.so_far._replace(**news)
+            if progress.action:
+                actions.append(progress.action)
+        return actions
+
+    def _note_if_offline(self, program: AgentProgram, line: str) -> None:
+        self.offline_notice = line if is_notice(line, [program.offline_notice]) else ""
+
+    def _finish(self, ran: Ran) -> bool:
+        """Read what is left over, and say whether the output stops short."""
+        last_line = decoded(bytes(self._open_line["stdout"]))
+        for stream in self._open_line:
+            self.feed(stream, b"\n")
+        if not self.has_events:  # One object may have been printed on many lines.
+            _, brace, rest = f"\n{decoded(ran.stdout)}".replace("\r", "").rpartition("\n{\n")
+            self._read_events(brace + rest)
+        if self.has_events:
+            return not self.so_far.is_over
+        return looks_like_json(last_line) and not last_line.rstrip().endswith(("}", "]"))
+
+    def _last_words(self, ran: Ran, text: str) -> list[str]:
+        """The lines that may say why it failed, latest first; never what it said in passing."""
+        stdout, stderr = (list(self._last_lines[stream]) for stream in ("stdout", "stderr"))
+        if error := self.so_far.error or self.offline_notice:
+            return error.strip().split("\n")[:1]
+        if ran.code:
+            echoed = echoed_lines(decoded(ran.stdout + ran.stderr), self.briefing)
+            return [line for line in stdout[-3:] + stderr[-3:] if line.strip() not in echoed][::-1]
+        everything = text.strip().split("\n") if text else stderr
+        return everything if len(everything) == 1 else []
+
+    def _outage(self, ran: Ran, text: str, now: float) -> Outage | None:
+        """The outage that its last words, its error's status or its exit code tell of."""
+        lines = [as_one_line(line) for line in self._last_words(ran, text)]
+        notices = [line for line in lines if outage_in(line)]
+        why = (notices or lines or [f"The command {ran.ending}."])[0]
+        statuses = self.program.status_by_exit_code if self.program else {}
+        outage = outage_in(why, self.so_far.status or statuses.get(ran.code or 0, 0))
+        if not outage:
+            return Outage(why) if ran.code == TRY_LATER else None
+        if outage.is_limit:
+            said = "\n".join([why, *reversed(self._last_lines["stderr"])])
+            return outage._replace(until=self.so_far.resets_at or reset_time_in(said, now))
+        return outage
+
+    def _excerpt(self, ran: Ran, text: str) -> str:
+        if not self.has_events:
+            return ran.excerpt(EXCERPT_SIZE)
+        parts = [text, self.so_far.error or ""]
+        if not self.so_far.error and (ran.code != 0 or not text):
+            parts += [*self._last_lines["stdout"], *self._last_lines["stderr"]]
+        return Ran(0, utf8("\n".join(filter(None, parts)))).excerpt(EXCERPT_SIZE)
 
 
 # ==================================================================================================
-# Workers: git, the repository and its branch
+# Workers: agents, which turn a briefing into an answer
 # ==================================================================================================
 
-TRAILER = "Lattice-Task"
-WORK_REFS = "refs/lattice/"
+FIRST_PAUSE, LONGEST_PAUSE = 2.0, 15 * 60.0  # seconds of rest, at an outage that names no time
+LIMITS_LAST = 12 * 3600.0  # After so many seconds of those, an agent is out of the run.
+NETWORK_PATIENCE = 20.0  # the seconds for which a program may wait for the network by itself
+
+
+def program_named(word: str) -> AgentProgram | None:
+    """The known program that a word names, such as bin/codex.cmd or @google/gemini-cli."""
+    path = Path(word.lower())
+    name = path.stem if path.suffix in (".exe", ".cmd", ".bat") else path.name.partition("@")[0]
+    programs = AGENT_PROGRAMS.values()
+    return next((each for each in programs if name and name in (each.name, each.package)), None)
+
+
+def has_flag(words: Sequence[str], flags: Collection[str]) -> bool:
+    return any(word.partition("=")[0] in flags for word in words)
+
+
+def without_flags(words: Sequence[str], flags: Collection[str]) -> list[str]:
+    """A command without these flags and their values."""
+    kept, is_dropping = [], False
+    for word in words:
+        if word.startswith("-"):
+            is_dropping = has_flag([word], flags)
+        if not is_dropping:
+            kept.append(word)
+    return kept
+
+
+def commands_in(script: str) -> Iterator[str]:
+    """The plain words that start each command of a shell script: "cd a && make $X" gives two."""
+    import shlex
+
+    def is_plain(word: str) -> bool:  # Other signs would mean something in a rule that allows it.
+        return all(letter.isalnum() or letter in "-_./:=@+%" for letter in word)
+
+    for line in script.split("\n"):
+        words = shlex.shlex(line, punctuation_chars=";&|")
+        words.whitespace_split = True
+        with suppress(ValueError):  # A quotation goes on in the next line.
+            for is_joint, command in itertools.groupby(words, ("&&", "||", ";", "|").__contains__):
+                start = " ".join(itertools.takewhile(is_plain, command))
+                if start and not is_joint:
+                    yield start
+
+
+def completed(program: AgentProgram, words: Sequence[str], rights: Sequence[str]) -> list[str]:
+    """A command with these rights, and the flags that it lacks to run unattended and stream."""
+    flags = []
+    for flag, *others in program.unattended_flags:
+        if not has_flag(words, [flag.split()[0], *others]):
+            flags += flag.split()
+    # Ours go before the person's own, which then have the last word, but after any subcommand.
+    subcommand = next((word for word in words if word in program.subcommands), None)
+    place = words.index(subcommand) + 1 if subcommand else 1
+    missing = [] if subcommand else program.subcommands[:1]
+    return [*words[:place], *missing, *flags, *rights, *words[place:]]
+
+
+def completed_to_build(program: AgentProgram, words: Sequence[str], scripts: str) -> list[str]:
+    """A command that may also edit, move and delete files, and run what these scripts run."""
+    rights = [] if has_flag(words, program.mode_flags) else program.edit_flags.split()
+    for command in (*commands_in(scripts), *program.file_commands):
+        allowance = program.allow_command.format(command)
+        if allowance and allowance not in (*rights, *words):
+            rights.append(allowance)
+    return completed(program, words, rights)
+
+
+def completed_to_review(program: AgentProgram, words: Sequence[str]) -> list[str]:
+    """A command that may only read, whatever rights it was typed with."""
+    words = without_flags(words, [*program.mode_flags, *program.allow_flags])
+    return completed(program, words, program.review_flags.split())
+
+
+class Availability:
+    """Whether an agent is unavailable, and for how long. All who use the agent share it."""
+
+    def __init__(self) -> None:
+        self.until, self.why, self.is_out = 0.0, "", False
+        self._pause = 0.0
+        self._since = math.inf  # the first of the outages in a row that named no time
+        self._lock = threading.Lock()
+
+    def begin(self, outage: Outage, now: float) -> None:
+        with self._lock:
+            if self.is_out:
+                return
+            if outage.is_final:
+                self.is_out = True
+            elif outage.until and outage.until > now:
+                self.until, self._pause, self._since = max(self.until, outage.until), 0, math.inf
+            elif now < self.until:  # Another worker has met the same outage.
+                return
+            else:
+                self._since = min(self._since, now)
+                self._pause = min(self._pause * 2 or FIRST_PAUSE, LONGEST_PAUSE)
+                self.until, self.is_out = now + self._pause, now - self._since >= LIMITS_LAST
+            self.why = outage.why
+
+    def end(self, now: float) -> None:
+        """Forget past outages. A run that began before the present rest does not cut it short."""
+        with self._lock:
+            if not self.is_out and now >= self.until:
+                self.why, self._pause, self._since = "", 0, math.inf
+
+
+class CodingAgent:
+    """A command that builds or reviews. There is one for each command, shared by all workers."""
+
+    def __init__(self, name: str, typed: Sequence[str], owes_verdict: bool) -> None:
+        self.typed = self.command = command_from(typed)
+        self.name = name or Path(typed[0]).stem
+        # It may be started through another program, such as `npx` or `timeout`.
+        self.program = next(filter(None, map(program_named, typed)), None)
+        self.owes_verdict = owes_verdict or self.program is not None
+        self.is_completed = False  # whether Lattice may add flags to it
+        self._availability = Availability()
+
+    @classmethod
+    def as_typed(cls, words: Sequence[str], owes_verdict: bool = False) -> CodingAgent:
+        return cls("", words, owes_verdict)
+
+    @classmethod
+    def from_flag(cls, text: str, check: str | None, setup: str | None) -> CodingAgent:
+        """The builder that `--agent [NAME=]COMMAND` names."""
+        name, equals, command = text.strip().partition("=")
+        if not (equals and all(letter.isalnum() or letter in "-_." for letter in name)):
+            name, command = "", text
+        agent = cls(name, split_command(command), owes_verdict=True)
+        if program := program_named(agent.typed[0]):
+            scripts = f"{check or ''}\n{setup or ''}"
+            agent.command = completed_to_build(program, agent.typed, scripts)
+            agent.is_completed = True
+        return agent
+
+    def as_reviewer(self) -> CodingAgent:
+        """The same agent, with the same rest, as one that only reads."""
+        reviewer = copy.copy(self)
+        reviewer.owes_verdict = True
+        if program := program_named(self.typed[0]):
+            reviewer.command = completed_to_review(program, self.typed)
+            reviewer.is_completed = True
+        return reviewer
+
+    @property
+    def advice(self) -> str:
+        """What to change, if it is a known program that was not given the right to edit."""
+        program = self.program
+        if program and program.edit_flags and not has_flag(self.command, program.mode_flags):
+            return f"To edit files, it needs {program.edit_flags}, or --agent {program.name}."
+        return ""
+
+    @property
+    def rests_until(self) -> float:
+        return self._availability.until
+
+    @property
+    def why_resting(self) -> str:
+        return self._availability.why
+
+    @property
+    def is_out(self) -> bool:
+        return self._availability.is_out
+
+    def is_available(self) -> bool:
+        return not self.is_out and time.time() >= self.rests_until
+
+    def rest(self, outage: Outage) -> None:
+        self._availability.begin(outage, time.time())
+
+    def recover(self) -> None:
+        self._availability.end(time.time())
+
+    def ask(
+        self,
+        runner: Runner,
+        briefing: str,
+        on_action: Callable[[str], object],
+        dollars_left: float | None = None,
+        **variables: str,
+    ) -> Answer:
+        """Run the command on a briefing. Raises Interrupted if the runner was told to stop."""
+        reader = AnswerReader(briefing, self.program)
+        offline_since = math.inf
+
+        def on_output(stream: str, data: bytes) -> None:
+            nonlocal offline_since
+            if should_stop():  # What it says as it is stopped must not hide why it was.
+                return
+            for action in reader.feed(stream, data)[-20:]:  # A flood is not worth following.
+                on_action(as_one_line(action.replace(f"{runner.folder}{os.sep}", "")))
+            is_offline = bool(reader.offline_notice)
+            offline_since = min(offline_since, time.monotonic()) if is_offline else math.inf
+
+        def should_stop() -> bool:
+            return runner.should_stop() or time.monotonic() - offline_since >= NETWORK_PATIENCE
+
+        command, stdin = self._call(briefing, runner.log, dollars_left)
+        try:
+            ran = runner._replace(should_stop=should_stop).run(
+                command, stdin, on_output, **variables
+            )
+        except Interrupted:
+            if runner.should_stop():
+                raise
+            ran = Ran(code=None)
+        answer = reader.answer(ran, time.time())
+        return answer._replace(owes_verdict=answer.owes_verdict or self.owes_verdict)
+
+    def _call(self, briefing: str, log: RunLog, dollars: float | None) -> tuple[list[str], str]:
+        """The words and the stdin of one run."""
+        program = program_named(self.command[0])
+        if not program:
+            return self.command, briefing
+        spare_file = log.file_beside("briefing") if self.is_completed else None
+        flags, stdin = program.deliver(briefing, spare_file)
+        takes_cap = program.budget_flag and not has_flag(self.command, [program.budget_flag])
+        if self.is_completed and takes_cap and dollars is not None:
+            flags += [program.budget_flag, f"{max(dollars, 0.01):.2f}"]
+        return completed(program, self.command, flags) if flags else self.command, stdin
+
+
+def reviewer_for(text: str, agents: Sequence[CodingAgent]) -> CodingAgent:
+    """The reviewer that `--reviewer` names: one of the agents, a known program, or any command."""
+    for agent in agents:
+        if name_key(agent.name) == name_key(text):
+            return agent.as_reviewer()
+    reviewer = CodingAgent.as_typed(split_command(text), owes_verdict=True)
+    return reviewer.as_reviewer() if text.strip() in AGENT_PROGRAMS else reviewer
+
+
+# ==================================================================================================
+# Plan files: ticks
+# ==================================================================================================
+
+# "[ ]", "[x]", "[~]", "[WIP]" or Kiro's optional "[ ]*", but neither "[P]" nor a link
+BOX = re.compile(
+    r"\[(?!P\]) {0,2}(?P<mark>[^\]\s]\ufe0f?|[A-Z]{3,12}|) {0,2}\](?![(\[:])(?P<star>\\?\*(?= )|)"
+)
+
+
+def without_tick(line: str) -> str:
+    """A box or a heading as it is while its task is open: empty, and not struck through."""
+    start = len(line) - len(line.lstrip("\ufeff \t-*+•#>0123456789.)"))
+    box = BOX.match(line, start)
+    if box and box["mark"]:
+        line = f"{line[:start]}[ ]{line[box.start('star') :]}"
+    return line.replace("~~", "") if box or "#" in line[:start] else line
+
+
+def without_new_ticks(old: str, new: str) -> str:
+    """Undo the ticks that an edit of a plan has made, and keep the rest of the edit."""
+    import difflib
+
+    before, after = old.split("\n"), new.split("\n")
+    bare_before, bare_after = list(map(without_tick, before)), list(map(without_tick, after))
+    matcher = difflib.SequenceMatcher(None, bare_before, bare_after)
+    for _, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+        for was, now in zip(range(old_start, old_end), range(new_start, new_end)):
+            if before[was] != bare_before[was] or not before[was].strip():
+                continue  # It had nothing to tick.
+            if bare_after[now] in (before[was], before[was].replace("[]", "[ ]", 1)):
+                after[now] = before[was]
+            elif bare_after[now].startswith(before[was].rstrip()):  # with a remark added
+                after[now] = bare_after[now]
+    return "\n".join(after)
+
+
+# ==================================================================================================
+# Workers: git
+# ==================================================================================================
+
 # Inherited, any of these would point git at the person's checkout, whatever the folder.
-GIT_PLACES = re.compile(
-    r"GIT_(DIR|WORK_TREE|IMPLICIT_WORK_TREE|INDEX_FILE|COMMON_DIR|PREFIX|NAMESPACE|"
-    r"(ALTERNATE_)?OBJECT_DIRECTOR(Y|IES)|SHALLOW_FILE|GRAFT_FILE)"
+GIT_PLACES = (
+    "GIT_ALTERNATE_OBJECT_DIRECTORIES",
+    "GIT_COMMON_DIR",
+    "GIT_DIR",
+    "GIT_GRAFT_FILE",
+    "GIT_IMPLICIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_NAMESPACE",
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_PREFIX",
+    "GIT_SHALLOW_FILE",
+    "GIT_WORK_TREE",
 )
 GIT_SETTINGS = (  # The person's own settings hold, but for those that would surprise a program.
     "core.fsmonitor=",
@@ -8899,14 +11249,17 @@ GIT_SETTINGS = (  # The person's own settings hold, but for those that would sur
     "i18n.logOutputEncoding=UTF-8",
     "log.showSignature=false",
     "maintenance.auto=false",
+    "merge.conflictStyle=merge",
+    "rerere.enabled=false",
     "submodule.recurse=false",
 )
-WORKTREE_SETTINGS = (
+PRIVATE_INDEX_SETTINGS = (  # An index of our own has every file, and notices every change.
+    "core.checkStat=default",
     "core.ignoreStat=false",
     "core.sparseCheckout=false",
     "core.splitIndex=false",
-    "merge.conflictStyle=merge",
-    "rerere.enabled=false",
+    "core.trustctime=true",
+    "core.untrackedCache=false",
 )
 
 
@@ -8914,12 +11267,10 @@ class GitError(Fatal):
     """Git refused, in its own words."""
 
 
-class InTheWay(Exception):
-    """The person's files keep the branch from moving where it is checked out."""
-
-
-def away_from_checkout(environment: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environment.items() if not GIT_PLACES.fullmatch(name)}
+class GitResult(NamedTuple):
+    code: int
+    out: str
+    err: str
 
 
 class Git(NamedTuple):
@@ -8927,12 +11278,11 @@ class Git(NamedTuple):
 
     folder: Path
     environment: Mapping[str, str]
-    settings: Sequence[str] = GIT_SETTINGS
+    settings: tuple[str, ...] = GIT_SETTINGS
     lock: FileLock | None = None  # for it to inherit, so that the next worker waits for it
     hooks: bool = False
 
-    def attempt(self, *words: str, stdin: str = "") -> tuple[int, str, str]:
-        """Its exit code, stdout and stderr."""
+    def attempt(self, *words: str, stdin: str = "") -> GitResult:
         import subprocess
 
         settings = list(self.settings)
@@ -8954,749 +11304,1590 @@ class Git(NamedTuple):
         except FileNotFoundError as error:
             raise GitError(f"can't run git, which must be 2.34 or newer: {error}") from None
         out, err = process.communicate(stdin.encode("utf-8", "surrogateescape"))
-        return (
-            process.returncode,
-            out.decode("utf-8", "surrogateescape"),
-            err.decode("utf-8", "replace"),
-        )
+        text = out.decode("utf-8", "surrogateescape")
+        return GitResult(process.returncode, text, err.decode("utf-8", "replace"))
 
     def __call__(self, *words: str, stdin: str = "") -> str:
-        code, out, err = self.attempt(*words, stdin=stdin)
-        if code:
-            raise GitError(f"`git {words[0]}` failed: {gist(err or out, 600)}")
-        return out.removesuffix("\n")
+        result = self.attempt(*words, stdin=stdin)
+        if result.code:
+            raise GitError(f"`git {words[0]}` failed: {gist(result.err or result.out, 600)}")
+        return result.out.removesuffix("\n")
 
-    def succeeds(self, *words: str, stdin: str = "") -> bool:
-        return self.attempt(*words, stdin=stdin)[0] == 0
+    def succeeds(self, *words: str) -> bool:
+        return self.attempt(*words).code == 0
 
     def maybe(self, *words: str) -> str | None:
-        code, out, _ = self.attempt(*words)
-        return None if code else out.strip()
+        result = self.attempt(*words)
+        return None if result.code else result.out.strip()
 
-    def paths(self, *words: str) -> list[str]:
+    def entries(self, *words: str) -> list[str]:
+        """Run a command that lists things, with -z so that any name comes through whole."""
         return self(words[0], "-z", *words[1:]).split("\0")[:-1]
+
+    def using(self, **variables: str) -> Git:
+        return self._replace(environment={**self.environment, **variables})
+
+    def elsewhere(self, git_dir: Path, folder: Path, index: Path) -> Git:
+        """Git for files and an index of our own. Told every place, it never looks for another."""
+        git = self.using(GIT_DIR=str(git_dir), GIT_WORK_TREE=str(folder), GIT_INDEX_FILE=str(index))
+        return git._replace(folder=folder, settings=GIT_SETTINGS + PRIVATE_INDEX_SETTINGS)
+
+
+def environment_without_git() -> dict[str, str]:
+    environment = environment_for_commands()
+    return {name: value for name, value in environment.items() if name not in GIT_PLACES}
 
 
 def git_at(folder: Path) -> Git:
-    quiet = {"GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0", "LANGUAGE": "en"}
-    return Git(folder, {**away_from_checkout(environment_for_commands()), **quiet})
+    git = Git(folder, environment_without_git())
+    return git.using(GIT_TERMINAL_PROMPT="0", GIT_OPTIONAL_LOCKS="0", LANGUAGE="en")
 
 
 def repository_id(git: Git) -> str | None:
-    """Its first commit. A shallow clone does not know that."""
+    """A repository's first commit. A shallow clone does not know that."""
     if git.maybe("rev-parse", "--is-shallow-repository") != "false":
         return None
     return git.maybe("rev-list", "--max-parents=0", "--first-parent", "HEAD", "--")
 
 
-class Repository:
-    """The person's repository, and the branch that work lands on. It knows of no server."""
+def remove_path(path: Path) -> None:
+    """Delete a file or a folder, even one with read-only parts, such as Go's module cache."""
+    if path.is_symlink() or not path.is_dir():
+        return path.unlink(missing_ok=True)
+    shutil.rmtree(path, ignore_errors=True)
+    if path.exists():
+        path.chmod(0o700)
+        for parent, folders, files in os.walk(path):
+            for inner in (Path(parent, name) for name in folders + files):
+                if not inner.is_symlink():
+                    inner.chmod(0o700)
+        shutil.rmtree(path)
 
-    def __init__(self, root: Path, home: Path, branch: str, remote: str | None) -> None:
-        self.git, self.home, self.branch, self.remote = git_at(root), home, branch, remote
-        self.ref = f"refs/heads/{branch}"
-        if home.drive.startswith("\\"):  # cmd.exe would run the agent and the check in C:\Windows.
-            raise Fatal(f"worktrees can't be on the share {home.drive}; work in a local clone")
-        code, _, said = self.git.attempt("rev-parse", "--show-toplevel")
-        if code:
-            raise Fatal(f"this needs a git repository, and git says: {gist(said)}")
+
+# ==================================================================================================
+# Workers: the person's repository
+# ==================================================================================================
+
+WORK_SUBJECT = "this task's work"  # Git may show it in the markers of a conflict.
+
+
+class FileChange(NamedTuple):
+    path: str
+    status: str  # git's letter: A for added, D for deleted, M for modified
+    added: int  # lines
+    removed: int
+
+
+class Merge(NamedTuple):
+    tree: str  # with any conflicts marked
+    conflicts: list[str]  # the files
+    report: str  # on those, in git's words
+
+
+class Repository:
+    """The person's repository, as commits and trees. Nothing here touches their files."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.git = root, git_at(root)
+        found = self.git.attempt("rev-parse", "--git-common-dir", "--show-toplevel")
+        if found.code:
+            raise Fatal(f"this needs a git repository, and git says: {gist(found.err)}")
         if not self.commit_at("HEAD"):
             raise Fatal("the repository has no commit yet; make one first")
-        is_misleading = branch.startswith("-") or branch == "HEAD"
-        if is_misleading or not self.git.succeeds("check-ref-format", self.ref):
-            raise Fatal(f"{branch!r} can't be the name of a branch", USAGE)
-        if remote and remote not in self.git("remote").split("\n"):
-            raise Fatal(f"there is no git remote {remote!r}; `git remote -v` lists them", USAGE)
+        self.git_dir = root / found.out.partition("\n")[0]
         self.id = repository_id(self.git)
-        self._git_dir = root / self.git("rev-parse", "--git-common-dir")
-        self._take_identity()
+        for part in ("AUTHOR", "COMMITTER"):  # Commits are the person's, if git knows who that is.
+            if not self.git.succeeds("var", f"GIT_{part}_IDENT"):
+                ours = {f"GIT_{part}_NAME": "Lattice", f"GIT_{part}_EMAIL": "lattice@localhost"}
+                self.git = self.git.using(**ours)
+        self._has_merge_tree = self.git.succeeds("merge-tree", "--write-tree", "HEAD", "HEAD")
         self._signs = self.git.maybe("config", "--bool", "commit.gpgSign") == "true"
         if self._signs:
-            self._try_signing()
-        self._landings: dict[str, str] = {}  # stamp: commit
-        self._searched: str | None = None
-        self._searching = threading.Lock()
-
-    def _take_identity(self) -> None:
-        """Commits are the person's, or Lattice's where git does not know who that is."""
-        environment = dict(self.git.environment)
-        for part in ("AUTHOR", "COMMITTER"):
-            if not self.git.succeeds("var", f"GIT_{part}_IDENT"):
-                environment[f"GIT_{part}_NAME"] = "Lattice"
-                environment[f"GIT_{part}_EMAIL"] = "lattice@localhost"
-        self.git = self.git._replace(environment=environment)
-
-    def _try_signing(self) -> None:
-        try:
-            self.commit("HEAD^{tree}", "HEAD", "A trial of signing")
-        except GitError as error:
-            raise Fatal(f"commit.gpgSign is on, but git can't sign unattended: {error}") from None
+            try:
+                self.commit("HEAD^{tree}", ["HEAD"], "A trial of signing")
+            except GitError as error:
+                problem = "commit.gpgSign is on, but git can't sign unattended"
+                raise Fatal(f"{problem}: {error}") from None
 
     def commit_at(self, name: str) -> str | None:
         return self.git.maybe("rev-parse", "--quiet", "--verify", f"{name}^{{commit}}")
 
+    def tree_of(self, commit: str) -> str:
+        return self.git("rev-parse", f"{commit}^{{tree}}")
+
     def contains(self, later: str, earlier: str) -> bool:
-        return self.git.succeeds("merge-base", "--is-ancestor", earlier, later)
+        return later == earlier or self.git.succeeds("merge-base", "--is-ancestor", earlier, later)
 
-    def commit(self, tree: str, parent: str, message: str) -> str:
+    def fork_of(self, one: str, other: str) -> str | None:
+        return self.git.maybe("merge-base", one, other)
+
+    def commit(self, tree: str, parents: Sequence[str], message: str) -> str:
+        """Make a commit that may land, signed if the person signs theirs."""
+        flags = [word for parent in parents for word in ("-p", parent)]
         signing = "-S" if self._signs else "--no-gpg-sign"
-        return self.git("commit-tree", signing, "-p", parent, tree, stdin=message)
+        return self.git("commit-tree", signing, *flags, tree, stdin=message)
 
-    @contextmanager
-    def worktrees_held_still(self) -> Iterator[Git]:
-        """Git trips over a worktree that another git is adding or removing."""
-        with locked(self.home / "locks" / "worktrees") as lock:
-            yield self.git._replace(lock=lock)
+    def snapshot(self, tree: str, parent: str, body: str = "") -> str:
+        """Make a commit that never lands. It stands for the change from `parent` to `tree`."""
+        message = f"{WORK_SUBJECT}\n\n{body}"
+        return self.git("commit-tree", "--no-gpg-sign", "-p", parent, tree, stdin=message)
 
-    def turn_to_land(self, should_stop: Callable[[], bool]) -> AbstractContextManager[FileLock]:
-        return locked(self.home / "locks" / f"landing-{file_name(self.branch)}", should_stop)
+    def text_of(self, tree: str, path: str) -> str:
+        """A file's text, or nothing if the tree lacks it."""
+        return self.git.attempt("cat-file", "blob", f"{tree}:{path}").out
 
-    def _over_network(self, attempt: Callable[[], T]) -> T:
-        for pause in (1, 2, 4, 8, 15):
-            with suppress(GitError):
-                return attempt()
-            time.sleep(pause)
-        return attempt()
+    def diff(self, old: str, new: str, *flags: str) -> str:
+        return self.git("diff-tree", "-p", "-M", *flags, old, new)
 
-    def fetch(self, theirs: str, ours: str) -> str | None:
-        """Copy a ref from the remote. None if the remote lacks it."""
+    def changes(self, old: str, new: str) -> list[FileChange]:
+        entries = self.git.entries("diff-tree", "-r", "--raw", "--numstat", old, new)
+        count = len(entries) // 3  # Each file has two raw entries, and at the end one of numbers.
+        changes = []
+        for raw, numbers in zip(entries[: 2 * count : 2], entries[2 * count :]):
+            added, removed, path = numbers.split("\t", 2)
+            lines = (0, 0) if added == "-" else (int(added), int(removed))  # "-" if it is binary
+            changes.append(FileChange(path, raw[-1], *lines))
+        return changes
+
+    def merge(self, onto: str, since: str, snapshot: str) -> Merge:
+        """Apply to the commit `onto` the change of a snapshot whose parent is `since`."""
+        if not self._has_merge_tree:
+            return self._cherry_pick(onto, snapshot)
+        ours = self.snapshot(f"{onto}^{{tree}}", since)  # so that `since` is the merge's base
+        result = self.git.attempt("merge-tree", "--write-tree", "--name-only", "-z", ours, snapshot)
+        if result.code > 1 or not result.out:
+            raise GitError(f"can't merge: {gist(result.err, 600)}")
+        listing, _, messages = result.out.partition("\0\0")
+        tree, *conflicts = listing.rstrip("\0").split("\0")
+        return Merge(tree, conflicts, conflict_report(messages.replace("\0", "\n")))
+
+    def _cherry_pick(self, onto: str, snapshot: str) -> Merge:
+        """Merge as git before 2.38 must: in an empty folder, with a HEAD and index of its own."""
+        import tempfile
+
+        with tempfile.TemporaryDirectory() as name:
+            git_dir, folder = Path(name), Path(name, "files")
+            folder.mkdir()
+            (git_dir / "HEAD").write_bytes(utf8(f"{onto}\n"))
+            (git_dir / "commondir").write_bytes(os.fsencode(self.git_dir.as_posix()))
+            git = self.git.elsewhere(git_dir, folder, git_dir / "index")
+            git("read-tree", onto)
+            result = git.attempt("cherry-pick", "-n", "--strategy=ort", "--mainline=1", snapshot)
+            tree = git.maybe("rev-parse", "--verify", "AUTO_MERGE")
+            if not tree:
+                raise GitError(f"can't merge: {gist(result.err, 600)}")
+            unmerged = git.entries("ls-files", "--unmerged") if result.code else []
+        conflicts = sorted({entry.partition("\t")[2] for entry in unmerged})
+        return Merge(tree, conflicts, conflict_report(result.out))
+
+    def has_work(self, history: str, since: str, commit: str) -> bool:
+        """Whether some commit of `history` holds all that changed from `since` to `commit`.
+
+        So it has after a merge, a rebase or a squash, even if part was taken out again later.
+        """
+        files = {change.path for change in self.changes(since, commit)}
+        listing = self.git("log", "-z", "--format=%x01%H", "--name-only", "--no-renames",
+                           "--first-parent", "--reverse", history, f"^{since}", "--")  # fmt: skip
+        untouched = set(files)
+        for entry in listing.split("\x01")[1:]:
+            later, *touched = (part.lstrip("\n") for part in entry.split("\0"))
+            untouched.difference_update(touched)
+            if not untouched and not files.isdisjoint(touched):
+                merge = self.merge(later, since, self.snapshot(f"{commit}^{{tree}}", since))
+                if not merge.conflicts and merge.tree == self.tree_of(later):
+                    return True
+        return not files
+
+    def lacking(self, history: str, commits: Sequence[str]) -> list[str]:
+        """Those of these landed commits, given oldest first, whose work `history` never had."""
+        lacking, holders = [], [history]
+        for commit in reversed(commits):
+            if any(self.contains(holder, commit) for holder in holders):
+                continue
+            fork = self.fork_of(history, commit)  # None if the commit is unknown here
+            if fork and self.has_work(history, fork, commit):  # with all that landed before it
+                holders.append(commit)
+            elif not fork or not self.has_work(history, f"{commit}^", commit):
+                lacking.append(commit)
+        return lacking[::-1]
+
+
+def conflict_report(said: str) -> str:
+    starts = ("CONFLICT", "warning: Cannot merge")
+    lines = [line for line in said.splitlines() if line.startswith(starts) and ":" in line]
+    return utf8("\n".join(lines)).decode()
+
+
+# ==================================================================================================
+# Workers: the branch
+# ==================================================================================================
+
+STAMP_TRAILER = "Lattice-Task:"  # names one doing of a task, on one server
+KEY_TRAILER = "Lattice-Key:"  # names the task by its plan, key and text, on any server
+
+
+class InTheWay(Exception):
+    """The person's files keep the branch from moving where it is checked out."""
+
+
+def over_network(attempt: Callable[[], T]) -> T:
+    """Do something over the network, for half a minute if need be."""
+    for pause in (1, 2, 4, 8, 15):
+        with suppress(GitError):
+            return attempt()
+        time.sleep(pause)
+    return attempt()
+
+
+class Branch:
+    """The branch that work lands on, here or on a remote. Its trailers say what has landed."""
+
+    def __init__(self, repository: Repository, name: str, remote: str | None) -> None:
+        self.repository, self.git, self.name, self.remote = repository, repository.git, name, remote
+        self.ref = f"refs/heads/{name}"
+        is_misleading = name.startswith("-") or name == "HEAD"
+        if is_misleading or not self.git.succeeds("check-ref-format", self.ref):
+            raise Fatal(f"{name!r} can't be the name of a branch", USAGE)
+        if remote and remote not in self.git("remote").split("\n"):
+            raise Fatal(f"there is no git remote {remote!r}; `git remote -v` lists them", USAGE)
+        self._landings: dict[str, str] = {}
+        self._indexed = ""  # the commit under which `_landings` has them all
+        self._indexing = threading.Lock()
+
+    def fetch(self, ref: str) -> str | None:
+        """Get the commit that a ref has on the remote. None if the remote lacks the ref."""
 
         def attempt() -> str | None:
-            flags = ["--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules"]
-            with self.worktrees_held_still() as git:
-                code, _, said = git.attempt("fetch", *flags, str(self.remote), f"+{theirs}:{ours}")
-            if code and "couldn't find remote ref" not in said:
-                raise GitError(f"can't fetch from {self.remote}: {gist(said, 600)}")
-            return None if code else self.commit_at(ours)
+            commit = self.git("ls-remote", str(self.remote), ref).partition("\t")[0]
+            if commit and not self.repository.commit_at(commit):
+                flags = ["--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules"]
+                self.git("fetch", *flags, str(self.remote), ref)
+                self.git("cat-file", "-e", commit)  # or the ref has been replaced meanwhile
+            return commit or None
 
-        return self._over_network(attempt)
+        return over_network(attempt)
 
-    def _push(self, *words: str, lock: FileLock | None = None) -> None:
+    def push(self, *words: str, lock: FileLock | None = None) -> None:
         git = self.git._replace(hooks=True, lock=lock)  # Git LFS uploads from a hook.
         flags = ["--quiet", "--no-follow-tags", "--recurse-submodules=no"]
         git("push", *flags, str(self.remote), *words)
 
-    def push_work(self, commit: str, ref: str) -> None:
-        """Put unfinished work on the remote, if there is one. With no commit, take it off."""
-        if self.remote:
-            self._over_network(lambda: self._push(f"+{commit}:{ref}"))
-
     def find_tip(self) -> str | None:
-        if self.remote:
-            return self.fetch(self.ref, f"refs/remotes/{self.remote}/{self.branch}")
-        return self.commit_at(self.ref)
+        return self.fetch(self.ref) if self.remote else self.repository.commit_at(self.ref)
 
     def tip(self) -> str:
         tip = self.find_tip()
         if not tip:
-            raise Fatal(f"the branch {self.branch} has gone; start again, to see how to go on")
+            raise Fatal(f"the branch {self.name} has gone; start again, to see how to go on")
         return tip
 
     def first_tip(self) -> str:
-        """Where the branch starts, if it is yet to be made."""
-        return self.commit_at(self.ref) or self.git("rev-parse", "HEAD")
+        """Where the branch starts if it is yet to be made: in a clone, at the remote's."""
+        patterns = [self.ref, f"refs/remotes/*/{self.name}"]
+        namesake = self.git("for-each-ref", "--count=1", "--format=%(objectname)", *patterns)
+        return namesake or self.git("rev-parse", "HEAD")
 
-    def advance(self, old: str | None, new: str, turn: FileLock | None = None) -> bool:
+    def advance(self, old: str | None, new: str, lock: FileLock | None = None) -> bool:
         """Move the branch, but only from `old`. False if it is no longer there."""
         if not self.remote:
-            return self._advance_here(old, new, turn)
+            return self._advance_here(old, new, lock)
 
         def attempt() -> bool:
             only_from_old = f"--force-with-lease={self.ref}:{old or ''}"
             try:
-                self._push(only_from_old, f"{new}:{self.ref}", lock=turn)
+                self.push(only_from_old, f"{new}:{self.ref}", lock=lock)
             except GitError:
                 if self.find_tip() == old:
                     raise
                 return False
             return True
 
-        moved = self._over_network(attempt)
+        moved = over_network(attempt)
         if moved:
-            self.follow(new, turn)
+            self.catch_up(new, lock)
         return moved
 
-    def follow(self, tip: str, turn: FileLock | None = None) -> None:
+    def catch_up(self, tip: str, lock: FileLock | None = None) -> None:
         """Bring the local branch up to the remote's, if that disturbs nothing."""
-        here = self.commit_at(self.ref)
-        if here != tip and (not here or self.contains(tip, here)):
+        here = self.repository.commit_at(self.ref)
+        if here != tip and (not here or self.repository.contains(tip, here)):
             with suppress(InTheWay):
-                self._advance_here(here, tip, turn)
+                self._advance_here(here, tip, lock)
 
-    def checked_out_in(self) -> Path | None:
-        with self.worktrees_held_still() as git:
-            folder = git("for-each-ref", "--format=%(worktreepath)", "--count=1", self.ref)
-        is_ours = folder and parse_location(folder).is_relative_to(self.home / "worktrees")
-        return Path(folder) if os.path.isdir(folder) and not is_ours else None
-
-    def _refuse_if_being_rebased(self) -> None:
-        """The branch is then checked out nowhere, and `rebase --abort` would undo a landing."""
+    def _is_being_rebased(self) -> bool:
+        """It is then checked out nowhere, and `rebase --abort` would undo a landing."""
         for pattern in ("rebase-*/head-name", "worktrees/*/rebase-*/head-name"):
-            for name in self._git_dir.glob(pattern):
-                with suppress(OSError):
+            with suppress(OSError):
+                for name in self.repository.git_dir.glob(pattern):
                     if os.fsdecode(name.read_bytes()).strip() == self.ref:
-                        raise InTheWay(f"{self.branch} is being rebased: finish that first.")
+                        return True
+        return False
 
-    def _advance_here(self, old: str | None, new: str, turn: FileLock | None = None) -> bool:
-        self._refuse_if_being_rebased()
-        git = self.git._replace(lock=turn)
-        folder = self.checked_out_in() if old else None
+    def _advance_here(self, old: str | None, new: str, lock: FileLock | None) -> bool:
+        if self._is_being_rebased():
+            raise InTheWay(f"{self.name} is being rebased: finish that first.")
+        git = self.git._replace(lock=lock)
+        checkout = git("for-each-ref", "--format=%(worktreepath)", "--count=1", self.ref)
+        is_checked_out = old and os.path.isdir(checkout)
         careful = ["--quiet", "--ff-only", "--no-overwrite-ignore", "--no-autostash", "--no-squash"]
         for pause in (0.1, 0.5, 2, 0):  # The person's editor may have a lock for a moment.
-            if not folder:
-                code, _, said = git.attempt("update-ref", "-m", "lattice", self.ref, new, old or "")
-            elif self.commit_at(self.ref) == old:
-                code, _, said = git._replace(folder=folder).attempt("merge", *careful, new)
+            if not is_checked_out:
+                result = git.attempt("update-ref", "-m", "lattice", self.ref, new, old or "")
+            elif self.repository.commit_at(self.ref) == old:
+                result = git._replace(folder=Path(checkout)).attempt("merge", *careful, new)
             else:
                 return False
-            if not code:
+            if not result.code:
                 return True
-            if self.commit_at(self.ref) != old:
+            if self.repository.commit_at(self.ref) != old:
                 return False
-            if ".lock" not in said:
+            if ".lock" not in result.err:
                 break
             time.sleep(pause)
-        if folder:
-            where = f"{self.branch} is checked out in {folder}"
-            raise InTheWay(f"{where}, where git says: {gist(said, 900)}")
-        raise GitError(f"can't move the branch {self.branch}: {gist(said, 600)}")
+        if is_checked_out:
+            where = f"{self.name} is checked out in {checkout}"
+            raise InTheWay(f"{where}, where git says: {gist(result.err, 900)}")
+        raise GitError(f"can't move the branch {self.name}: {gist(result.err, 600)}")
 
-    def landing_of(self, stamp: str, tip: str) -> str | None:
-        """The commit under `tip` with this stamp. History is read once, then what is new."""
-        with self._searching:
-            if tip != self._searched:
-                new = [tip, f"^{self._searched}"] if self._searched else [tip]
-                stamped = f"--grep={TRAILER}: "
-                for entry in self.git.paths("log", "--format=%H %B", "-F", stamped, *new, "--"):
-                    for found in re.findall(rf"(?m)^\s*{TRAILER}: (\S+)", entry):
-                        self._landings[found] = entry.partition(" ")[0]
-                self._searched = tip
-            commit = self._landings.get(stamp)
-            if not commit or self.contains(tip, commit):
-                return commit
-            self._landings, self._searched = {}, None  # The branch has been rewritten.
-        return self.landing_of(stamp, tip)
+    def landings(self, tip: str) -> Mapping[str, str]:
+        """The newest commit under `tip` for each stamp and fingerprint that a trailer names."""
+        with self._indexing:
+            if tip != self._indexed:
+                is_later = self._indexed and self.repository.contains(tip, self._indexed)
+                unread = [tip, f"^{self._indexed}"] if is_later else [tip]
+                found = self._read_trailers(unread)
+                self._landings = {**self._landings, **found} if is_later else found
+                self._indexed = tip
+            return self._landings
 
-    def lacks_any_of(self, commits: Sequence[str], tip: str) -> bool:
-        """Whether one is unknown here, or `tip` has neither it nor, from a squash, its edits."""
-        listing = "\n".join(commits)
-        code, outside, _ = self.git.attempt("rev-list", "--stdin", f"^{tip}", stdin=listing)
-        for commit in set(commits).intersection(outside.split()):
-            its_files = set(self.git.paths("diff-tree", "-r", "--name-only", f"{commit}^", commit))
-            changed_since = self.git.paths("diff-tree", "-r", "--name-only", f"{commit}^", tip)
-            if its_files and its_files.isdisjoint(changed_since):
-                return True
-        return code != 0
-
-    def has_changes_of(self, commits: Sequence[str]) -> bool:
-        """Whether HEAD has what these commits changed, as it does after a squash or a rebase."""
-        index = self.home / "locks" / "trial-index"
-        git = self.git._replace(environment={**self.git.environment, "GIT_INDEX_FILE": str(index)})
-
-        def undo(commit: str) -> bool:
-            code, patch, _ = git.attempt("diff-tree", "--binary", "-p", f"{commit}^", commit)
-            if code:
-                return False
-            return not patch or git.succeeds("apply", "--cached", "-R", "-C1", stdin=patch)
-
-        with locked(self.home / "locks" / "trial"):
-            git("read-tree", "HEAD")
-            undone = all(map(undo, reversed(commits)))
-            index.unlink()
-            return undone
-
-    def stamps_with_leftovers(self) -> set[str]:
-        refs = self.git("for-each-ref", "--format=%(refname)", WORK_REFS)
-        if self.remote:
-            remote, pattern = self.remote, f"{WORK_REFS}*"
-            refs += "\n" + self._over_network(lambda: self.git("ls-remote", remote, pattern))
-        folders = (path.name.partition(".")[0] for path in self.home.glob("worktrees/*"))
-        return {*re.findall(rf"{WORK_REFS}(\S+)", refs), *folders}
+    def _read_trailers(self, commits: Sequence[str]) -> dict[str, str]:
+        found = {}
+        search = ["--format=%H %B", "--reverse", "--fixed-strings", f"--grep={STAMP_TRAILER}"]
+        for entry in self.git.entries("log", *search, *commits, "--"):
+            commit, _, message = entry.partition(" ")
+            for words in map(str.split, message.splitlines()):  # A squash indents them.
+                if len(words) == 2 and words[0] in (STAMP_TRAILER, KEY_TRAILER):
+                    found[words[1]] = commit
+        return found
 
 
 # ==================================================================================================
-# Workers: git, a thread's worktree
+# Workers: a task's work
 # ==================================================================================================
 
-WORK_SUBJECT = "this task's work"  # Git shows it in the markers of a conflict.
-HALF_DONE_GIT = (
-    "index.lock",
-    "HEAD.lock",
-    "MERGE_HEAD",
-    "MERGE_MSG",
-    "CHERRY_PICK_HEAD",
-    "REVERT_HEAD",
-    "rebase-apply",
-    "rebase-merge",
-    "sequencer",
-)
+WORK_REFS = "refs/lattice/"
+# In a diff: `+>>>>>>> 1a2b3c4 (this task's work)`, or with a whole id, ends a conflict of ours.
+OUR_MARKER = re.compile(rf"(?m)^\+>{{7,}} (?:[0-9a-f]{{40}}|\w+ \({WORK_SUBJECT}\))")
+ANY_MARKER = re.compile(r"(?m)^\+(?:<{7,} |>{7,} |={7}\r?$)")  # `+=======`, whoever wrote it
+
+
+class Phase(str, Enum):
+    """How far a task's work has come."""
+
+    STARTED = "started"  # It is new, or was left by a run that did not finish.
+    CONFLICTED = "conflicted"  # A merge has marked conflicts in it.
+    BUILT = "built"  # Its builder has finished.
+    HANDED_ON = "handed on"  # It has passed the check, and is with a reviewer.
+    APPROVED = "approved"  # Only the line is left.
+    RETURNED = "returned"  # It was finished, but must go to a builder again.
 
 
 class Work(NamedTuple):
-    """All that a thread has so far, stored as one commit whose message holds these fields."""
+    """All that a task has so far. It is stored as a commit whose message holds these fields."""
 
     base: str  # the commit that it builds on
     base_tree: str
     tree: str
+    phase: Phase = Phase.STARTED
     age: Sequence[int] = (0, 0)  # the thread's newest message, and a count: the greater is newer
-    is_new: bool = False  # whether it has changed since the task began, or last failed
     why: str = ""  # what the next run has to deal with
     result: str = ""  # what the builder last said of it
-    finished_for: int | None = None  # if only checks are left: the last message that it heeded
+    finished_for: int = 0  # the newest message that its builder or reviewer was told of
+    role: str | None = None  # under which it was built
+    outages: int = 0  # that cut a run short after it had begun
     conflicts: str = ""  # in git's words, until they are resolved
     own_markers: int = 0  # lines that looked like a conflict's before there was one
-    passed: str = ""  # the key of the check that it has passed
+    merges: str | None = None  # the commit of the branch's base that it brings in
+    builder_can_review: bool = False
+    old_tests: Sequence[str] = ()  # the test files by which it rewrites what "green" means
+    old_tests_failure: str = ""
+    review: str = ""
+    reviewed: str = ""  # the commit that the review was of
+    commit: str = ""  # the one that stores all this
 
     @property
     def is_empty(self) -> bool:
-        return self.tree == self.base_tree
-
-
-class CantTake(Exception):
-    """What a command left can't be made a commit."""
-
-
-def remove_folder(folder: Path) -> None:
-    """Even one with read-only parts, such as git's objects on Windows, or Go's cache anywhere."""
-    shutil.rmtree(folder, ignore_errors=True)
-    for parent, folders, files in os.walk(folder):
-        for path in (os.path.join(parent, name) for name in folders + files):
-            if not os.path.islink(path):
-                with suppress(OSError):
-                    os.chmod(path, 0o700)
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-def remove_path(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        remove_folder(path)
-    path.unlink(missing_ok=True)
-
-
-class Worktree:
-    """A thread's worktree, and its work. Every step is safe to repeat after a kill.
-
-    The work lives under a ref, so the folder can always be made again. A record beside the folder
-    says that it was made whole, what the setup left in it, and whether a command was at work.
-    """
-
-    def __init__(self, repository: Repository, stamp: str, lock: FileLock) -> None:
-        self.repository, self.ref, self.lock = repository, WORK_REFS + stamp, lock
-        self.folder = lock.path.with_suffix("")
-        self._record_file = lock.path.with_suffix(".json")
-        self._record = load_json(self._record_file)
-        self.work = Work("", "", "")
-        self.commit = ""  # that stores `work`, if any does
-        self.newest_message = 0
-        self._shown = ""  # the base and tree that the folder is known to hold, and nothing else
+        return self.tree == self.base_tree and not self.merges
 
     @staticmethod
-    @contextmanager
-    def held(
-        repository: Repository, stamp: str, should_stop: Callable[[], bool]
-    ) -> Iterator[Worktree]:
-        """If a worker that has lost the thread still has its folder, take another."""
-        for number in itertools.count(1):
-            name = stamp if number == 1 else f"{stamp}.{number}"
-            with FileLock(repository.home / "worktrees" / f"{name}.lock") as lock:
-                if lock.take(5, should_stop):
-                    yield Worktree(repository, stamp, lock)
-                    return
+    def from_stored(fields: Json, commit: str) -> Work:
+        """Read stored work, of this format or of format 2, in which other fields gave the phase."""
+        phase = fields.get("phase", Phase.STARTED)
+        if "phase" not in fields and fields.get("conflicts"):
+            phase = Phase.CONFLICTED
+        elif "phase" not in fields and fields.get("finished_for") is not None:
+            phase = Phase.BUILT
+        known = {name: fields[name] for name in Work._fields if fields.get(name) is not None}
+        return Work(**known)._replace(phase=Phase(phase), commit=commit)
 
-    @property
-    def _git_dir(self) -> Path:
-        return Path(self._record["git_dir"])
 
-    @property
-    def git(self) -> Git:
-        """Told exactly where it is, git can never walk up to the person's own checkout."""
-        places = {"GIT_DIR": self._record["git_dir"], "GIT_WORK_TREE": str(self.folder)}
-        environment = {**self.repository.git.environment, **places}
-        return Git(self.folder, environment, GIT_SETTINGS + WORKTREE_SETTINGS, self.lock)
+def new_work(repository: Repository, tip: str) -> Work:
+    tree = repository.tree_of(tip)
+    return Work(tip, tree, tree)
 
-    def _note(self, **facts: object) -> None:
-        self._record.update(facts)
-        save_json(self._record_file, self._record)
 
-    def is_whole(self) -> bool:
-        is_here = self._record.get("folder") == str(self.folder)  # not moved, and not a copy
-        return is_here and self.folder.is_dir() and os.path.isfile(self._git_dir / "HEAD")
+def read_work(repository: Repository, name: str) -> Work | None:
+    """The work that a commit or a ref stores. None if this repository has no such thing."""
+    found = repository.git.maybe("log", "-1", "--format=%H %B", name, "--") or ""
+    commit, _, message = found.partition(" ")
+    subject, _, fields = message.partition("\n\n")
+    return Work.from_stored(json.loads(fields), commit) if subject == WORK_SUBJECT else None
 
-    def open(self, tip: str) -> None:
-        """Go on from the newest work that there is: a killed command's, ours or the remote's."""
-        repository = self.repository
-        self.start_at(tip)
-        stored = repository.commit_at(self.ref)
-        if stored:
-            self.load(stored)
-        running = self._record.get("running")
-        if running and self.is_whole() and running["from"] == self.commit:
-            self.work = Work(**running["work"])
-            self.keep_what_was_left()
-        elif running:
-            self._note(running=None)
-        if not self.is_whole():
-            self.make(tip)
-        ours, our_commit = self.work, self.commit
-        if repository.remote and (theirs := repository.fetch(self.ref, self.ref)):
-            self.load(theirs)
-            if our_commit and list(ours.age) > list(self.work.age):
-                self.work = ours
-                self.save()
 
-    def make(self, tip: str) -> None:
-        self._remove_folder()
-        with self.repository.worktrees_held_still() as git:
-            git("worktree", "add", "--detach", "--no-checkout", str(self.folder), tip)
-        self._note(folder=str(self.folder), git_dir=os.path.normpath(linked_git_dir(self.folder)))
+def carry(repository: Repository, work: Work, onto: str) -> tuple[Work, list[str]]:
+    """Stored work as it is on top of another commit, and the files in which that conflicts."""
+    if work.base == onto:
+        return work, []
+    tree = repository.tree_of(onto)
+    carried = work._replace(base=onto, base_tree=tree, tree=tree)
+    if work.tree == work.base_tree:
+        return carried, []
+    merge = repository.merge(onto, work.base, work.commit)
+    carried = carried._replace(tree=merge.tree)
+    if merge.conflicts:
+        ours, alike = count_markers(repository, carried)
+        carried = carried._replace(
+            phase=Phase.CONFLICTED,
+            conflicts=merge.report or listed(merge.conflicts),
+            own_markers=max(alike - 3 * ours, 0),  # Each conflict has three lines of markers.
+        )
+    return carried, merge.conflicts
 
-    def start_at(self, tip: str) -> None:
-        tree = self.repository.git("rev-parse", f"{tip}^{{tree}}")
-        self.work = self.work._replace(base=tip, base_tree=tree, tree=tree)
 
-    def load(self, commit: str) -> bool:
-        """Take up stored work. False if this repository has no such commit of ours."""
-        message = self.repository.git.maybe("log", "-1", "--format=%B", commit, "--") or ""
-        subject, _, fields = message.partition("\n\n")
-        if subject != WORK_SUBJECT:
-            return False
-        known = {name: value for name, value in json.loads(fields).items() if name in Work._fields}
-        self.work, self.commit = Work(**known), commit
-        return True
+def count_markers(repository: Repository, work: Work) -> tuple[int, int]:
+    """Count, in the lines that work adds, our conflicts and all that looks like part of one."""
+    diff = repository.diff(work.base_tree, work.tree, "--unified=0", "--text")
+    return len(OUR_MARKER.findall(diff)), len(ANY_MARKER.findall(diff))
 
-    def save(self, **changes: Any) -> None:
-        newest, count = self.work.age
-        work = self.work._replace(age=(max(newest, self.newest_message), count + 1), **changes)
-        git = self.repository.git._replace(lock=self.lock)
-        message = f"{WORK_SUBJECT}\n\n{json.dumps(work._asdict())}"
-        parents = ["-p", work.base]
-        if self.commit:  # so that a commit which was named in a hand-off stays within reach
-            parents += ["-p", self.commit]
-        self.commit = git("commit-tree", "--no-gpg-sign", *parents, work.tree, stdin=message)
-        git("update-ref", self.ref, self.commit)
-        self.work = work
+
+def has_markers(repository: Repository, work: Work) -> bool:
+    if not work.conflicts:
+        return False
+    ours, alike = count_markers(repository, work)
+    return ours > 0 or alike > work.own_markers
+
+
+def work_of_merging(repository: Repository, tip: str, base: str) -> Work:
+    """The work that brings a commit of the branch's base into the branch.
+
+    What the base has taken from the branch by a squash counts as common ground, so that nothing
+    which was removed there since comes back.
+    """
+    since = fork = repository.fork_of(tip, base) or tip
+    for commit in repository.git("rev-list", "--ancestry-path", tip, f"^{fork}", "--").split():
+        if repository.has_work(base, fork, commit):
+            since = commit
+            break
+    tree = repository.tree_of(base)
+    snapshot = repository.snapshot(tree, since)
+    return Work(since, repository.tree_of(since), tree, merges=base, commit=snapshot)
+
+
+class WorkRef:
+    """The ref that keeps one task's work through any kill, here and on the remote."""
+
+    def __init__(self, branch: Branch, stamp: str) -> None:
+        self.branch, self.repository, self.name = branch, branch.repository, WORK_REFS + stamp
+
+    def load(self) -> Work | None:
+        """The newer of our work and the remote's."""
+        ours = read_work(self.repository, self.name)
+        commit = self.branch.remote and self.branch.fetch(self.name)
+        theirs = commit and read_work(self.repository, commit)
+        if not theirs or (ours and list(ours.age) > list(theirs.age)):
+            return ours
+        self.repository.git("update-ref", self.name, theirs.commit)
+        return theirs
+
+    def save(self, work: Work, newest_message: int = 0) -> Work:
+        """Store work with no earlier version under it, which might hold a secret since removed."""
+        newest, count = work.age
+        work = work._replace(age=(max(newest, newest_message), count + 1), commit="")
+        commit = self.repository.snapshot(work.tree, work.base, json.dumps(work._asdict()))
+        self.repository.git("update-ref", self.name, commit)
+        return work._replace(commit=commit)
 
     def share(self) -> None:
-        if self.commit:
-            self.repository.push_work(self.commit, self.ref)
+        if self.branch.remote and (commit := self.repository.commit_at(self.name)):
+            over_network(lambda: self.branch.push(f"+{commit}:{self.name}"))
 
-    def _show(self, base: str, tree: str) -> None:
-        """Make the folder hold this tree, what the setup left, and nothing else.
+    def delete(self) -> None:
+        if self.branch.remote:
+            over_network(lambda: self.branch.push(f":{self.name}"))
+        self.repository.git.attempt("update-ref", "-d", self.name)
 
-        Ignored files go too: a check that passed thanks to one would fail on the branch.
-        """
-        if self._shown == base + tree:
-            return
-        self._undo_git_state()
-        git = self.git
-        git("update-ref", "--no-deref", "HEAD", base)
-        git("read-tree", "--reset", "-u", tree)
-        left = self._record.get("setup_left", ())
-        kept = [re.sub(r"[\\*?\[ ]", r"\\\g<0>", path) for path in left]
-        git("clean", "-ffdxq", *(f"--exclude=/{pattern}" for pattern in kept))
-        self._move_submodules()
-        self._shown = base + tree
 
-    def _show_for_changing(self, base: str, tree: str) -> None:
-        """The same, for a program after which we no longer know what the folder holds."""
-        self._show(base, tree)
-        self._shown = ""
+def stamps_with_work(branch: Branch) -> set[str]:
+    listing = branch.git("for-each-ref", "--format=%(refname)", WORK_REFS)
+    if remote := branch.remote:
+        listing += "\n" + over_network(lambda: branch.git("ls-remote", remote, f"{WORK_REFS}*"))
+    return {ref.removeprefix(WORK_REFS) for ref in listing.split() if ref.startswith(WORK_REFS)}
 
-    def _submodules(self) -> dict[str, str]:
-        """Each one's path, and the commit that it should be at."""
+
+# ==================================================================================================
+# Workers: clones that borrow their objects
+# ==================================================================================================
+
+LENT_SETTINGS = (  # what a clone takes from its source's settings
+    "user.name",
+    "user.email",
+    "filter.",
+    "core.autocrlf",
+    "core.eol",
+    "core.filemode",
+    "core.ignorecase",
+    "core.precomposeunicode",
+    "core.symlinks",
+)
+
+
+class Source:
+    """A repository from which clones borrow: the person's, or that of one of their submodules."""
+
+    def __init__(self, git: Git, git_dir: Path) -> None:
+        self.git, self.git_dir = git, git_dir
+        self.upstream: str | None = None  # a submodule's, so that its clone can fetch from there
+        entries = (entry.partition("\n") for entry in git.entries("config", "--list"))
+        self.settings = {name: value if has_value else "true" for name, has_value, value in entries}
+
+    @staticmethod
+    def at(folder: Path) -> Source:
+        git = git_at(folder)
+        return Source(git, folder / git("rev-parse", "--git-common-dir"))
+
+    def has(self, commit: str) -> bool:
+        return self.git.succeeds("cat-file", "-e", f"{commit}^{{commit}}")
+
+    def write_git_folder(self, git_dir: Path, head: str, index: Path) -> None:
+        """Make a .git with our objects and copies of our refs, from which nothing leads back."""
+        remove_path(git_dir)
+        for name in ("info", "objects/info", "refs/heads", "refs/tags"):
+            (git_dir / name).mkdir(parents=True)
+        listing = ["--format=%(objectname) %(refname)", "refs/heads", "refs/tags"]
+        texts = {
+            "HEAD": f"{head}\n",
+            "config": self._config(),
+            "packed-refs": self.git.attempt("for-each-ref", *listing).out,
+            "objects/info/alternates": f"{(self.git_dir / 'objects').as_posix()}\n",
+        }
+        for name, text in texts.items():
+            (git_dir / name).write_bytes(text.encode("utf-8", "surrogateescape"))
+        for name in ("shallow", "info/attributes", "info/exclude"):
+            with suppress(FileNotFoundError):
+                shutil.copyfile(self.git_dir / name, git_dir / name)
+        shutil.copy2(index, git_dir / "index")
+
+    def _config(self) -> str:
+        settings = {
+            "core.repositoryformatversion": "1",
+            "core.longpaths": "true",
+            "extensions.objectformat": self.settings.get("extensions.objectformat", "sha1"),
+            **{key: value for key, value in self.settings.items() if key.startswith(LENT_SETTINGS)},
+        }
+        if self.upstream:
+            settings["remote.origin.url"] = self.upstream
+            settings["remote.origin.fetch"] = "+refs/heads/*:refs/remotes/origin/*"
+        lines = []
+        for key, value in settings.items():
+            section, _, name = key.rpartition(".")
+            section, _, subsection = section.partition(".")
+            heading = f"{section} {to_json(subsection)}" if subsection else section
+            lines.append(f"[{heading}]\n\t{name} = {to_json(value)}\n")
+        return "".join(lines)
+
+
+class Clone:
+    """A folder that can be brought to what a fresh clone of any commit would have.
+
+    Our git works on it with the source's objects and an index of our own, kept outside it. The .git
+    inside it is only for the programs that run there, and we never read it.
+    """
+
+    def __init__(self, source: Source, folder: Path, private: Path, mirrors: Path) -> None:
+        self.source, self.folder, self.private, self.mirrors = source, folder, private, mirrors
+        self.index = private / f"index-{digest(str(folder))[:12]}"
+        self.git = source.git.elsewhere(source.git_dir, folder, self.index)
+
+    def fill(self, head: str, tree: str, keep: Sequence[str] = ()) -> None:
+        """Leave the files of `tree`, and nothing else but `keep`. It writes only what differs."""
+        shaping = ["*.gitattributes", ".gitmodules"]  # These change how other files are written.
+        is_reusable = self.index.exists() and self.folder.is_dir()
+        if not is_reusable or self.git("diff-index", "--cached", tree, "--", *shaping):
+            remove_path(self.index)
+            remove_path(self.folder)
+            self.folder.mkdir(parents=True)
+        self.git("read-tree", "--reset", "-u", tree)
+        self.git("clean", "-ffdxq", *(f"--exclude=/{glob.escape(path)}" for path in keep))
+        self.source.write_git_folder(self.folder / ".git", head, self.index)
+        for path, commit in self.submodules().items():
+            source = self._source_of(path, commit)
+            source.upstream = source.settings.get("remote.origin.url")
+            Clone(source, self.folder / path, self.private, self.mirrors).fill(commit, commit)
+
+    def submodules(self) -> dict[str, str]:
+        """The path of each, and the commit that it should be at."""
         if not (self.folder / ".gitmodules").exists():
             return {}
-        entries = (entry.partition("\t") for entry in self.git.paths("ls-files", "--stage"))
-        return {path: facts.split()[1] for facts, _, path in entries if facts.startswith("160000")}
+        entries = (entry.partition("\t") for entry in self.git.entries("ls-files", "--stage"))
+        links = {path: facts.split()[1] for facts, _, path in entries if facts.startswith("160000")}
+        return {path: commit for path, commit in links.items() if self._submodule_name(path)}
 
-    def _move_submodules(self) -> None:
-        """One that stayed at an old commit would be checked so, and then land so."""
-        for path, commit in self._submodules().items():
-            folder = self.folder / path
-            if (folder / ".git").exists() and git_at(folder).maybe("rev-parse", "HEAD") != commit:
-                self.git("submodule", "update", "--checkout", "--force", "--recursive", "--", path)
+    def _submodule_name(self, path: str) -> str:
+        search = ["--name-only", "--fixed-value", "--get-regexp", r"\.path$", path]
+        return (self.git.maybe("config", "--file=.gitmodules", *search) or "").removesuffix(".path")
 
-    def _edits_in_submodules(self) -> dict[str, str]:
-        """In each, what exists only here: files, edits and unpublished commits."""
+    def _source_of(self, path: str, commit: str) -> Source:
+        """The person's copy of a submodule or, if that lacks the commit, a mirror of our own."""
+        theirs = self.source.git.folder / path
+        if (theirs / ".git").exists() and (source := Source.at(theirs)).has(commit):
+            return source
+        key = f"{self._submodule_name(path)}.url"
+        url = self.source.settings.get(key) or self.git("config", "--file=.gitmodules", key)
+        if url.startswith(("./", "../")):
+            origin = self.source.settings.get("remote.origin.url") or str(self.source.git.folder)
+            scheme, slashes, rest = origin.rpartition("://")
+            url = scheme + slashes + posixpath.normpath(f"{rest}/{url}")
+        folder = self.mirrors / digest(url)[:12]
+        with locked(folder.with_suffix(".lock")):
+            if not folder.exists():
+                git = git_at(self.mirrors).using(GIT_PROTOCOL_FROM_USER="0")  # as for a submodule
+                git("clone", "--quiet", "--mirror", "--", url, folder.name)
+            mirror = Source(git_at(folder).using(GIT_DIR=str(folder)), folder)
+            if not mirror.has(commit):
+                mirror.git("fetch", "--quiet", "origin")
+        return mirror
+
+    def submodule_edits(self) -> dict[str, str]:
+        """For each submodule, what exists only in this folder: files, edits and commits."""
         edits = {}
-        for path, commit in self._submodules().items():
-            folder = self.folder / path
-            if (folder / ".git").exists():
-                git, published = git_at(folder), ["--remotes", "--tags", commit]
-                edits[path] = git("status", "--porcelain", "--untracked-files=all")
-                edits[path] += git("rev-list", "--ignore-missing", "HEAD", "--not", *published)
-            else:
-                edits[path] = " ".join(sorted(inner.name for inner in folder.glob("*")))
+        for path, commit in self.submodules().items():
+            git = git_at(self.folder).using(GIT_DIR=f"{path}/.git", GIT_WORK_TREE=path)
+            edits[path] = git.attempt("status", "--porcelain", "--untracked-files=all").out
+            head = git.maybe("rev-parse", "HEAD") or ""
+            if head != commit and not self._source_of(path, head).has(head):
+                edits[path] += head
         return edits
 
-    def _undo_git_state(self) -> None:
-        """A program may have done anything with git here, and been killed in the middle of it."""
-        git_dir, link = self._git_dir, self.folder / ".git"
-        for path in [git_dir / name for name in HALF_DONE_GIT] + [link]:
-            remove_path(path)
-        self.folder.mkdir(exist_ok=True)
-        link.write_bytes(b"gitdir: %b\n" % os.fsencode(git_dir.as_posix()))
 
-    @contextmanager
-    def lent(self) -> Iterator[None]:
-        """The folder, holding just the work, for a program whose changes will be dropped."""
-        self._show_for_changing(self.work.base, self.work.tree)
-        yield
+# ==================================================================================================
+# Workers: Python in a slot
+# ==================================================================================================
 
-    def set_up(self, setup: str, tip: str, run: Callable[[str], Ran]) -> Ran | None:
-        """Run the setup on the tip, unless it has passed here. Returns its failure, if any."""
-        if self._record.get("setup") == setup:
+# Run by the project's own Python, this makes an empty venv and says where that Python keeps things.
+PYTHON_PROBE = """
+import json, os, site, sys, sysconfig, venv
+venv.create(sys.argv[1], symlinks=os.name != "nt")
+sites = [path for path in sys.path if path in [site.USER_SITE, *site.getsitepackages()]]
+print(json.dumps({"sites": sites, "scripts": sysconfig.get_path("scripts")}))
+"""
+PYTHON_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt")
+SLOT_PLACEHOLDER = "\0slot\0"
+SCRIPTS = "Scripts" if os.name == "nt" else "bin"
+
+
+class PythonOverlay:
+    """A thin venv for each slot, over the Python that is on the PATH.
+
+    It sees all that Python's packages, but editable installs of the checkout lead to the slot, and
+    whatever pip installs stays in the overlay.
+    """
+
+    def __init__(self, repository: Repository, template: Path, facts: Json) -> None:
+        self.repository, self.template = repository, template
+        self.sites = list(map(Path, facts["sites"]))
+        self.scripts = [path for path in Path(facts["scripts"]).glob("*") if is_python_script(path)]
+        self.files = {"!first.pth": "".join(f"{site}\n" for site in self.sites)}
+        for site in reversed(self.sites):
+            for path in [*site.glob("*.pth"), *site.glob("*editable*.py")]:
+                self.files[path.name] = self._redirected(os.fsdecode(path.read_bytes()))
+        for script in (template / SCRIPTS).glob("[Aa]ctivate*"):  # They name the template.
+            script.unlink()
+
+    @staticmethod
+    def find(repository: Repository, cwd: Path, template: Path) -> PythonOverlay | None:
+        """The overlay for a project that has an active venv or is a Python package; else None."""
+        import subprocess
+
+        python = shutil.which("python" if os.name == "nt" else "python3")
+        if not python:
             return None
-        self._record.pop("setup_left", None)
-        self._show_for_changing(tip, tip)
-        ran = run(setup)
-        if ran.code != 0:
-            return ran
-        self._note(setup=setup, setup_left=self.git.paths("ls-files", "--others", "--directory"))
+        signs = [Path(python).parent.parent / "pyvenv.cfg"]
+        for folder in (repository.root, cwd):
+            signs += [folder / name for name in PYTHON_PROJECT_FILES]
+        if not any(sign.exists() for sign in signs):
+            return None
+        command = [python, "-I", "-c", PYTHON_PROBE, str(template)]
+        probe = subprocess.run(command, capture_output=True, check=False)
+        if probe.returncode:
+            raise Fatal(f"{python} can't make a venv: {gist(end_of(probe.stderr, 300))}")
+        return PythonOverlay(repository, template, json.loads(probe.stdout.splitlines()[-1]))
+
+    def _redirected(self, text: str) -> str:
+        """`text` with a placeholder for the checkout, in each path to something that it tracks."""
+        root = self.repository.root
+
+        def redirect(found: re.Match[str]) -> str:
+            inner = Path(os.path.relpath(found[0], root)).as_posix()
+            pathspecs = [f":(literal){inner}", f":(literal){inner}.py"]
+            is_tracked = self.repository.git.maybe("ls-files", "--", *pathspecs)
+            return posixpath.normpath(f"{SLOT_PLACEHOLDER}/{inner}") if is_tracked else found[0]
+
+        # `/repo/src` on a line of a .pth file, or `'C:\\repo\\src'` in a finder
+        start = r"[\\/]+".join(map(re.escape, root.as_posix().split("/")))
+        return re.sub(rf"{start}[^'\"\r\n]*", redirect, text)
+
+    def make(self, venv: Path, slot: Path) -> None:
+        remove_path(venv)
+        shutil.copytree(self.template, venv, symlinks=True)
+        site = next(venv.glob("**/site-packages"))
+        for name, text in self.files.items():
+            (site / name).write_bytes(os.fsencode(text.replace(SLOT_PLACEHOLDER, slot.as_posix())))
+        for script in self.scripts:  # Each names the Python beneath, so run it with ours.
+            line = shell_line([str(venv / SCRIPTS / "python"), str(script)])
+            if os.name == "nt":
+                (venv / SCRIPTS / f"{script.stem}.cmd").write_text(f"@{line} %*\n")
+            elif not os.path.lexists(wrapper := venv / SCRIPTS / script.name):
+                wrapper.write_bytes(os.fsencode(f'#!/bin/sh\nexec {line} "$@"\n'))
+                wrapper.chmod(0o700)
+
+    def has_plain_copy(self) -> bool:
+        """Whether the project is installed from the checkout, but not as editable."""
+        for site in self.sites:
+            for record in site.glob("*.dist-info/direct_url.json"):
+                origin = load_json(record)
+                is_ours = f"{origin.get('url')}/".startswith(f"{self.repository.root.as_uri()}/")
+                if is_ours and "dir_info" in origin and not origin["dir_info"].get("editable"):
+                    return True
+        return False
+
+
+def is_python_script(path: Path) -> bool:
+    """Whether pip installed it as a command, such as pytest. On Windows those are zip files."""
+    import zipfile
+
+    if os.name == "nt":
+        return zipfile.is_zipfile(path)
+    with suppress(OSError), open(path, "rb") as file:
+        first, second = file.readline(1000), file.readline(1000)
+        return first.startswith(b"#!") and (b"python" in first or second.startswith(b"'''exec'"))
+    return False
+
+
+def imported_from_checkout(repository: Repository, bytecode: Path) -> list[str]:
+    """The checkout's tracked files that Python compiled into this PYTHONPYCACHEPREFIX."""
+    imported = set()
+    for compiled in bytecode.glob("**/*.pyc"):
+        module = compiled.relative_to(bytecode).with_name(compiled.name.partition(".")[0] + ".py")
+        source = parse_location(repository.root.anchor + str(module))
+        if source.is_relative_to(repository.root):
+            imported.add(source.relative_to(repository.root).as_posix())
+    return sorted(imported.intersection(repository.git.entries("ls-files"))) if imported else []
+
+
+# ==================================================================================================
+# Workers: slots
+# ==================================================================================================
+
+MAX_NEW_FILE = 10_000_000  # bytes
+PACKAGE_FOLDERS = ("node_modules", "bower_components", "site-packages", "__pypackages__")
+SECRET_FILES = (".env", ".env.*", "*.env", ".netrc", ".pypirc", "*.p12", "*.pfx")
+SAMPLE_WORDS = ("example", "sample", "template", "dist", "defaults")  # as in .env.example
+MACHINE_FAULTS = (
+    "No space left",
+    "Out of diskspace",
+    "Disk quota exceeded",
+    "Read-only file system",
+    "Cannot allocate memory",
+    "Too many open files",
+    "Input/output error",
+)
+
+
+class BadFiles(Exception):
+    """One task's files can't be checked out, or can't be made a commit."""
+
+
+class Leftovers(NamedTuple):
+    """What a slot had beyond its commit before an agent ran, and so is no part of its change."""
+
+    others: Sequence[str] = ()  # untracked files, and folders with a final slash
+    modified: Mapping[str, str] = {}  # tracked files, each with a digest of what it then held
+    submodules: Mapping[str, str] = {}
+
+
+class Taken(NamedTuple):
+    tree: str
+    problem: str  # what was left out that the agent must hear of, if anything
+
+
+def digest_of_file(path: Path) -> str:
+    with suppress(OSError):
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    return ""
+
+
+def stray_in(folder: Path, path: str) -> str | None:
+    """The file or folder that keeps a new file from landing unasked, if there is one."""
+    parts = path.split("/")
+    for depth, name in enumerate(parts[:-1], 1):
+        inner = "/".join(parts[:depth])
+        if name in PACKAGE_FOLDERS or (folder / inner / "pyvenv.cfg").exists():
+            return inner
+    file, name = folder / path, parts[-1].lower()
+    if any(map(Path(name).match, SECRET_FILES)) and set(name.split(".")).isdisjoint(SAMPLE_WORDS):
+        return path
+    if file.is_symlink():
         return None
+    with open(file, "rb") as content:
+        first_line = content.readline(100)
+    is_key = first_line.startswith(b"-----BEGIN") and b"PRIVATE KEY" in first_line
+    return path if is_key or file.stat().st_size > MAX_NEW_FILE else None
 
-    def _untracked(self) -> list[str]:
-        return self.git.paths("ls-files", "--others", "--exclude-standard")
 
-    def begin_change(self) -> None:
-        """Show the work to a command, and note that from now on, what differs is its change."""
-        self._show_for_changing(self.work.base, self.work.tree)
-        shutil.copy2(self._git_dir / "index", self._git_dir / "lattice-index")
-        status = []
-        if self._record.get("setup_left") or (self.folder / ".gitattributes").exists():
-            flags = ["-uall", "--ignored=matching", "--no-renames", "--ignore-submodules"]
-            status = self.git.paths("status", "--porcelain", *flags)
-        self._note(
-            running={
-                "from": self.commit,
-                "work": self.work._asdict(),
-                "others": [entry[3:] for entry in status if entry[1] in "?!"],
-                # Git always calls a file modified that was committed against its attributes.
-                "odd": {e[3:]: self._digest_of(e[3:]) for e in status if e[1] == "M"},
-                "submodules": self._edits_in_submodules(),
-            }
-        )
+def is_named(path: str, stray: str, named: Sequence[str]) -> bool:
+    """Whether a task's paths name a stray file. To name a folder above the stray is not enough."""
+    keys = map(path_key, named)
+    return any(path_key(path).startswith(key) and key.startswith(path_key(stray)) for key in keys)
 
-    def _digest_of(self, path: str) -> str | None:
-        return self.git.maybe("hash-object", "--no-filters", "--", path)
 
-    def take_change(self, **changes: Any) -> bool:
-        """Store what the command left, committed or not. True if that differs from before it.
+def take_files(clone: Clone, tree: str, before: Leftovers, named: Sequence[str]) -> Taken:
+    """Take what an agent made of `tree`, committed or not. `named` are its task's paths."""
+    git, folder = clone.git, clone.folder
+    folder.mkdir(exist_ok=True)
+    remove_path(clone.index.with_suffix(".lock"))
+    edits = clone.submodule_edits()
+    edited = [path for path in edits if edits[path] != before.submodules.get(path, "")]
+    same = [path for path, was in before.modified.items() if digest_of_file(folder / path) == was]
+    left_out = "".join(f":(exclude,literal){path}\0" for path in edited + same)
+    git("add", "--update", "--pathspec-from-file=-", "--pathspec-file-nul", stdin=left_out)
 
-        If a part can't be taken, the rest is stored before CantTake is raised.
-        """
-        before, git_dir = self._record["running"], self._git_dir
-        try:
-            self._undo_git_state()
-            self._step_off_branch()
-            shutil.copy2(git_dir / "lattice-index", git_dir / "index")  # Its staging is not ours.
-            edits = self._edits_in_submodules()
-            edited = [path for path in edits if edits[path] != before["submodules"].get(path)]
-            untouched = [
-                path for path, was in before["odd"].items() if self._digest_of(path) == was
-            ]
-            left_out = "".join(f":(exclude,literal){path}\0" for path in edited + untouched)
-            from_stdin = ["--pathspec-from-file=-", "--pathspec-file-nul"]
-            self.git("add", "--update", *from_stdin, stdin=left_out)
-            repositories = self._add_new_files(before["others"])
-            tree = self.git("write-tree")
-        except (GitError, OSError) as error:
-            self._remove_folder()
-            raise CantTake(str(error)) from None
-        changed = tree != self.work.tree
-        if changed:
-            self.save(tree=tree, is_new=True, **changes)
-        self._note(running=None)
-        if edited:
-            self._remove_folder()
-            raise CantTake(f"{edited[0]} is a submodule, and changes inside one can't land here")
-        if repositories:
-            raise CantTake(
-                f"{repositories[0]} was a git repository of its own. Its files are now plain "
-                "ones: delete them if they are no part of the task"
-            )
-        return changed
-
-    def _add_new_files(self, others: Sequence[str]) -> list[str]:
-        """Returns the repositories among them, whose .git it removes: git would add no files."""
-        known, folders = set(others), tuple(path for path in others if path.endswith("/"))
-        repositories: list[str] = []
-        while True:
-            new = [p for p in self._untracked() if p not in known and not p.startswith(folders)]
-            inner = [path for path in new if path.endswith("/") and path not in repositories]
-            if not inner:
-                break
-            repositories += inner
-            for path in inner:
-                remove_path(self.folder / path / ".git")
-        self._stage(new)
-        return repositories
-
-    def _stage(self, paths: Iterable[str]) -> None:
-        if names := "".join(f"{path}\0" for path in paths):
-            self.git("update-index", "--add", "--remove", "--replace", "-z", "--stdin", stdin=names)
-
-    def _step_off_branch(self) -> None:
-        """Take back commits that a command made on the branch itself, and so past the check."""
-        git_dir, ref = self._git_dir, self.repository.ref
-        if os.fsdecode((git_dir / "HEAD").read_bytes()).strip() != f"ref: {ref}":
-            return
-        with suppress(FileNotFoundError):
-            since = (git_dir / "logs" / "HEAD").read_bytes().rpartition(b"\tcheckout: ")[2]
-            for move in reversed(since.splitlines()[1:]):
-                old, new = move.decode("ascii", "ignore").split()[:2]
-                self.git.attempt("update-ref", ref, old, new)  # unless more has landed on it
-        self.git("update-ref", "--no-deref", "HEAD", self.work.base)
-
-    def keep_what_was_left(self) -> None:
-        """After a command was stopped, or its worker killed, while it was at work."""
-        if self._record.get("running"):
-            with suppress(CantTake):
-                self.take_change(finished_for=None)
-
-    def merge(self, tip: str) -> None:
-        """Carry the work over to the tip. Conflicts are left marked, for a command to resolve."""
-        work = self.work
-        if work.base == tip:
-            return
-        if work.is_empty:
-            return self.start_at(tip)
-        self._show_for_changing(tip, tip)
-        git = self.git
-        code, out, complaint = git.attempt(
-            "cherry-pick", "--no-commit", "--mainline=1", self.commit
-        )
-        said = f"{out}\n{complaint}"
-        conflicts = "\n".join(re.findall(r"(?m)^(?:CONFLICT|warning: Cannot merge).*", said))
-        if code and not conflicts:
-            raise GitError(f"can't merge with {self.repository.branch}: {gist(complaint, 600)}")
-        if conflicts:
-            self._stage({entry.partition("\t")[2] for entry in git.paths("ls-files", "--unmerged")})
-        merged = git("write-tree")
-        self.start_at(tip)
-        self.work = self.work._replace(tree=merged)
-        if conflicts:
-            ours, alike = self._count_markers()
-            conflicts = utf8(conflicts).decode()
-            own_markers = alike - 3 * ours  # Each conflict has three lines of markers.
-            self.save(conflicts=conflicts, own_markers=own_markers, is_new=False, finished_for=None)
+    new, repositories = new_files(clone, before.others)
+    old_blobs = cache(lambda: git("ls-tree", "-r", tree))
+    wanted, strays = [], set()
+    for path in new:
+        stray = stray_in(folder, path)
+        if stray == path and git("hash-object", "--", path) in old_blobs():  # It was only moved.
+            stray = None
+        if stray and not is_named(path, stray, named):
+            strays.add(stray)
         else:
-            self.save()
-            self._undo_git_state()
-            self._move_submodules()
-            self._shown = tip + merged
+            wanted.append(f"{path}\0")
+    if wanted:
+        git("update-index", "--add", "--replace", "-z", "--stdin", stdin="".join(wanted))
 
-    def _count_markers(self) -> tuple[int, int]:
-        """In the lines that the work adds: our conflicts, and all that looks like part of one."""
-        diff = self.diff("--unified=0", "--text")
-        ours = re.findall(rf"(?m)^\+>+ \w+ \({WORK_SUBJECT}\)", diff)
-        alike = re.findall(r"(?m)^\+(?:<{7,} |>{7,} |={7}\r?$)", diff)
-        return len(ours), len(alike)
+    problems = [f"{path} is a submodule, and changes inside one can't land." for path in edited]
+    if strays:
+        problems.append(
+            f"These were left out, as they look like secrets, installed packages or files of over "
+            f"10 MB: {listed(sorted(strays))}. Do not leave them, or have git ignore them. If one "
+            "is meant to land, the task's `paths` must name it."
+        )
+    if repositories:
+        problems.append(
+            f"{repositories[0]} was a git repository of its own. Its files are now plain ones: "
+            "delete them if they are no part of the task."
+        )
+    return Taken(git("write-tree"), utf8(" ".join(problems)).decode())
 
-    def has_markers(self) -> bool:
-        if not self.work.conflicts:
-            return False
-        ours, alike = self._count_markers()
-        return ours > 0 or alike > max(self.work.own_markers, 0)
 
-    def diff(self, *flags: str) -> str:
-        work = self.work
-        return self.repository.git("diff-tree", "-p", "-M", *flags, work.base_tree, work.tree)
+def new_files(clone: Clone, others: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The untracked files that are not `others`, and the repositories that held some of them.
 
-    def _remove_folder(self) -> None:
-        places = {str(self.folder), self._record.get("folder", str(self.folder))}
-        self._record_file.unlink(missing_ok=True)
-        self._record, self._shown = {}, ""
-        remove_folder(self.folder)
-        with self.repository.worktrees_held_still() as git:
-            for place in places:  # Not `prune`: some worktrees may be the person's.
-                if place == str(self.folder) or not os.path.exists(place):
-                    git.attempt("worktree", "remove", "--force", "--force", place)
+    Git lists no file inside another repository, so those lose their .git.
+    """
+    files, folders = set(others), tuple(path for path in others if path.endswith("/"))
+    repositories: list[str] = []
+    while True:
+        listing = clone.git.entries("ls-files", "--others", "--exclude-standard", "-x__pycache__/")
+        new = [path for path in listing if path not in files and not path.startswith(folders)]
+        inner = [path for path in new if path.endswith("/") and path not in repositories]
+        if not inner:
+            return new, repositories
+        repositories += inner
+        for path in inner:
+            remove_path(clone.folder / path / ".git")
+
+
+class Slot:
+    """A disposable folder in which an agent or a check runs, far from the person's checkout.
+
+    It remembers nothing of a task. Only while an agent is at work does a note say for which, so
+    that after a kill its edits can be rescued.
+    """
+
+    def __init__(self, slots: Slots, name: str, lock: FileLock) -> None:
+        self.slots, self.lock = slots, lock
+        self.folder, self.private = slots.folder / name, slots.folder / f"{name}.private"
+        self.note = self.private / "note.json"
+        self.clone = Clone(slots.source, self.folder, self.private, slots.folder / "mirrors")
+        self.clone.git = self.clone.git._replace(lock=lock)
+
+    def prepare(self, head: str, tree: str) -> None:
+        """Leave what a fresh clone would have, with `tree` as its files."""
+        slots = self.slots
+        with slots.blaming_the_files():
+            try:
+                self._fill(head, tree)
+            except (GitError, OSError):  # A doubtful slot is made again.
+                self.remove()
+                self._fill(head, tree)
+            if slots.python:
+                slots.python.make(self.private / "venv", self.folder)
+
+    def _fill(self, head: str, tree: str) -> None:
+        self.private.mkdir(WORKPLACE_MODE, parents=True, exist_ok=True)
+        self.clone.fill(head, tree, self.slots.keep)
+
+    def runner(self, log: RunLog, seconds: float | None, should_stop: Callable[[], bool]) -> Runner:
+        """Runs programs in the prepared slot, where no search path leads back to the checkout."""
+        root = self.slots.repository.root
+        environment = environment_without_git()
+        environment.update(
+            LATTICE_CHECKOUT=str(root), GIT_CEILING_DIRECTORIES=str(self.folder.parent)
+        )
+        for name in environment.keys() & {"PATH", "PYTHONPATH", "NODE_PATH"}:
+            entries = environment[name].split(os.pathsep)
+            environment[name] = os.pathsep.join(map(self._counterpart, entries))
+        if self.slots.python:
+            venv = self.private / "venv"
+            environment["VIRTUAL_ENV"] = str(venv)
+            environment["PATH"] = f"{venv / SCRIPTS}{os.pathsep}{environment['PATH']}"
+        folder = Path(self._counterpart(str(self.slots.cwd)))
+        if not folder.is_relative_to(self.folder):
+            folder = self.folder
+        return Runner(folder, environment, log, seconds, should_stop, True, self.lock.descriptor)
+
+    def _counterpart(self, path: str) -> str:
+        """The slot's own copy of a tracked place in the checkout. Any other path stays as it is."""
+        root, place = self.slots.repository.root, parse_location(path)
+        if os.path.isabs(path) and place.is_relative_to(root):
+            ours = self.folder / place.relative_to(root)
+            if ours.exists():
+                return str(ours)
+        return path
+
+    def begin(self, stamp: str, work: Work, named: Sequence[str], plan_file: str | None) -> None:
+        """Note that whatever changes from now on is an agent's doing, for this task."""
+        git, others, modified = self.clone.git, [f"{path}/" for path in self.slots.keep], []
+        with self.slots.blaming_the_files():
+            if self.slots.setup:
+                untracked = ["ls-files", "--others", "--exclude-standard"]
+                others += git.entries(*untracked) + git.entries(*untracked, "-i", "--directory")
+            # Git also calls a file modified that was committed against its attributes.
+            if self.slots.setup or (self.folder / ".gitattributes").exists():
+                modified = git.entries("ls-files", "--modified")
+            digests = {path: digest_of_file(self.folder / path) for path in modified}
+            before = Leftovers(others, digests, self.clone.submodule_edits())
+        facts = {"stamp": stamp, "work": work._asdict(), "named": named, "plan_file": plan_file}
+        save_json(self.note, {**facts, "before": before._asdict()})
+
+    def take(self) -> Taken:
+        """Make a tree of the files that the agent left, less its ticks in the plan."""
+        note = load_json(self.note)
+        with self.slots.blaming_the_files():
+            tree = note["work"]["tree"]
+            if note["plan_file"]:
+                self._undo_ticks(tree, note["plan_file"])
+            return take_files(self.clone, tree, Leftovers(**note["before"]), note["named"])
+
+    def _undo_ticks(self, tree: str, plan_file: str) -> None:
+        file = self.folder / plan_file
+        if os.path.isfile(file) and parse_location(str(file)).is_relative_to(self.folder):
+            old = self.clone.git.attempt("cat-file", "--filters", f"{tree}:{plan_file}").out
+            new = file.read_bytes().decode("utf-8", "surrogateescape")
+            if old and new != old:
+                file.write_bytes(without_new_ticks(old, new).encode("utf-8", "surrogateescape"))
+
+    def end(self) -> None:
+        """Note that the agent's edits are safe, or not wanted."""
+        self.note.unlink(missing_ok=True)
+
+    def rescue(self) -> None:
+        """Keep the edits of an agent that was stopped, or whose worker was killed."""
+        if note := load_json(self.note):
+            work = Work.from_stored(note["work"], note["work"]["commit"])
+            with suppress(BadFiles):
+                keep_unfinished(WorkRef(self.slots.branch, note["stamp"]), work, self.take().tree)
+            self.end()
 
     def remove(self) -> None:
-        self._remove_folder()
-        self.lock.delete()
+        remove_path(self.private)
+        remove_path(self.folder)
 
 
-def remove_work(repository: Repository, stamp: str) -> None:
-    """Leave nothing of a thread that is over, but a folder that a worker is still using."""
-    ref = WORK_REFS + stamp
-    names = {path.name for path in repository.home.glob(f"worktrees/{stamp}*")}
-    for name in {re.sub(r"\.(lock|json)$", "", name) for name in names}:
-        with FileLock(repository.home / "worktrees" / f"{name}.lock") as lock:
-            if name.partition(".")[0] == stamp and lock.take(2):
-                Worktree(repository, stamp, lock).remove()
-    repository.push_work("", ref)
-    repository.git.attempt("update-ref", "-d", ref)
+def keep_unfinished(ref: WorkRef, work: Work, tree: str) -> None:
+    """Store what a run that did not finish made of `work`, unless the task has gone on since."""
+    if tree != work.tree and (ref.repository.commit_at(ref.name) or "") == work.commit:
+        phase = Phase.CONFLICTED if work.conflicts else Phase.STARTED
+        ref.save(work._replace(tree=tree, phase=phase))
+
+
+def cache_folder() -> Path:
+    usual = variable("LOCALAPPDATA") if os.name == "nt" else "~/.cache"
+    return parse_location(variable("XDG_CACHE_HOME") or usual) / "lattice"
+
+
+class Slots:
+    """The slots of one repository, which all its workers on this machine share."""
+
+    def __init__(
+        self, branch: Branch, cwd: Path, locks: Path, setup: str | None, keep: Sequence[str]
+    ) -> None:
+        self.branch, self.repository = branch, branch.repository
+        self.cwd, self.locks, self.setup, self.keep = cwd, locks, setup, keep
+        root = self.repository.root
+        self.folder = (
+            cache_folder() / "slots" / file_name(f"{root.name[:12]} {digest(f'{root}{locks}')[:4]}")
+        )
+        if self.folder.is_relative_to(root):
+            raise Fatal(f"{cache_folder()} is in the checkout; set XDG_CACHE_HOME to another place")
+        self.source = Source(self.repository.git, self.repository.git_dir)
+        self.python: PythonOverlay | None = None
+        self._freed = threading.Condition()
+        self._held = ExitStack()
+
+    def __enter__(self) -> Slots:
+        import tempfile
+
+        self._held.callback(self.clear)
+        template = self._held.enter_context(tempfile.TemporaryDirectory(prefix="lattice-venv-"))
+        self.python = PythonOverlay.find(self.repository, self.cwd, Path(template))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._held.close()
+
+    @contextmanager
+    def borrow(self, kind: str, most: int, should_stop: Callable[[], bool]) -> Iterator[Slot]:
+        """Hold the first free slot of this kind, waiting while `most` of them are in use."""
+        with ExitStack() as held:
+            held.callback(self._wake_waiters)
+            with self._freed:
+                while not (slot := self._first_free(kind, most, held)):
+                    if should_stop():
+                        raise Interrupted
+                    self._freed.wait(0.1)  # Another process would not wake us.
+            slot.rescue()
+            yield slot
+
+    def _first_free(self, kind: str, most: int, held: ExitStack) -> Slot | None:
+        for number in range(1, most + 1):
+            lock = self._lock_of(f"{kind}-{number}")
+            if lock.take(0):
+                return Slot(self, f"{kind}-{number}", held.enter_context(lock))
+        return None
+
+    def _lock_of(self, name: str) -> FileLock:
+        return FileLock(self.locks / f"{self.folder.name}-{name}")
+
+    def _wake_waiters(self) -> None:
+        with self._freed:
+            self._freed.notify_all()
+
+    def _names(self) -> list[str]:
+        with suppress(FileNotFoundError):
+            return sorted(
+                {name.partition(".")[0] for name in os.listdir(self.folder)} - {"mirrors"}
+            )
+        return []
+
+    def rescue(self, stamp: str) -> None:
+        """Keep the edits that a slot has for this task. A killed agent's guard takes a moment."""
+        deadline = time.monotonic() + 5
+        for name in self._names():
+            with self._lock_of(name) as lock:
+                slot = Slot(self, name, lock)
+                while load_json(slot.note).get("stamp") == stamp and time.monotonic() < deadline:
+                    if lock.take(0.1):
+                        slot.rescue()
+
+    def clear(self) -> None:
+        """Remove every slot that is not in use. One whose edits can't be kept just now stays."""
+        for name in self._names():
+            with self._lock_of(name) as lock, suppress(Fatal, OSError):
+                if lock.take(0):
+                    slot = Slot(self, name, lock)
+                    slot.rescue()
+                    slot.remove()
+        if not self._names():
+            with suppress(OSError):
+                remove_path(self.folder / "mirrors")
+                self.folder.rmdir()
+
+    def require_room(self) -> None:
+        """Stop at a full disk, which is no task's fault."""
+        for folder in (self.folder, self.repository.git_dir):
+            if folder.exists() and shutil.disk_usage(folder).free < 256 * 1024:
+                raise Fatal(f"the disk of {folder} is full; make room, and start again")
+
+    @contextmanager
+    def blaming_the_files(self) -> Iterator[None]:
+        """Turn a failure into BadFiles, which fails one task, unless it is the machine's."""
+        try:
+            yield
+        except (GitError, OSError) as error:
+            self.require_room()
+            if any(fault in str(error) for fault in MACHINE_FAULTS):
+                raise Fatal(f"this machine can't go on: {error}") from None
+            raise BadFiles(str(error)) from None
+
+
+def adopt_worktrees(branch: Branch, worktrees: Path) -> None:
+    """Keep the edits in the git worktrees that format 2 gave each task, and remove those."""
+    repository = branch.repository
+    for lock_path in worktrees.glob("*.lock"):
+        folder, record, index = (lock_path.with_suffix(end) for end in ("", ".json", ".index"))
+        with FileLock(lock_path) as lock:
+            if not lock.take(5):
+                raise Fatal(f"a worker of an older Lattice is using {folder}; stop it first")
+            running = load_json(record).get("running")
+            if running and folder.is_dir():
+                work = Work.from_stored(running["work"], running["from"])
+                clone = Clone(Source(repository.git, repository.git_dir), folder, index, index)
+                index.mkdir(exist_ok=True)
+                clone.git("read-tree", work.tree)
+                odd = {path: digest_of_file(folder / path) for path in running["odd"]}
+                taken = take_files(clone, work.tree, Leftovers(running["others"], odd), ())
+                keep_unfinished(WorkRef(branch, folder.name.partition(".")[0]), work, taken.tree)
+            for path in (folder, index, record):
+                remove_path(path)
+            repository.git.attempt("worktree", "remove", "--force", "--force", str(folder))
+            lock.delete()
+    with suppress(OSError):
+        worktrees.rmdir()
 
 
 # ==================================================================================================
 # Workers: the check
 # ==================================================================================================
 
+USUAL_TIMEOUT = 3600  # seconds, for one run of an agent, the setup or the first check
+OUTPUT_MARK = "\n\nIts output:\n"
+SETUP_FOR = {  # the likely --setup for a project that has this file, the surest sign first
+    "pnpm-lock.yaml": "pnpm install --frozen-lockfile",
+    "yarn.lock": "yarn install --frozen-lockfile",
+    "bun.lock": "bun install --frozen-lockfile",
+    "package-lock.json": "npm ci",
+    "uv.lock": "uv sync --active",
+    "poetry.lock": "poetry install",
+    "Gemfile.lock": "bundle install",
+    "composer.lock": "composer install",
+    "package.json": "npm install",
+    "pyproject.toml": "pip install -e .",
+    "setup.py": "pip install -e .",
+    "requirements.txt": "pip install -r requirements.txt",
+}
 
-class Gatekeeper(NamedTuple):
-    """The check and the setup, and which trees have passed, so that none is checked twice."""
 
-    check: str | None
-    setup: str | None
-    folder: Path
+def failure_text(what: str, output: str) -> str:
+    """What went wrong, with the program's last words first: a board shows only the start."""
+    lines = [line.strip() for line in output.splitlines() if any(map(str.isalpha, line))]
+    last = " / ".join(dict.fromkeys(lines[-2:]))
+    if len(last) > 260:  # A long warning must not push out the error that follows it.
+        last = lines[-1]
+    summary = f"{what} It ended: {gist(last, 260)}" if last else what
+    return summary if output.strip() == last else summary + OUTPUT_MARK + output
 
-    def key(self, tree: str) -> str:
-        return digest(to_json([self.check, self.setup, tree]))[:32]
 
-    def has_passed(self, work: Work) -> bool:
-        key = self.key(work.tree)
-        return not self.check or key == work.passed or (self.folder / key).exists()
+def failure_of(kind: str, command: str, ran: Ran) -> str:
+    """Why a run of the setup or the check failed, or nothing if it passed."""
+    if ran.code == 0:
+        return ""
+    return failure_text(f"The {kind} `{gist(command, 60)}` {ran.ending}.", ran.excerpt(12_000))
 
-    def failure_of(self, worktree: Worktree, runner: Runner) -> Ran | None:
-        if not self.check or self.has_passed(worktree.work):
-            return None
-        with worktree.lent():
-            ran = runner.run(self.check)
-        if ran.code != 0:
-            return ran
-        self.folder.mkdir(exist_ok=True)
-        (self.folder / self.key(worktree.work.tree)).touch()
-        return None
 
-    def forget_old_passes(self) -> None:
-        for mark in self.folder.glob("*"):
-            with suppress(OSError):
-                if time.time() - mark.stat().st_mtime > DAY / 1000:
-                    mark.unlink()
+class CheckResult(NamedTuple):
+    failure: str  # empty if it passed
+    ended: float  # by time.monotonic()
+
+    @property
+    def passed(self) -> bool:
+        return not self.failure
+
+
+class Check:
+    """Runs the setup and the check on a commit, in a slot that is prepared anew each time."""
+
+    def __init__(
+        self,
+        slots: Slots,
+        command: str | None,
+        parallel: int,
+        timeout: float | None,
+        may_be_red: bool,
+    ) -> None:
+        self.slots, self.command, self.setup = slots, command, slots.setup
+        self.parallel, self.timeout, self.may_be_red = parallel, timeout, may_be_red
+        self._first_seconds: float | None = None  # that the first check to pass took
+        self._passes: dict[str, CheckResult] = {}  # by tree
+
+    def run(
+        self, commit: str, tree: str, log: RunLog, should_stop: Callable[[], bool], after: float = 0
+    ) -> CheckResult:
+        """Check a commit, unless its tree has passed in this process, later than `after`."""
+        if not (self.command or self.setup):
+            return CheckResult("", time.monotonic())
+        if known := self._pass_of(tree, after):
+            return known
+        with self.slots.borrow("check", self.parallel, should_stop) as slot:
+            if known := self._pass_of(tree, after):  # while it waited for the slot
+                return known
+            try:
+                slot.prepare(commit, tree)
+                failure = self._run_in(slot, log, should_stop)
+            except BadFiles as error:
+                failure = f"Its files can't be checked out: {error}"
+            result = CheckResult(failure, time.monotonic())
+            if result.passed:
+                self._passes[tree] = result
+            else:
+                self.slots.require_room()
+        return result
+
+    def _pass_of(self, tree: str, after: float) -> CheckResult | None:
+        known = self._passes.get(tree)
+        return known if known and known.ended > after else None
+
+    def _run_in(self, slot: Slot, log: RunLog, should_stop: Callable[[], bool]) -> str:
+        runner = slot.runner(log, self.timeout or USUAL_TIMEOUT, should_stop)
+        if self.setup and (failure := failure_of("setup", self.setup, runner.run(self.setup))):
+            return failure
+        if not self.command:
+            return ""
+        if self._first_seconds is None:
+            ran = self._run_first(self.command, runner, slot.private / "bytecode")
+        else:
+            seconds = self.timeout or max(10 * self._first_seconds, 600)
+            ran = runner._replace(seconds=seconds).run(self.command)
+        return failure_of("check", self.command, ran)
+
+    def _run_first(self, command: str, runner: Runner, bytecode: Path) -> Ran:
+        """Run the check, and refuse to go on if it tests anything but the slot."""
+        python = self.slots.python
+        if python and not self.setup and python.has_plain_copy():
+            raise Fatal(
+                "this project is installed as a plain copy, so the check would test that and not "
+                'each change. Install it with `pip install -e .`, or give --setup "pip install ."'
+            )
+        remove_path(bytecode)
+        ran = runner.run(command, "", PYTHONPYCACHEPREFIX=str(bytecode), PYTHONDONTWRITEBYTECODE="")
+        if imported := imported_from_checkout(self.slots.repository, bytecode):
+            raise Fatal(
+                f"the check imported {listed(imported, 3)} from your checkout, so it would not "
+                "test each change. Take the checkout's path out of the command: activate your "
+                'venv, and give a bare name, as in --check "pytest -q"'
+            )
+        if ran.code == 0:
+            self._first_seconds = ran.seconds
+        return ran
+
+    def require_green_tip(self, after: float, log: RunLog, should_stop: Callable[[], bool]) -> None:
+        """Stop if the tip fails twice by itself, since then no task is to blame for a failure."""
+        if self.may_be_red:
+            return
+        branch = self.slots.branch
+        for _ in range(2):
+            tip = branch.tip()
+            result = self.run(tip, branch.repository.tree_of(tip), log, should_stop, after)
+            if result.passed:
+                return
+        raise Fatal(
+            f"the tip of {branch.name} fails by itself, twice, so no task is to blame. "
+            f"{headline(result.failure)}\nAll its output is in {log.path}. Mend that and start "
+            "again or, if the tasks are to mend it, give --start-red."
+        )
+
+    def setup_advice(self) -> str:
+        """The --setup that the project seems to need, if it has none."""
+        for name, command in SETUP_FOR.items():
+            for folder in (self.slots.cwd, self.slots.repository.root):
+                if not self.setup and (folder / name).exists():
+                    return f'A fresh clone may need --setup "{command}".'
+        return ""
 
 
 # ==================================================================================================
-# Workers: what a command is told, and how its answer is read
+# Workers: which files are tests
+# ==================================================================================================
+
+TEST_FOLDERS = ("test", "tests", "__tests__", "spec", "specs", "testdata", "__snapshots__", "e2e")
+TEST_NAMES = (
+    *("test_*", "test-*", "test.*", "tests.*", "*_test.*", "*_tests.*", "*.test.*", "*-test.*"),
+    *("*_spec.*", "*.spec.*", "*Test.*", "*Tests.*", "*.snap", "*.bats"),
+)
+TEST_SETTINGS = (
+    *("conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", "tox.ini", "noxfile.py"),
+    *(".coveragerc", "sitecustomize.py", ".rspec", "phpunit.xml*", ".mocharc*", "karma.conf.*"),
+    *("jest.config.*", "vitest.config.*", "vitest.workspace.*", "playwright.config.*"),
+)
+SHARED_SETTINGS = ("package.json", "pyproject.toml", "setup.cfg")  # only part of each is on tests
+TASK_FILES = {"make": "Makefile", "just": "justfile"}  # which the check names by naming the program
+
+
+def settings_for_tests(name: str, text: str, named: Collection[str]) -> object:
+    """The part of one of SHARED_SETTINGS that says how the tests are run."""
+    if name != "package.json":
+        sections = (section.partition("]") for section in f"\n{text}".split("\n["))
+        words = ("pytest", "coverage", "tox")
+        return [(head, body.split()) for head, _, body in sections if any(w in head for w in words)]
+    try:
+        package = json.loads(text or "{}")
+        scripts = package.get("scripts", {})
+        scripts = {key: scripts[key] for key in scripts if "test" in key or key in named}
+        return scripts, [package.get(runner) for runner in ("jest", "vitest", "mocha", "ava")]
+    except (ValueError, AttributeError):
+        return text
+
+
+def altered_tests(slots: Slots, work: Work, check: str) -> list[FileChange]:
+    """The changes by which work alters old tests, or adds to a test runner's settings."""
+    repository = slots.repository
+    words = check.translate(str.maketrans("\"';&|()<>=", " " * 10)).split()
+    folder = os.path.relpath(slots.cwd, repository.root)
+    named = {Path(os.path.normpath(Path(folder, TASK_FILES.get(word, word)))) for word in words}
+
+    def alters_a_test(change: FileChange) -> bool:
+        path = Path(change.path)
+        if path.name in SHARED_SETTINGS:
+            texts = (repository.text_of(tree, change.path) for tree in (work.base, work.tree))
+            old, new = (settings_for_tests(path.name, text, words) for text in texts)
+            return old != new
+        if any(map(path.match, TEST_SETTINGS)):
+            return True
+        in_folder = not set(path.parent.parts).isdisjoint(TEST_FOLDERS)
+        is_test = in_folder or path in named or any(map(path.match, TEST_NAMES))
+        return is_test and change.status != "A"
+
+    altered = list(filter(alters_a_test, repository.changes(work.base_tree, work.tree)))
+    if work.merges:  # What merely comes from the base is the person's own doing.
+        ours = {change.path for change in repository.changes(work.merges, work.tree)}
+        altered = [change for change in altered if change.path in ours]
+    return altered
+
+
+def with_old_files(repository: Repository, work: Work, paths: Iterable[str]) -> str:
+    """The tree of this work, but with these files as they were before it."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as name:
+        git = repository.git.elsewhere(repository.git_dir, Path(name), Path(name, "index"))
+        git("read-tree", work.tree)
+        pathspecs = "".join(f":(literal){path}\0" for path in paths)
+        from_stdin = ["--pathspec-from-file=-", "--pathspec-file-nul"]
+        git("restore", "--staged", f"--source={work.base_tree}", *from_stdin, stdin=pathspecs)
+        return git("write-tree")
+
+
+# ==================================================================================================
+# Workers: the landing line
+# ==================================================================================================
+
+# The line owns the branch. Its rules:
+#
+# 1. Each candidate is its change on top of the nearest one ahead that is not failing, or the tip.
+# 2. The first few that have no result are checked at once.
+# 3. A candidate whose parent changes is made again, and its result is forgotten.
+# 4. Only the first in line may land, or be blamed for a failure or a conflict.
+# 5. A process has the branch while its line is not empty. If another waits, nobody may join it.
+
+
+class Standing(Enum):
+    CHECKING = "being checked, or waiting to be"
+    PASSED = "passed"
+    FAILED = "failed"
+    CONFLICTING = "conflicting"
+
+
+class Candidate:
+    """Finished work that is in line, as the commit that it would land as."""
+
+    def __init__(
+        self, work: Work, message: str, log: RunLog, should_stop: Callable[[], bool]
+    ) -> None:
+        self.work, self.message, self.log, self.should_stop = work, message, log, should_stop
+        self.standing = Standing.CHECKING
+        self.parent = self.commit = ""
+        self.conflicts: list[str] = []
+        self.result = CheckResult("", 0)
+        self.tell: Callable[[str], None] = lambda activity: None
+
+
+def parent_for(candidate: Candidate, line: Sequence[Candidate], tip: str) -> str | None:
+    """The commit that a candidate belongs on. None while one ahead has yet to be made again."""
+    parent = tip
+    for ahead in line[: line.index(candidate)]:
+        if ahead.parent != parent:
+            return None
+        if ahead.standing in (Standing.CHECKING, Standing.PASSED):
+            parent = ahead.commit
+    return parent
+
+
+def checks_ahead_of(candidate: Candidate, line: Sequence[Candidate]) -> int:
+    return sum(ahead.standing is Standing.CHECKING for ahead in line[: line.index(candidate)])
+
+
+class Line:
+    """One process's candidates, in order. Each is taken through it by its own thread."""
+
+    def __init__(self, branch: Branch, check: Check, locks: Path, workers: int) -> None:
+        self.branch, self.check = branch, check
+        self.room = threading.Semaphore(
+            workers + check.parallel
+        )  # for work that no worker waits on
+        self.hot_files: set[str] = set()  # on which tasks have conflicted
+        self.moving = (
+            threading.Lock()
+        )  # from the last look at the first in line until it has landed
+        self.tip = ""
+        self.landed = self.held_up = 0  # candidates; of those, how many waited for a free check
+        self._lock_path = locks / f"landing-{file_name(branch.name)}"
+        self._entrance = Path(f"{self._lock_path}-entrance")  # held by whoever waits for a turn
+        self._turn = FileLock(self._lock_path)
+        self._candidates: list[Candidate] = []
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def turn(self) -> Iterator[FileLock]:
+        """Hold the branch still, from outside the line."""
+        with locked(self._entrance), locked(self._lock_path) as turn:
+            yield turn
+
+    @contextmanager
+    def joined(self, candidate: Candidate) -> Iterator[None]:
+        with locked(self._entrance, candidate.should_stop), self._changed:
+            if not self._candidates:
+                self._take_turn(candidate.should_stop)
+            self._candidates.append(candidate)
+        try:
+            yield
+        finally:
+            self._leave(candidate)
+
+    def _take_turn(self, should_stop: Callable[[], bool]) -> None:
+        self._turn.take(math.inf, should_stop)
+        try:
+            self.refresh_tip()
+        except BaseException:
+            self._turn.close()
+            raise
+
+    def _leave(self, candidate: Candidate) -> None:
+        with self._changed:
+            if candidate in self._candidates:
+                self._candidates.remove(candidate)
+                if not self._candidates:
+                    self._turn.close()
+            self._changed.notify_all()
+
+    def bring_to_front(self, candidate: Candidate) -> None:
+        """Return once the candidate is first in line, and has its result on top of the tip."""
+        while True:
+            self._wait(candidate, lambda: self._parent_for(candidate) is not None)
+            if parent := self._parent_for(candidate):
+                with suppress(Interrupted):
+                    self._try_on(parent, candidate)
+                    return
+            if candidate.should_stop():
+                raise Interrupted
+
+    def _try_on(self, parent: str, candidate: Candidate) -> None:
+        """Make a candidate, check it, and wait until it is first. Interrupted if `parent` goes."""
+        repository, line = self.branch.repository, self._candidates
+
+        def is_in_vain() -> bool:
+            return candidate.should_stop() or self._parent_for(candidate) != parent
+
+        work, conflicts = carry(repository, candidate.work, parent)
+        parents = [parent, work.merges] if work.merges else [parent]
+        commit = "" if conflicts else repository.commit(work.tree, parents, candidate.message)
+        standing = Standing.CONFLICTING if conflicts else Standing.CHECKING
+        with self._changed:
+            candidate.parent, candidate.commit, candidate.conflicts = parent, commit, conflicts
+            self._set_standing(candidate, standing)
+        if not conflicts:
+            began = time.monotonic()
+            has_room = lambda: checks_ahead_of(candidate, line) < self.check.parallel  # noqa: E731
+            self._wait(candidate, has_room, is_in_vain)
+            self.held_up += time.monotonic() - began > 0.5
+            candidate.tell("being checked")
+            result = candidate.result = self.check.run(commit, work.tree, candidate.log, is_in_vain)
+            self._set_standing(candidate, Standing.PASSED if result.passed else Standing.FAILED)
+        self._wait(candidate, lambda: line[0] is candidate and self.tip == parent, is_in_vain)
+
+    def land(self, candidate: Candidate) -> bool:
+        """Move the branch to the first in line. False if someone else has moved it meanwhile."""
+        if not self.branch.advance(candidate.parent, candidate.commit, self._turn):
+            self.refresh_tip()
+            return False
+        with self._changed:
+            self.tip = candidate.commit
+            self.landed += 1
+            self._leave(candidate)
+        return True
+
+    def refresh_tip(self) -> str:
+        """Look where the branch is, since a person or another machine may have moved it."""
+        tip = self.branch.tip()
+        with self._changed:
+            self.tip = tip
+            self._changed.notify_all()
+        return tip
+
+    def _parent_for(self, candidate: Candidate) -> str | None:
+        with self._changed:
+            return parent_for(candidate, self._candidates, self.tip)
+
+    def _set_standing(self, candidate: Candidate, standing: Standing) -> None:
+        with self._changed:
+            candidate.standing = standing
+            self._changed.notify_all()
+
+    def _wait(
+        self, candidate: Candidate, until: Callable[[], bool], unless: Callable[[], bool] = never
+    ) -> None:
+        with self._changed:
+            while not until():
+                if unless() or candidate.should_stop():
+                    raise Interrupted
+                candidate.tell(f"in line, {self._candidates.index(candidate)} ahead")
+                self._changed.wait(0.1)
+
+
+# ==================================================================================================
+# Workers: what an agent is told
 # ==================================================================================================
 
 BRIEFING_ROOM = 27_000  # bytes for all that varies but the task, which leaves the whole under 32 KB
-OUTPUT_MARK = "\n\nThe end of its output:\n"
-VERDICTS = {"approv": "approve", "rework": "rework", "ask": "ask", "unchanged": "unchanged"}
-LIMIT_WORDS = (
-    r"(?:usage|rate|session|weekly|daily)[ _-]?limit(?!er|ing)|hit your [\w -]{0,30}limit"
-    r"|quota(?![a-rt-z])|too many requests|overload(?!ing)|resource[ _]exhausted"
-    r"|credit balance is too low"
-)
-REFUSAL_WORDS = r"hit your|reached|exceed|exhausted|try again|resets|\b[45]29\b|api error"
 
 BUILDER_OPENING = """\
-You are doing one task in a git repository, unattended. The current folder is a checkout made for \
+You are doing one task in a git repository, unattended. The current folder is a clone made for \
 this task alone, while others work on other tasks in theirs. A program started you, and takes over \
 when you exit."""
 BUILDER_ENDING = """\
 Make the change by editing files in the current folder, and do only this task. You need not \
-commit, and must not push, stash, switch branches or use any `lattice` command or tool: what you \
-leave in the folder is your change, apart from ignored files. {check}
+commit, and must not use any `lattice` command or tool: what you leave in the folder is your \
+change, apart from ignored files. {check}
 
 Then answer with a short account of the task's whole change. It goes into the commit, and to \
-whoever builds on it. Two cases need one more line, as the very last of your answer:
-- If you can't go on without a person's decision, put your question, and end with the line \
-"VERDICT: ask". What you have done is kept, and the task is run again with the answer.
-- If the folder is right as it is, and you changed nothing, say why, and end with the line \
-"VERDICT: unchanged". Never say that of a task that you could not do.
-If something kept you from doing the task, say what, and give no such line."""
+whoever builds on it. End your answer with one of these lines, without the quotes:
+- "VERDICT: done" if the whole task is done.
+- "VERDICT: failed" if you could not do all of it. Above that, say what stopped you.
+- "VERDICT: ask" if you can't go on without a person's decision. Above that, put your question. \
+What you have done is kept, and the task is run again with the answer.
+- "VERDICT: unchanged" if the folder is right as it is, and you changed nothing. Above that, say \
+why. Never say this of a task that you could not do.
+Without such a line, the task does not count as done, however much of it you did."""
 REVIEWER_OPENING = """\
 You are reviewing the change that someone made for one task in a git repository, unattended. The \
 current folder holds the repository with that change in it. A program started you, and takes over \
@@ -9706,55 +12897,19 @@ Judge whether the change does all of the task, correctly, and nothing else. Look
 that were weakened to make it pass. {check} Any edits of yours are dropped, and you must not use \
 any `lattice` command or tool.
 
-The very last line of your answer must be one of these three:
+End your answer with one of these lines, without the quotes:
 - "VERDICT: approve" if it can be merged as it is.
 - "VERDICT: rework" if not. Above that, say exactly what to change: the builder gets your answer.
 - "VERDICT: ask" if a person must decide something. Above that, put your question.
-Without such a line, nothing is approved."""
+Without such a line, nothing is approved, whatever else your answer may say."""
+HOW_TO_RESOLVE = """\
+Other changes have landed in the same files, and merging left conflicts. Resolve each so that both \
+sides' aims are kept, and remove the markers: from <<<<<<< to ======= is what has landed, and from \
+there to >>>>>>> is this task's. A binary file is now as it landed, and a file that one side \
+deleted is as the other left it. If that is right already, say so with the verdict `unchanged`. \
+Git said:"""
 
-
-def last_lines(text: str, count: int) -> list[str]:
-    """The last lines that have a letter in them."""
-    lines = without_colours(text[-20_000:]).replace("\r", "\n").split("\n")
-    return [line.strip() for line in lines if any(map(str.isalpha, line))][-count:]
-
-
-def read_verdict(stdout: str) -> str | None:
-    """The verdict on the last line. A line that lists several is quoting its briefing."""
-    word = r"(approv(?:e[ds]?|ing)|rework(?:ed|s|ing)?|ask(?:ed|s|ing)?|unchanged)(?![^\W_])"
-    for line in last_lines(stdout, 1):
-        found = re.match(rf"[\W\d_]*(?:final )?verdict[\W_]+{word}(.*)", line.lower())
-        if found and not re.match(rf"[*_`\"' ]*(?:[,/|]|or )[\W_]*(?:verdict\W+)?{word}", found[2]):
-            return next(VERDICTS[stem] for stem in VERDICTS if found[1].startswith(stem))
-    return None
-
-
-def words_of_a_limit(ran: Ran, briefing: str) -> str | None:
-    """The line in which a command says that it has met a usage limit, if it does.
-
-    Codex repeats its briefing, and any agent may talk of its task: so where the briefing has the
-    words too, the line must also read like a refusal.
-    """
-    told = briefing.lower()
-    for output in (ran.stderr, ran.stdout):
-        for line in reversed(last_lines(end_of(output, 20_000), 5)):
-            found = re.search(LIMIT_WORDS, line.lower())
-            if not found or (line.lower() in told and len(ran.both) >= len(briefing) // 2):
-                continue
-            if found[0] not in told or re.search(REFUSAL_WORDS, line.lower()):
-                return gist(line, 200)
-    return None
-
-
-def clip(text: str, room: int) -> str:
-    """At most `room` bytes of a text: its start, where the point is, and more of its end."""
-    raw = utf8(text)
-    if len(raw) <= room:
-        return raw.decode()
-    mark = f"\n[{len(raw) - room:,} bytes or so were cut here]\n"
-    third = max(room - len(mark), 0) // 3
-    start, end = raw[:third], raw[len(raw) - 2 * third :]
-    return start.decode("utf-8", "ignore") + mark + end.decode("utf-8", "ignore")
+Sections = dict[str, list[str]]  # the parts of a briefing, by heading
 
 
 def task_text(messages: Sequence[Json]) -> str:
@@ -9777,65 +12932,102 @@ def blockers_in_briefing(blockers: Sequence[Json]) -> list[str]:
 
 def messages_in_briefing(task: Json, work: Work) -> list[str]:
     """The latest replies, but for those that the briefing gives elsewhere."""
-    messages = task["messages"]
-    said = [
-        message
-        for message in messages[1:]
-        if message["body"] != work.why and not message["body"].startswith(NEW_TEXT_MARK)
-    ]
+    messages, why = task["messages"], work.why.partition(OUTPUT_MARK)[0]
     parts = []
-    for message in said[-12:]:
-        whose = ", who set the task" if message["author"] == messages[0]["author"] else ""
+    for message in messages[1:]:
         body = message["body"].partition(OUTPUT_MARK)[0]  # An old failure must not be chased.
-        parts.append(f"## From {author_of(message)}{whose}\n{body}")
-    if task["thread"]["message_count"] > len(messages) or len(said) > len(parts):
-        parts.insert(0, "[earlier messages were cut]")
+        if body != why and not body.startswith(NEW_TEXT_MARK):
+            whose = ", who set the task" if message["author"] == messages[0]["author"] else ""
+            parts.append(f"## From {author_of(message)}{whose}\n{body}")
+    if task["thread"]["message_count"] > len(messages) or len(parts) > 12:
+        return ["[earlier messages were cut]", *parts[-12:]]
     return parts
 
 
-def write_briefing(task: Json, work: Work, check: str | None, diff: str | None = None) -> str:
-    """All that a model needs that can only edit, and knows no Lattice. With a diff, for review."""
-    thread, messages = task["thread"], task["messages"]
+def builder_sections(work: Work, setup_failure: str) -> Sections:
+    why = []
+    if work.conflicts:
+        why.append(f"{HOW_TO_RESOLVE}\n{work.conflicts}")
+    if not work.is_empty:
+        why.append("The folder already has earlier work on this task. Go on from that.")
+    if work.why:
+        why.append(f"How the last attempt ended:\n{work.why}")
+    return {
+        "Why you are being run": why or ["Nothing in the folder has been changed for it yet."],
+        "The setup failed in this folder": [setup_failure],
+    }
+
+
+def reviewer_sections(work: Work, diff: str) -> Sections:
+    old_tests = ""
+    if work.old_tests:
+        old_tests = (
+            f"It alters or deletes {listed(work.old_tests, 30)}, and so changes what passing "
+            f"means. Approve only if the task calls for that.\n{work.old_tests_failure}"
+        )
+    nothing = "It changes nothing. Judge whether the builder's reason for that holds."
+    return {
+        "The builder's account": [work.result],
+        "It changes old tests": [old_tests],
+        "The change (where it is cut, read the files)": [diff or nothing],
+    }
+
+
+def write_briefing(task: Json, work: Work, more: Sections, check: str | None, review: bool) -> str:
+    """Write all that a model needs that can only edit, and knows nothing of Lattice."""
+    thread = task["thread"]
     sections = {
         "Files that it is expected to touch": [", ".join(thread["paths"])],
         "Finished tasks that it builds on": blockers_in_briefing(task["blockers"]),
         "The latest messages about it, oldest first": messages_in_briefing(task, work),
-        "Why you are being run": [why_run(work) if diff is None else ""],
-        "The change (where it is cut, read the files)": [diff or ""],
+        **more,
     }
     sizes = [len(utf8(part)) for parts in sections.values() for part in parts]
     most = fair_share(sizes, BRIEFING_ROOM)
-    text = [BUILDER_OPENING if diff is None else REVIEWER_OPENING]
-    text.append(f"# The task: {thread['title']}\n{task_text(messages).strip()}")
+    text = [REVIEWER_OPENING if review else BUILDER_OPENING]
+    text.append(f"# The task: {thread['title']}\n{task_text(task['messages']).strip()}")
     for heading, parts in sections.items():
         if any(parts):
             text.append("\n".join([f"# {heading}", *(clip(part, most) for part in parts)]))
     if not check:
         gate = "No automatic check will be run."
-    elif diff is None:
-        gate = f"It is accepted only if `{clip(check, 1000)}` then passes in this folder."
-    else:
+    elif review:
         gate = f"It is merged only if `{clip(check, 1000)}` passes, which you need not run."
-    ending = BUILDER_ENDING if diff is None else REVIEWER_ENDING
+    else:
+        gate = f"It is accepted only if `{clip(check, 1000)}` then passes in a fresh clone."
+    ending = REVIEWER_ENDING if review else BUILDER_ENDING
     return "\n\n".join([*text, "# How to end\n" + ending.format(check=gate)]) + "\n"
 
 
-def why_run(work: Work) -> str:
-    parts = []
-    if work.conflicts:
-        parts.append(
-            "Other tasks have changed the same files, and merging left conflicts. Resolve each so "
-            "that both sides' aims are kept, and remove the markers: from <<<<<<< to ======= is "
-            "the other tasks' side, and from there to >>>>>>> is this task's. A binary file is "
-            "now as the other tasks left it, and a file that one side deleted is as the other "
-            "left it. If that is right already, say so with the verdict `unchanged`. Git said:\n"
-            + work.conflicts
-        )
-    if not work.is_empty:
-        parts.append("The folder already has earlier work on this task. Go on from that.")
-    if work.why:
-        parts.append(f"How the last attempt ended:\n{work.why}")
-    return "\n\n".join(parts) or "The task is new: nothing has been done on it yet."
+def commit_message(task: Json, work: Work) -> str:
+    """Write a landing's message. No text of an agent's or a plan's can pass for our trailers."""
+    thread = task["thread"]
+    parts = [one_line(thread["title"]), clip(without_colours(work.result), 8000)]
+    if work.review:
+        parts.append(f"The review:\n{clip(without_colours(work.review), 4000)}")
+    if work.old_tests:
+        parts.append(f"It changes old tests: {listed(work.old_tests, 30)}.")
+    of_plan = f", of {thread['plan']}" if "plan" in thread else ""
+    parts.append(f"Lattice thread {thread['id']}{of_plan}.")
+    text = "\n\n".join(filter(None, parts)).replace("\r\n", "\n")
+    for trailer in (STAMP_TRAILER, KEY_TRAILER):
+        text = text.replace(trailer, trailer.replace("-", " "))
+    trailers = f"{STAMP_TRAILER} {task['stamp']}\n"
+    if "fingerprint" in task:
+        trailers += f"{KEY_TRAILER} {task['fingerprint']}\n"
+    return f"{text}\n\n{trailers}"
+
+
+def landing_by_fingerprint(landings: Mapping[str, str], fingerprint: str) -> str | None:
+    names = [name for name in landings if is_same_task(name, fingerprint)]
+    return landings[names[-1]] if names else None
+
+
+def landing_of(task: Json, landings: Mapping[str, str]) -> str | None:
+    """The commit as which a task has landed, through this server or any other."""
+    if task["stamp"] in landings or "fingerprint" not in task:
+        return landings.get(task["stamp"])
+    return landing_by_fingerprint(landings, task["fingerprint"])
 
 
 # ==================================================================================================
@@ -9857,25 +13049,12 @@ def registered_agent(client: Client) -> Json:
 
 
 def lock_worker_name(client: Client) -> ExitStack | None:
-    """Lock the name against workers that share either our temporary folder or our credentials."""
-    import getpass
-    import tempfile
-
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError, ImportError):  # In a container, a user may have only a number.
-        user = "user"
-        if sys.platform != "win32":
-            user = str(os.getuid())
-    locks = Path(tempfile.gettempdir(), f"lattice-{file_name(user)}", client.server)
-    make_private_folder(locks.parent)
-    make_private_folder(locks)
+    """Lock the name against workers that share either our cache folder or our credentials."""
+    shared = cache_folder() / "names" / client.server / file_name(client.name)
     with ExitStack() as held, client.editing(client.name):
-        for path in (locks / file_name(client.name), client.file(client.name, WORKER_MARK)):
-            lock = take_lock(path)
-            if not lock:
+        for path in (shared, client.file(client.name, WORKER_MARK)):
+            if not held.enter_context(FileLock(path)).take(0):
                 return None
-            held.enter_context(closing(lock))
         return held.pop_all()
 
 
@@ -9912,25 +13091,25 @@ def take_worker_name(client: Client, role: str | None, inherited: bool) -> ExitS
 # Workers: one worker
 # ==================================================================================================
 
-MAX_FAILURES = 3
+MAX_FAILURES = 3  # threads in a row, after which the command is taken to be broken
 USUAL_ROUNDS = 3
 TAKEN_AWAY = {"lease_lapsed", "released", "closed", "expired"}  # the notices that end a claim
 
 
 class Orders(NamedTuple):
-    """What a worker is to do. From `check` on, they are for a strict one."""
+    """What a worker is to do. From `rework` on, they are for a strict one."""
 
-    command: Sequence[str]
+    agents: Sequence[CodingAgent]  # the first that is not resting is used
     role: str | None
     then: str | None = None
     once: bool = False
     lease_seconds: str | None = None
     timeout: float | None = None
     plan: str | None = None
-    check: str | None = None
-    setup: str | None = None
     rework: str | None = None
     rounds: int = USUAL_ROUNDS
+    agent_roles: Sequence[str] = ()  # the agents' names, which a task may give as its role
+    plan_file: str | None = None  # from the repository's root
 
 
 class End(Enum):
@@ -9942,17 +13121,29 @@ class End(Enum):
     ASKING = "has a question"
     DECLINED = "given back"
     PUT_BACK = "put back"
+    WAITING = "waits its turn"
     PARKED = "parked"
     FAILED = "failed a round"
     AGAIN = "runs again"
 
+    @property
+    def needs_another_round(self) -> bool:
+        return self in (End.FAILED, End.AGAIN)
+
 
 class Outcome(NamedTuple):
     end: End
-    message: str
-    role: str | None = None  # to which it goes
+    message: str = ""
+    role: str | None = None  # to which it goes; a thread that goes to no role may stay with us
     commit: str | None = None
     failed: bool = False  # whether it costs a round
+    wait_for: Sequence[str] = ()  # files on which it must have its turn
+
+
+def as_message(text: str) -> str:
+    """Fit a text into a message, with any program's output in it fenced as code."""
+    words, mark, output = clip(text, MAX_BODY - 200).partition(OUTPUT_MARK)
+    return f"{words}{mark}~~~~~~\n{output.replace('~~~~~~', '~~~~~ ~')}\n~~~~~~" if mark else words
 
 
 class Claim:
@@ -9962,8 +13153,9 @@ class Claim:
         self.client, self.task, self._lease_seconds = client, task, lease_seconds
         self.thread_id: int = task["thread"]["id"]
         self.holder: str = task["thread"]["claimed_by_name"]
-        self.managed = False
-        self.lost, self._over = threading.Event(), threading.Event()
+        self.managed = "stamp" in task
+        self.activity = ""
+        self.lost, self.over = threading.Event(), threading.Event()
         self._pause = 0.25
 
     def __enter__(self) -> Claim:
@@ -9971,14 +13163,18 @@ class Claim:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._over.set()
+        self.over.set()
 
     def call(self, verb: str, **fields: object) -> Json:
         return self.client.call(verb, thread_id=self.thread_id, **fields)
 
+    def set_activity(self, activity: str) -> None:
+        """Say what is being done for the thread. The server hears of it with the next renewal."""
+        self.activity = activity
+
     def renew(self) -> bool:
         """Whether it is still ours. A lapse is undone if nobody has claimed the thread since."""
-        standing = self.call("renew", lease_seconds=self._lease_seconds)
+        standing = self.call("renew", lease_seconds=self._lease_seconds, activity=self.activity)
         self._pause = min(self._pause * 2, (standing["lease_seconds"] or math.inf) / 4, 2)
         if not standing["held"] and (self.managed or self._was_taken_away(standing["state"])):
             self.lost.set()
@@ -9994,21 +13190,20 @@ class Claim:
 
     def report(self, outcome: Outcome) -> Json:
         """The one way from an outcome to the server."""
-        body = clip(outcome.message, MAX_BODY)
+        body = as_message(outcome.message) if self.managed else clip(outcome.message, MAX_BODY)
         if outcome.end is End.DONE:
             return self.call("done", body=body, commit=outcome.commit, managed=True)
         if outcome.end is End.ASKING:
             return self.call("ask", body=body, managed=True)
-        if outcome.end is End.FAILED:
-            return self.call("reply", body=body, failed=True)
-        if outcome.end is End.AGAIN:
-            return {}
+        if outcome.end.needs_another_round and not outcome.role:
+            return self.call("reply", body=body, failed=True) if outcome.failed else {}
         return self.call(
             "unclaim",
-            body=body,
+            body=body if outcome.end not in (End.PUT_BACK, End.WAITING, End.AGAIN) else "",
             wants_role=outcome.role,
             commit=outcome.commit,
             keep_paths=self.managed and bool(outcome.role),
+            wait_for=list(outcome.wait_for) or None,
             decline=outcome.end is End.DECLINED,
             park=outcome.end is End.PARKED,
             failed=outcome.failed,
@@ -10016,7 +13211,7 @@ class Claim:
         )
 
     def _keep(self) -> None:
-        while not self._over.wait(self._pause) and not self.lost.is_set():
+        while not self.over.wait(self._pause) and not self.lost.is_set():
             try:
                 self.renew()
             except ApiError as error:
@@ -10036,125 +13231,160 @@ class Claim:
 
 
 class Worker:
-    """Takes threads one at a time, and runs a command on each. Exit 0 is success."""
+    """Takes threads one at a time, and runs a command on each in the current folder."""
+
+    noun = "thread"
 
     def __init__(self, client: Client, orders: Orders, tell: Callable[[Json], object]) -> None:
         self.client, self.orders, self._tell = client, orders, tell
         self.stopping = threading.Event()
-        self._title = ""  # of its thread
-        self.failures = 0  # threads in a row
-        self.scope: Json = {"work_only": True, "plan": orders.plan}  # of its calls to /next
+        self._failures = 0  # threads in a row
 
     def stop(self) -> None:
         self.stopping.set()
         self.client.interrupt()
 
-    def tell(self, event: str, text: str, thread_id: int | None = None, **more: object) -> None:
-        if thread_id:
-            more["title"] = self._title
-        who = self.client.name
-        self._tell({"event": event, "agent": who, "thread_id": thread_id, "text": text, **more})
+    def tell(self, event: str, text: str, claim: Claim | None = None, **more: object) -> None:
+        about: Json = {"thread_id": None}
+        if claim:
+            about = {"thread_id": claim.thread_id, "title": claim.task["thread"]["title"]}
+        self._tell({"event": event, "agent": self.client.name, **about, "text": text, **more})
 
     def work(self) -> int:
-        """Until it is stopped or, with `once`, has had a thread. Returns the exit code."""
+        """Work until stopped or, with `once`, until one thread is over. Returns the exit code."""
         client, orders = self.client, self.orders
         client.patience, client.tell = math.inf, partial(self.tell, "trouble")
         try:
             while not self.stopping.is_set():
-                task = client.call(
-                    "next",
-                    role=orders.role,
-                    wait=90,
-                    lease_seconds=orders.lease_seconds,
-                    **self.scope,
-                )
+                task = client.call("next", **self.wants())
                 if not task["thread"]:
                     self.when_idle(task)
                     continue
-                is_own = task["thread"]["created_by"] == task["thread"]["claimed_by"]
-                self._title = task["thread"]["title"]
-                self.tell("took", thread_line(task["thread"]), task["thread"]["id"])
-                with Claim(client, task, orders.lease_seconds) as claim:
-                    outcome = self.do(claim)
-                if self.stopping.is_set():
-                    break
-                if not is_own:
-                    claim.call("unsubscribe")  # or each later run would hear of all earlier ones
+                claim = Claim(client, task, orders.lease_seconds)
+                self.tell("took", thread_line(task["thread"]), claim)
+                outcome = self.do(claim)
                 end = outcome and outcome.end
-                if orders.once and end is not End.PUT_BACK:
+                if orders.once and end not in (End.PUT_BACK, End.WAITING):
                     return REFUSED if end in (End.DECLINED, End.PARKED) else 0
-                self.rest(outcome)
         except Interrupted:
             pass
         finally:
             client.patience = min(client.patience, 2)
-            with suppress(ApiError, Fatal):
-                self.leave()
+            self.leave()
         return 0
+
+    def wants(self) -> Json:
+        """The fields of the next call to /next. No work is taken for an agent that rests."""
+        orders, now = self.orders, time.time()
+        if all(agent.is_out for agent in orders.agents):
+            said = "; ".join(f"{agent.name} says: {agent.why_resting}" for agent in orders.agents)
+            raise Fatal(f"no agent is left. {said}")
+        resting = [agent for agent in orders.agents if not agent.is_out and agent.rests_until > now]
+        skipped = [agent.name for agent in resting if agent.name in orders.agent_roles]
+        if not self.can_start():
+            skipped = [orders.role or ANY, ANY, *orders.agent_roles]
+        for agent in orders.agents:  # each time, since a server that restarts forgets
+            if agent.is_out or agent in resting:
+                until = None if agent.is_out else round(agent.rests_until * 1000)
+                rest = {"agent": agent.name, "why": agent.why_resting, "until": until}
+                self.client.call("set_rest", plan=orders.plan, **rest)
+        return {
+            "role": orders.role,
+            "roles": list(orders.agent_roles) or None,
+            "skip_roles": skipped or None,
+            "plan": orders.plan,
+            "wait": min([90, *(agent.rests_until - now for agent in resting)]),
+            "lease_seconds": orders.lease_seconds,
+            "work_only": True,
+        }
+
+    def can_start(self) -> bool:
+        return any(agent.is_available() for agent in self.orders.agents)
 
     def do(self, claim: Claim) -> Outcome | None:
         """Work on a thread until it has left our hands. None if it was taken from them."""
-        messages, then = claim.task["messages"], self.orders.then
-        runner = self.runner(claim, self.client.cwd, environment_for_commands(), tidy=False)
+        messages, agent = claim.task["messages"], self.orders.agents[0]
+        environment, should_stop = environment_for_commands(), partial(self.should_stop, claim)
+        runner = Runner(
+            self.client.cwd, environment, self.log(claim), self.orders.timeout, should_stop, False
+        )
         stdin = thread_text(claim.task, whole=messages[:1] + messages[-1:]) + "\n"
-        try:
-            ran = runner.run(self.orders.command, stdin, **self.variables(claim))
-        except Interrupted:
-            return self.tell_if_lost(claim)
-        if ran.code != 0:
-            ends = (end_of(output, 2000) for output in (ran.stdout, ran.stderr))
-            failure = "\n".join(filter(None, [f"The command {ran.ending}.", *ends]))
-            outcome = Outcome(End.DECLINED, failure)
-        else:
-            output = end_of(ran.stdout, MAX_BODY)
-            outcome = Outcome(End.HANDED_ON if then else End.DONE, output, then)
         posted = False
-        try:
-            claim.renew()
-            posted = self.report(claim, outcome)
-        finally:
-            if not posted:
-                unposted = f"thread {claim.thread_id}'s output was not posted, so here it is:"
-                self.tell("unposted", f"{unposted}\n{outcome.message}", claim.thread_id)
+        with claim:
+            try:
+                answer = agent.ask(runner, stdin, claim.set_activity, None, **self.variables(claim))
+            except Interrupted:
+                return self.tell_if_lost(claim)
+            self.note_availability(agent, answer)
+            outcome = plain_outcome(answer, self.orders.then)
+            try:
+                claim.renew()
+                posted = self.report(claim, outcome)
+            finally:
+                if not posted:
+                    unposted = f"thread {claim.thread_id}'s output was not posted, so here it is:"
+                    self.tell("unposted", f"{unposted}\n{outcome.message}", claim)
+        self.unsubscribe(claim)
+        if not self.orders.once:
+            self._pause_after(outcome)
         return outcome
+
+    def _pause_after(self, outcome: Outcome) -> None:
+        """Pause after a failure, longer each time, and stop after a few."""
+        self._failures = self._failures + 1 if outcome.end is End.DECLINED else 0
+        if self._failures >= MAX_FAILURES:
+            advice = "fix it, and start again"
+            raise Fatal(f"the command failed {MAX_FAILURES} times in a row; {advice}")
+        if self._failures:
+            self.stopping.wait(2**self._failures)
+
+    def note_availability(self, agent: CodingAgent, answer: Answer) -> None:
+        if not answer.outage:
+            return agent.recover()
+        agent.rest(answer.outage)
+        rest = f"rests for {duration((agent.rests_until - time.time()) * 1000)}"
+        fate = "is out of this run" if agent.is_out else rest
+        self.tell("paused", f"{agent.name} {fate}: {answer.outage.why}")
 
     def report(self, claim: Claim, outcome: Outcome) -> bool:
         """Report an outcome, and tell of it. False if the thread is no longer ours."""
+        told = f"{self.noun} {claim.thread_id}"
         try:
             hint = claim.report(outcome).get("hint")
         except ApiError as error:
             if error.status not in (403, 409):
                 raise
-            told = f"thread {claim.thread_id} was finished or handed on already"
-            self.tell("lost", told, claim.thread_id)
+            self.tell("lost", f"{told} was finished or handed on already", claim)
             return False
-        if outcome.end is End.PUT_BACK:  # The pause that follows is what is told.
+        if outcome.end is End.PUT_BACK:  # The rest that caused it is what is told.
             return True
-        told = f"thread {claim.thread_id} {outcome.end.value}"
+        told += f" {outcome.end.value}"
         if outcome.end in (End.HANDED_ON, End.SENT_BACK):
             told += f" {outcome.role}"
         if outcome.end is End.DONE and outcome.commit:
             told += f", as {outcome.commit[:10]}"
         if outcome.end not in (End.DONE, End.HANDED_ON):
             told += f". {headline(outcome.message)}"
-        if hint:
+        if hint and outcome.end is End.HANDED_ON:
             told += f". {hint}"
-        self.tell(outcome.end.name.lower(), told, claim.thread_id, commit=outcome.commit)
+        self.tell(outcome.end.name.lower(), told, claim, commit=outcome.commit)
         return True
+
+    def unsubscribe(self, claim: Claim) -> None:
+        """Stop hearing of a thread, or each later run would hear of all earlier ones."""
+        thread = claim.task["thread"]
+        if thread["created_by"] != thread["claimed_by"] and not self.stopping.is_set():
+            claim.call("unsubscribe")
 
     def tell_if_lost(self, claim: Claim) -> Outcome | None:
         if claim.lost.is_set():
-            told = f"thread {claim.thread_id} was taken away, so its command was stopped"
-            self.tell("lost", told, claim.thread_id)
+            told = f"{self.noun} {claim.thread_id} was taken away, so its command was stopped"
+            self.tell("lost", told, claim)
         return None
 
-    def runner(
-        self, claim: Claim, folder: Path, environment: Mapping[str, str], tidy: bool
-    ) -> Runner:
+    def log(self, claim: Claim) -> RunLog:
         self.client.make_home()
-        log = RunLog(self.client.home / "logs", f"thread-{claim.thread_id}")
-        should_stop = partial(self.should_stop, claim)
-        return Runner(folder, environment, log, self.orders.timeout, should_stop, tidy)
+        return RunLog(self.client.home / "logs", f"thread-{claim.thread_id}")
 
     def should_stop(self, claim: Claim) -> bool:
         return self.stopping.is_set() or claim.lost.is_set()
@@ -10171,31 +13401,32 @@ class Worker:
     def when_idle(self, reply: Json) -> None:
         """Called with each empty reply of /next."""
 
-    def rest(self, outcome: Outcome | None) -> None:
-        """Between threads: pause after a failure, longer each time, and stop after a few."""
-        if not outcome or outcome.end is not End.DECLINED:
-            self.failures = 0
-            return
-        self.failures += 1
-        if self.failures >= MAX_FAILURES:
-            advice = "fix it, and start again"
-            raise Fatal(f"the command failed {MAX_FAILURES} times in a row; {advice}")
-        seconds = 2**self.failures
-        for _ in range(10 * seconds):
-            if not self.stopping.is_set():
-                time.sleep(0.1)
-
     def leave(self) -> None:
-        for thread_id in give_back(self.client, self.orders.role, self.orders.plan):
-            self.tell("put_back", f"thread {thread_id} given back", thread_id)
+        with suppress(ApiError, Fatal):
+            for thread_id in give_back(self.client, self.orders):
+                self.tell("put_back", f"{self.noun} {thread_id} given back", thread_id=thread_id)
 
 
-def give_back(client: Client, role: str | None, plan: str | None) -> Iterator[int]:
+def plain_outcome(answer: Answer, then: str | None) -> Outcome:
+    """What a plain worker makes of an answer. It is owed no verdict, but takes one at its word."""
+    if answer.outage:
+        return Outcome(End.PUT_BACK)
+    if answer.failure or answer.verdict == "failed":
+        failure = answer.failure or "The command says that it failed."
+        return Outcome(End.DECLINED, f"{failure}\n{clip(answer.output, 4000)}".strip())
+    if answer.verdict == "ask":
+        return Outcome(End.ASKING, answer.text)
+    return Outcome(End.HANDED_ON if then else End.DONE, answer.text, then)
+
+
+def give_back(client: Client, orders: Orders) -> Iterator[int]:
     """Let go of the work that an agent holds as a worker, and of nothing else that it holds."""
     me = client.call("me")
-    roles = (name_key(role or me["agent"]["role"] or ANY), ANY)
+    roles = map(name_key, [orders.role or me["agent"]["role"] or ANY, ANY, *orders.agent_roles])
+    ours = set(roles)
     for thread in me["claims"]:
-        if name_key(thread["wants_role"] or "") in roles and plan in (None, thread.get("plan")):
+        in_plan = thread.get("plan") == orders.plan
+        if in_plan if orders.plan else name_key(thread["wants_role"] or "") in ours:
             try:
                 client.call("unclaim", thread_id=thread["id"], decline=False, managed=True)
             except ApiError as error:
@@ -10206,400 +13437,766 @@ def give_back(client: Client, role: str | None, plan: str | None) -> Iterator[in
 
 
 # ==================================================================================================
-# Workers: a strict one, which lands code
+# Workers: a strict one's rounds
 # ==================================================================================================
 
-FIRST_PAUSE, LONGEST_PAUSE = 2.0, 15 * 60.0  # seconds, at a usage limit
-LIMITS_LAST = 12 * 3600.0
-TRY_LATER = 75  # the exit code EX_TEMPFAIL
+# A strict worker's task goes one way, and `Attempt.round` follows it:
+#
+#     claim > slot > briefing > agent > answer > work > check > review > line > land > done
+#
+# 1. Three places never mix: the person's checkout, an agent's slot, and a check's slot.
+# 2. Work is a commit under a ref, with a phase. It is the only thing that a kill must not lose.
+# 3. A round ends in an Outcome, and only `Claim.report` turns that into a call to the server.
+# 4. Nothing lands but through the line, and a task is done only once it has landed.
+
+FREE_OUTAGES = 2  # that a task may meet after doing work, before each costs a round
 
 
-def environment_in(folder: Path) -> dict[str, str]:
-    """For a program in a worktree. Even if it ruins that, its git must not find the person's."""
-    environment = away_from_checkout(environment_for_commands())
-    return {**environment, "GIT_CEILING_DIRECTORIES": str(folder.parent)}
+class Budget:
+    """What one run's agents have reported spending, against its limit in dollars."""
+
+    def __init__(self, limit: float | None) -> None:
+        self.limit, self.spent = limit, 0.0
+        self.unpriced: Counter[str] = Counter()  # for each agent, the runs that reported no dollars
+        self._lock = threading.Lock()
+
+    def add(self, agent: str, dollars: float | None) -> None:
+        with self._lock:
+            self.spent += dollars or 0
+            if dollars is None:
+                self.unpriced[agent] += 1
+
+    @property
+    def left(self) -> float | None:
+        return None if self.limit is None else self.limit - self.spent
+
+    @property
+    def is_spent(self) -> bool:
+        return self.limit is not None and round(self.spent, 6) >= self.limit
 
 
-def failure_text(what: str, ran: Ran, advice: str = "") -> str:
-    """What went wrong, with the program's last words first: a board shows only the start."""
-    output = end_of(ran.both, 6000)
-    lines = list(dict.fromkeys(last_lines(output, 3)))[-2:]
-    last = " / ".join(lines)
-    if len(last) > 260:  # A long warning must not push out the error that follows it.
-        last = lines[-1]
-    summary = " ".join(filter(None, [what, advice, last and f"It ended: {gist(last, 260)}"]))
-    return f"{summary}{OUTPUT_MARK}{output}" if output.strip() != last else summary
+class Pipeline:
+    """All that the strict workers of one process share, on the way to one branch."""
+
+    def __init__(self, slots: Slots, check: Check, line: Line, budget: Budget) -> None:
+        self.repository, self.branch = slots.repository, slots.branch
+        self.slots, self.check, self.line, self.budget = slots, check, line, budget
+        self.idle_tasks: Counter[CodingAgent] = Counter()  # in a row, on which each did nothing
 
 
-def commit_message(task: Json, result: str) -> str:
-    """It holds the agent's account, less its verdict and whatever would pass for our trailer."""
-    result = without_colours(result).replace("\r\n", "\n").replace(f"{TRAILER}:", "Lattice task")
-    lines = [line.rstrip() for line in result.split("\n") if not read_verdict(line)]
-    account = clip("\n".join(lines).strip(), 8000)
-    thread = task["thread"]
-    of_plan = f", of {thread['plan']}" if "plan" in thread else ""
-    origin = f"Lattice thread {thread['id']}{of_plan}."
-    parts = [one_line(thread["title"]), account, origin, f"{TRAILER}: {task['stamp']}\n"]
-    return "\n\n".join(filter(None, parts))
+def has_finished(answer: Answer) -> bool:
+    """Whether a builder says that it has finished, or is a script that need not say so."""
+    is_script = not (answer.owes_verdict or answer.verdict or answer.failure)
+    return is_script or answer.verdict in ("done", "unchanged")
+
+
+def phase_after(answer: Answer, work: Work) -> Phase:
+    """The phase in which to keep what a builder left, until its run has been judged."""
+    if work.conflicts:
+        return Phase.CONFLICTED
+    return Phase.RETURNED if has_finished(answer) else Phase.STARTED
+
+
+def why_unfinished(answer: Answer, work: Work, changed: bool, has_markers: bool) -> str:
+    """Why a builder's run that asked nothing is a failed round. Empty if the work may go on."""
+    if answer.failure:
+        return answer.failure
+    if answer.verdict == "failed":
+        return "The agent says that it failed."
+    if not has_finished(answer):
+        return "The agent gave no verdict, so its work does not count as finished."
+    if has_markers:
+        return "The command left the markers of a conflict in the files."
+    if answer.verdict == "done" and work.is_empty:
+        return "The agent says that it is done, but nothing has changed."
+    if not answer.verdict and (work.is_empty or not changed):
+        unresolved = work.conflicts and f" That leaves this: {gist(work.conflicts, 120)}."
+        return f"The command changed nothing, and gave no verdict.{unresolved}"
+    return ""
 
 
 class Attempt:
     """One claim of a strict worker: its rounds, from the briefing to the landing."""
 
-    def __init__(self, worker: StrictWorker, claim: Claim, worktree: Worktree) -> None:
-        self.worker, self.claim, self.worktree = worker, claim, worktree
-        self.orders, self.repository, self.task = worker.orders, worker.repository, claim.task
-        runner = worker.runner(claim, worktree.folder, environment_in(worktree.folder), tidy=True)
-        self.runner = runner._replace(lock=worktree.lock.descriptor)
-        self.heeded = 0  # the last message from someone else that the command is told of
-        self.briefing = ""
-        self.idle_runs: list[Ran] = []  # those that changed nothing and gave no verdict
-        self.has_acted = False  # whether any did more
-        self.failed_setup: Ran | None = None
-        self._is_open = False
+    def __init__(self, worker: StrictWorker, claim: Claim) -> None:
+        self.worker, self.claim, self.task, self.orders = worker, claim, claim.task, worker.orders
+        pipeline = self.pipeline = worker.pipeline
+        self.repository, self.branch = pipeline.repository, pipeline.branch
+        self.slots, self.check, self.line = pipeline.slots, pipeline.check, pipeline.line
+        self.ref = WorkRef(self.branch, self.task["stamp"])
+        self.log, self.should_stop = worker.log(claim), partial(worker.should_stop, claim)
+        self.work = Work("", "", "")
+        self.newest_message = 0  # when this round began
+        self.idle_run: tuple[CodingAgent, Answer] | None = None  # until some run does anything
+        self.has_acted = False
+        self.frees_worker = threading.Event()
+        self.room = ExitStack()  # its place among the work that no worker waits on
 
     def round(self) -> Outcome:
         self._read_thread()
-        tip = self.repository.tip()
-        if landed := self._landed_before(tip):
+        tip = self.branch.tip()
+        if landed := self._landed_under(tip):
             return landed
-        if not self._is_open or not self.worktree.is_whole():
-            self.worktree.open(tip)
-            self._is_open = True
-        if question := self._lacks_blockers(tip):
+        if question := self._question_of_blockers(tip):
             return question
-        setup = self.orders.setup
-        if setup and (failure := self.worktree.set_up(setup, tip, self.runner.run)):
-            self.idle_runs.append(failure)
-            self.failed_setup = failure
-            what = f"The setup `{gist(setup, 60)}` {failure.ending}."
-            return Outcome(End.FAILED, failure_text(what, failure), failed=True)
-        return self._review() if self.orders.rework else self._build(tip)
+        if not self.work.base:
+            self.slots.rescue(self.task["stamp"])
+            self.work = self.ref.load() or self._first_work(tip)
+        if self.task.pop("accepted", False) and not has_markers(self.repository, self.work):
+            return self._land_as_accepted()
+        if self.orders.rework:
+            return self._review_hand_off()
+        if self.work.phase in (Phase.BUILT, Phase.APPROVED) and not self._has_news():
+            return self._deliver()
+        return self._build(tip)
 
-    def keep_work(self) -> None:
-        if self._is_open:
-            self.worktree.keep_what_was_left()
-            self.worktree.share()
+    def _first_work(self, tip: str) -> Work:
+        if "merges" not in self.task:
+            return new_work(self.repository, tip)
+        return self.ref.save(work_of_merging(self.repository, tip, self.task["merges"]))
+
+    # Building
 
     def _build(self, tip: str) -> Outcome:
-        worktree = self.worktree
-        if worktree.work.finished_for == self.heeded:  # A stop came between the command and here.
-            return self._deliver(worktree.work.result)
-        if not worktree.work.conflicts:
-            worktree.merge(tip)
-        worktree.begin_change()
-        ran = self._run_command()
+        agent = self._choose_agent()
+        if isinstance(agent, Outcome):
+            return agent
+        if not self.work.conflicts and (waiting := self._catch_up(tip)):
+            return waiting
+        before, began = self.work, time.monotonic()
         try:
-            changed = worktree.take_change(finished_for=None)
-        except CantTake as error:
-            self.has_acted = True
-            return self._failed(f"Not all that the command left can be taken: {error}.")
-        said, work = end_of(ran.stdout, MAX_BODY), worktree.work
-        verdict = read_verdict(said) if ran.code == 0 else None
-        if interruption := self._interruption(ran, acted=changed or bool(verdict)):
-            if interruption.end is End.AGAIN and ran.code != 0:  # What it left is only half.
-                worktree.save(is_new=False)
-            return interruption
-        if ran.code != 0:
-            return self._failed(failure_text(f"The command {ran.ending}.", ran))
-        if verdict == "ask":
-            worktree.save(why="It asked a question. Go on, with the answer above.")
-            return Outcome(End.ASKING, said)
-        if verdict == "rework":
-            return self._failed(f"The command itself says that the task needs more work.\n\n{said}")
-        if worktree.has_markers():
-            return self._failed("The command left the markers of a conflict in the files.")
-        if verdict == "unchanged" and work.is_empty:
-            return Outcome(End.DONE, said)
-        if verdict != "unchanged" and (work.is_empty or not work.is_new):
-            what = "The command changed nothing, and gave no verdict."
-            advice = edit_advice(self.orders.command) if work.is_empty else ""
-            if work.conflicts:
-                advice = f"That leaves this unresolved: {gist(work.conflicts, 120)}."
-            return self._failed(failure_text(what, ran, advice))
-        result = said if changed or not work.result else work.result
-        worktree.save(
-            result=clip(result, 20_000), conflicts="", why="", is_new=True, finished_for=self.heeded
+            answer, problem, has_written = self._run_builder(agent)
+        except BadFiles as error:
+            return self._fail("build", f"The task's files can't be used: {error}")
+        work, record = self.work, partial(self._record_run, "build", agent, answer, began)
+        if answer.outage:
+            record("unavailable", answer.outage.why)
+            return self._after_outage(answer.outage, has_begun=has_written or bool(answer.tokens))
+        self._note_effort(agent, answer, acted=has_written or bool(problem))
+        was_finished = before.phase not in (Phase.STARTED, Phase.CONFLICTED)
+        marked = has_markers(self.repository, work)
+        failure = why_unfinished(answer, work, has_written or was_finished, marked)
+        if not failure and answer.verdict != "ask":
+            result = answer.account if has_written or not work.result else work.result
+            self.work = work._replace(
+                phase=Phase.RETURNED, result=clip(result, 20_000), conflicts="", why=""
+            )
+        if not problem and self._has_news(self.newest_message):
+            record("overtaken", "Someone posted on it meanwhile.")
+            return self._again_for_news()
+        if answer.verdict == "ask" and not problem:
+            record("ask", answer.account)
+            self._keep(why="It asked a question. Go on, with the answer above.")
+            return Outcome(End.ASKING, answer.text)
+        if problem or failure:
+            what = " ".join(filter(None, [problem, failure, agent.advice]))
+            failure = failure_text(what, answer.output)
+            record("failed", failure)
+            return self._fail(None, failure)
+        record("unchanged" if work.is_empty else "done", answer.account)
+        self._keep(
+            phase=Phase.BUILT,
+            finished_for=self.newest_message,
+            role=self.task["thread"]["wants_role"],
+            builder_can_review=answer.owes_verdict,
+            review="",
         )
-        return self._deliver(result)
+        return self._deliver()
 
-    def _review(self) -> Outcome:
-        worktree, rework = self.worktree, self.orders.rework
-        commit = self.task["thread"].get("commit")
+    def _choose_agent(self, may_spend: bool = False) -> CodingAgent | Outcome:
+        """The agent for this task or, if none can run just now, what becomes of the task."""
+        role, agents = name_key(self.task["thread"]["wants_role"] or ""), self.orders.agents
+        if role in map(name_key, self.orders.agent_roles):
+            agents = [agent for agent in agents if name_key(agent.name) == role]
+            if agents[0].is_out:
+                out = f"{agents[0].name}, which is out of this run: {agents[0].why_resting}"
+                way_out = "Give the task another role, or mend that and start again. Then reply."
+                return Outcome(End.ASKING, f"This task is only for {out}\n{way_out}")
+        for agent in agents:
+            if agent.is_available() and (may_spend or not self.pipeline.budget.is_spent):
+                return agent
+        return Outcome(End.PUT_BACK)
+
+    def _catch_up(self, tip: str) -> Outcome | None:
+        """Carry the work over to the tip. Conflicts are marked only in its turn on those files."""
+        work, conflicts = carry(self.repository, self.work, tip)
+        if conflicts:
+            self.line.hot_files.update(conflicts)
+            if waiting := self._take_turn():
+                return waiting
+            with self.line.moving:  # Nothing that touches those files can land after this.
+                tip = self.branch.tip()
+            work, _ = carry(self.repository, self.work, tip)
+        if work != self.work:
+            self.work = self.ref.save(work, self.newest_message)
+        return None
+
+    def _run_builder(self, agent: CodingAgent) -> tuple[Answer, str, bool]:
+        """Run a builder, and keep what it left. Also gives what was left out, and if it wrote."""
+        work, thread = self.work, self.task["thread"]
+        with self._prepared_slot() as (slot, runner, setup_failure):
+            sections = {**self._redo_sections(), **builder_sections(work, setup_failure)}
+            briefing = write_briefing(self.task, work, sections, self.check.command, review=False)
+            plan_file = self.orders.plan_file or thread.get("plan")
+            slot.begin(self.task["stamp"], work, thread["paths"], plan_file)
+            files = [slot.folder / change.path for change in self._changes()]
+            times = list(map(inode_and_time, files))
+            try:
+                answer = self._ask(agent, runner, briefing, "build")
+                self.slots.require_room()
+                taken = slot.take()
+            except (Interrupted, BadFiles):
+                slot.rescue()
+                raise
+            if taken.tree != work.tree or (answer.failure and not answer.outage):
+                self._keep(tree=taken.tree, phase=phase_after(answer, work))
+            slot.end()
+            # A script that was cut short may well write the very same again.
+            has_rewritten = times != list(map(inode_and_time, files))
+        self._require_claim()
+        return answer, taken.problem, taken.tree != work.tree or has_rewritten
+
+    def _redo_sections(self) -> Sections:
+        redo = self.task.get("redo")
+        if not redo:
+            return {}
+        parts = [f"It was done once, and is to be mended in a further commit:\n{redo['why']}"]
+        if redo["commit"] and self.repository.commit_at(redo["commit"]):
+            diff = self.repository.diff(f"{redo['commit']}^", redo["commit"], "--stat")
+            parts.append(f"## The earlier commit, {redo['commit']}\n{diff}")
+        return {"A person has sent this task back": parts}
+
+    def _after_outage(self, outage: Outage, has_begun: bool) -> Outcome:
+        """An outage costs no round, unless it keeps cutting short runs that were paid for."""
+        if has_begun and not (outage.is_limit or outage.is_final):
+            self._keep(outages=self.work.outages + 1)
+            if self.work.outages > FREE_OUTAGES:
+                failure = (
+                    f"The agent keeps becoming unavailable in the middle of this. {outage.why}"
+                )
+                return Outcome(End.FAILED, failure, failed=True)
+        return Outcome(End.PUT_BACK)
+
+    # From finished work to the line
+
+    def _deliver(self) -> Outcome:
+        """Take finished work on: to a reviewer, if it needs one, and else to the line."""
+        work, then = self.work, self.orders.then
+        if work.is_empty and "redo" in self.task:
+            question = "It was sent back, but its builder says that nothing has to change:"
+            self._keep(phase=Phase.RETURNED)
+            return Outcome(End.ASKING, f"{question}\n\n{work.result}")
+        if waiting := self._take_turn():
+            return waiting
+        if work.phase is Phase.APPROVED and not then:
+            return self._land()
+        if then:
+            self._free_worker()
+        if not work.is_empty and (setback := self._check_before_review(always=bool(then))):
+            return setback
+        if then:
+            return self._hand_on(then)
+        return self._review_old_tests() if self.work.old_tests else self._land()
+
+    def _check_before_review(self, always: bool) -> Outcome | None:
+        """Check the work on the tip and, if it alters old tests, again with those as they were."""
+        command = self.check.command
+        altered = altered_tests(self.slots, self.work, command) if command else []
+        self.work = self.work._replace(old_tests=(), old_tests_failure="")
+        if not (always or altered):
+            return None
+        work, conflicts = carry(self.repository, self.work, self.branch.tip())
+        if conflicts:
+            return self._after_conflict(conflicts)
+        result = self._check_tree(work, work.tree)
+        if not result.passed:
+            return self._after_red(result)
+        if altered:
+            paths = [change.path for change in altered]
+            result = self._check_tree(work, with_old_files(self.repository, work, paths))
+            if not result.passed:  # Was that only because the machine broke meanwhile?
+                self.check.require_green_tip(result.ended, self.log, self.should_stop)
+                failure = f"With those files as they were: {result.failure}"
+                work = work._replace(old_tests=paths, old_tests_failure=failure)
+            else:
+                work = work._replace(old_tests=[c.path for c in altered if c.status == "D"])
+        self.work = self.ref.save(work, self.newest_message)
+        return None
+
+    def _check_tree(self, work: Work, tree: str) -> CheckResult:
+        self.claim.set_activity("being checked")
+        commit = self.repository.commit(tree, [work.base], commit_message(self.task, work))
+        return self.check.run(commit, tree, self.log, self.should_stop)
+
+    def _hand_on(self, role: str) -> Outcome:
+        self._require_claim()
+        if self._has_news():
+            return self._again_for_news()
+        self._keep(phase=Phase.HANDED_ON)
+        message = f"{self.work.result}\n\nThe work is in commit {self.work.commit}."
+        return Outcome(End.HANDED_ON, message.strip(), role, self.work.commit)
+
+    # Reviewing
+
+    def _review_hand_off(self) -> Outcome:
+        commit, rework = self.task["thread"].get("commit"), self.orders.rework
         if not commit:
             unbuilt = "Nobody has built this yet, so there is nothing to review."
             return Outcome(End.SENT_BACK, unbuilt, rework)
-        if not worktree.load(commit):
+        is_approved = self.work.phase is Phase.APPROVED and self.work.reviewed == commit
+        if is_approved and not self._has_news():
+            return self._deliver()
+        work = self.work if self.work.reviewed == commit else read_work(self.repository, commit)
+        if not work:
             question = (
                 f"I am to review the commit {commit}, which this repository lacks. Do all the "
                 "workers share a remote, by --remote? Reply once it is here or, to have the task "
                 f"built again, first update it with wants_role={rework}."
             )
             return Outcome(End.ASKING, question)
-        with worktree.lent():
-            ran = self._run_command(diff=worktree.diff("--stat") or "It changes nothing.")
-        said = end_of(ran.stdout, MAX_BODY)
-        verdict = read_verdict(said) if ran.code == 0 else None
-        if interruption := self._interruption(ran, acted=verdict in ("approve", "rework", "ask")):
-            return interruption
-        if verdict == "approve":
-            return self._deliver(f"{worktree.work.result}\n\nThe review:\n{said}".strip())
-        if verdict == "rework":
-            return self._failed(f"The review asks for rework:\n{said}")
-        if verdict == "ask":
-            return Outcome(End.ASKING, said)
-        what = f"The reviewer {ran.ending}." if ran.code != 0 else "The reviewer gave no verdict."
-        return Outcome(End.FAILED, failure_text(what, ran), failed=True)
+        age = max(list(work.age), list(self.work.age))
+        self.work = work._replace(reviewed=commit, age=age)
+        agent = self._choose_agent(may_spend=True)
+        return agent if isinstance(agent, Outcome) else self._review(agent)
 
-    def _run_command(self, diff: str | None = None) -> Ran:
-        self.briefing = write_briefing(self.task, self.worktree.work, self.orders.check, diff)
-        variables = {**self.worker.variables(self.claim), "LATTICE_MANAGED": "1"}
-        ran = self.runner.run(self.orders.command, self.briefing, **variables)
+    def _review_old_tests(self) -> Outcome:
+        """With no reviewer, the builder's agent judges a change to old tests, or else a person."""
+        if not self.work.builder_can_review:
+            changed = f"This changes old tests: {listed(self.work.old_tests)}."
+            way_out = f"If it may, `lattice accept {self.claim.thread_id}`; if not, reply with why."
+            question = f"{changed} {way_out}\n\n{self.work.old_tests_failure}"
+            return Outcome(End.ASKING, question.strip())
+        agent = self._choose_agent(may_spend=True)
+        if isinstance(agent, Outcome):
+            return agent
+        return self._review(agent.as_reviewer() if agent.is_completed else agent)
+
+    def _review(self, agent: CodingAgent) -> Outcome:
+        work, began = self.work, time.monotonic()
+        sections = reviewer_sections(
+            work, self.repository.diff(work.base_tree, work.tree, "--stat")
+        )
+        sections = {**self._redo_sections(), **sections}
+        briefing = write_briefing(self.task, work, sections, self.check.command, review=True)
+        try:
+            with self._prepared_slot() as (_, runner, _):
+                answer = self._ask(agent, runner, briefing, "review")
+        except BadFiles as error:
+            return self._fail("check", f"The task's files can't be used: {error}")
         self._require_claim()
-        return ran
+        record = partial(self._record_run, "review", agent, answer, began)
+        if answer.outage:
+            record("unavailable", answer.outage.why)
+            return self._after_outage(answer.outage, has_begun=bool(answer.tokens))
+        self._note_effort(agent, answer, acted=False)
+        if self._has_news(self.newest_message):
+            record("overtaken", "Someone posted on it meanwhile.")
+            return self._again_for_news()
+        if answer.verdict not in ("approve", "rework", "ask"):
+            failure = failure_text(answer.failure or "The reviewer gave no verdict.", answer.output)
+            record("silent", failure)
+            return Outcome(End.FAILED, failure, failed=True)
+        record(answer.verdict, answer.account)
+        if answer.verdict == "ask":
+            return Outcome(End.ASKING, answer.text)
+        if answer.verdict == "rework":
+            return self._send_back(f"The review asks for rework:\n{answer.account}", failed=True)
+        review = clip(answer.account, 8000)
+        self._keep(phase=Phase.APPROVED, review=review, finished_for=self.newest_message)
+        return self._deliver()
 
-    def _interruption(self, ran: Ran, acted: bool) -> Outcome | None:
-        """What comes before a run is judged, and costs no round: a usage limit, or a message."""
-        limit = None if acted else words_of_a_limit(ran, self.briefing)
-        if ran.code == TRY_LATER:
-            limit = limit or f"exit {TRY_LATER}"
-        if self.worker.waits_out(limit):
-            return Outcome(End.PUT_BACK, "")
-        if acted:
-            self.has_acted = True
-        else:
-            self.idle_runs.append(ran)
-        return self._news()
+    # Landing
 
-    def _deliver(self, result: str) -> Outcome:
-        """Hand the work on, or land it, once it has passed the check on top of the tip."""
-        worktree, then = self.worktree, self.orders.then
-        if then:
-            if setback := self._merge_and_check(self.repository.tip()):
-                return setback
-            worktree.save(finished_for=None, passed=self.worker.gatekeeper.key(worktree.work.tree))
-            message = f"{clip(result, MAX_BODY - 200)}\n\nThe work is in commit {worktree.commit}."
-            return Outcome(End.HANDED_ON, message.strip(), then, worktree.commit)
-        with self.repository.turn_to_land(self.runner.should_stop) as turn:
-            while True:
-                tip = self.repository.tip()
-                if other := self._landed_before(tip) or self._merge_and_check(tip):
-                    return other
-                message = commit_message(self.task, result)
-                commit = self.repository.commit(worktree.work.tree, tip, message)
+    def _land_as_accepted(self) -> Outcome:
+        if self.work.is_empty and not self.work.result:
+            question = "There is no kept work to accept. Reply to have it built, or close the task."
+            return Outcome(End.ASKING, question)
+        self._keep(phase=Phase.APPROVED, conflicts="", finished_for=self.newest_message)
+        return self._take_turn() or self._land()
+
+    def _land(self) -> Outcome:
+        if self.work.is_empty:
+            self._record("land", "unchanged", self.work.result)
+            earlier = self.task.get("redo", {}).get("commit")
+            return Outcome(End.DONE, self.work.result or "Nothing had to change.", commit=earlier)
+        self._free_worker()
+        message = commit_message(self.task, self.work)
+        candidate = Candidate(self.work, message, self.log, self.should_stop)
+        candidate.tell = self.claim.set_activity
+        with self.line.joined(candidate):
+            outcome = self._go_through_line(candidate)
+        if outcome:
+            return outcome
+        if candidate.conflicts:
+            return self._after_conflict(candidate.conflicts)
+        return self._after_red(candidate.result)
+
+    def _go_through_line(self, candidate: Candidate) -> Outcome | None:
+        """Land a candidate, unless something comes first. None if it fails or conflicts."""
+        while True:
+            self.line.bring_to_front(candidate)
+            if landed := self._landed_under(candidate.parent):
+                return landed
+            if candidate.standing is not Standing.PASSED:
+                if self.line.refresh_tip() == candidate.parent:
+                    return None
+                continue
+            with self.line.moving:
+                self._require_claim()
+                if waiting := self._take_turn():
+                    return waiting
+                if self._has_news():
+                    return self._again_for_news()
                 try:
-                    if self.repository.advance(tip, commit, turn):
-                        return Outcome(End.DONE, result or "Done.", commit=commit)
+                    if self.line.land(candidate):
+                        break
                 except InTheWay as obstacle:
                     way_out = "Commit, stash or move those files, and reply here."
                     question = f"Your files are in the way of landing this. {way_out} {obstacle}"
                     return Outcome(End.ASKING, question)
+        self._record_landing(candidate.commit)
+        review = self.work.review and f"\n\nThe review:\n{self.work.review}"
+        return Outcome(End.DONE, (self.work.result + review).strip(), commit=candidate.commit)
 
-    def _merge_and_check(self, tip: str) -> Outcome | None:
-        """None if the work may go on from here, else what has set it back."""
-        worktree = self.worktree
-        worktree.merge(tip)
-        if worktree.work.conflicts:
-            message = f"It conflicts with what has landed since.\n{worktree.work.conflicts}"
-            if self.orders.rework:
-                return Outcome(End.SENT_BACK, message, self.orders.rework)
-            return Outcome(End.AGAIN, message)
-        if failure := self.worker.gatekeeper.failure_of(worktree, self.runner):
-            check = gist(self.orders.check or "", 60)
-            return self._failed(failure_text(f"The check `{check}` {failure.ending}.", failure))
-        self._require_claim()
-        return self._news()
-
-    def _failed(self, message: str) -> Outcome:
-        """A failed round, which the builder must answer with a further change."""
-        self.worktree.save(why=clip(message, 20_000), is_new=False, finished_for=None)
-        if self.orders.rework:
-            return Outcome(End.SENT_BACK, message, self.orders.rework, failed=True)
-        return Outcome(End.FAILED, clip(message, MAX_BODY), failed=True)
-
-    def _landed_before(self, tip: str) -> Outcome | None:
-        commit = self.repository.landing_of(self.task["stamp"], tip)
+    def _landed_under(self, tip: str) -> Outcome | None:
+        commit = landing_of(self.task, self.branch.landings(tip))
         if not commit:
             return None
+        self._record_landing(commit)
         body = self.repository.git("log", "-1", "--format=%b", commit)
-        account, _, _ = body.partition("Lattice thread ")
-        return Outcome(End.DONE, utf8(account).decode().strip() or "It has landed.", commit=commit)
+        account = utf8(body.partition("Lattice thread ")[0]).decode().strip()
+        return Outcome(End.DONE, account or "It has landed.", commit=commit)
 
-    def _lacks_blockers(self, tip: str) -> Outcome | None:
-        """A blocker that landed somewhere else is worth one question: it may have been squashed."""
+    def _take_turn(self) -> Outcome | None:
+        """Reserve the files of this work that tasks have conflicted on, or else wait for them."""
+        if not self.line.hot_files:
+            return None
+        hot = [change.path for change in self._changes() if change.path in self.line.hot_files]
+        paths = list(filter(is_reservable, hot))[:100]
+        try:
+            if paths:
+                self.claim.call("reserve", paths=paths)
+        except ApiError as error:
+            if error.reply["error"] != Err.PATH_RESERVED.text:
+                raise Interrupted from None  # The claim has ended.
+            why = f"Tasks have conflicted on {listed(paths, 3)}."
+            self._record("check", "waiting", why)
+            return Outcome(End.WAITING, why, wait_for=paths)
+        return None
+
+    # Setbacks
+
+    def _after_conflict(self, files: Sequence[str]) -> Outcome:
+        self.line.hot_files.update(files)
+        why = f"It conflicts with what has landed since, in {listed(files)}."
+        self._record("check", "conflict", why)
+        return self._send_back(utf8(why).decode(), failed=False)
+
+    def _after_red(self, result: CheckResult) -> Outcome:
+        self.check.require_green_tip(result.ended, self.log, self.should_stop)
+        self._record("check", "failed", result.failure)
+        return self._send_back(result.failure, failed=True)
+
+    def _send_back(self, why: str, failed: bool) -> Outcome:
+        """Return finished work to a builder."""
+        self._keep(phase=Phase.RETURNED, why=clip(why, 20_000))
+        if self.orders.rework:
+            builders_role = self.work.role if self.work.role != ANY else None
+            return Outcome(End.SENT_BACK, why, builders_role or self.orders.rework, failed=failed)
+        return Outcome(End.FAILED if failed else End.AGAIN, why, failed=failed)
+
+    def _fail(self, step: str | None, why: str) -> Outcome:
+        """A failed round of work that was not finished. With `step`, it is recorded as that."""
+        if step:
+            self._record(step, "failed", why)
+        self._keep(why=clip(why, 20_000))
+        return Outcome(End.FAILED, why, failed=True)
+
+    def _again_for_news(self) -> Outcome:
+        if not self.orders.rework:
+            phase = self.work.phase
+            phase = Phase.RETURNED if phase in (Phase.BUILT, Phase.APPROVED) else phase
+            self._keep(phase=phase, why="Someone posted a message meanwhile. Heed it.")
+        return Outcome(End.AGAIN, "Someone posted on it meanwhile.")
+
+    def _question_of_blockers(self, tip: str) -> Outcome | None:
+        """Ask, once, if a blocker landed somewhere other than on this branch."""
         question = "A task that this builds on landed as a commit that this branch lacks"
         if any(message["body"].startswith(question) for message in self.task["messages"]):
             return None
-        commits = self.task["builds_on"]
-        if not commits or not self.repository.lacks_any_of(commits, tip):
+        ours = set(self.branch.landings(tip).values())
+        others = [commit for commit in self.task["builds_on"] if commit not in ours]
+        if not self.repository.lacking(tip, others):
             return None
         advice = "Do all the workers share --into and --remote? Reply once it has that work."
         return Outcome(End.ASKING, f"{question}. {advice}")
+
+    # What all the steps use
+
+    @contextmanager
+    def _prepared_slot(self) -> Iterator[tuple[Slot, Runner, str]]:
+        """An agent's slot with the work in it, its runner, and why the setup failed, if it did."""
+        with self.slots.borrow("agent", MAX_LIST, self.should_stop) as slot:
+            self.claim.set_activity("setting up")
+            slot.prepare(self.work.base, self.work.tree)
+            runner = slot.runner(self.log, self.orders.timeout, self.should_stop)
+            setup = self.slots.setup
+            failure = failure_of("setup", setup, runner.run(setup)) if setup else ""
+            if failure and self.work.is_empty:
+                self.check.require_green_tip(time.monotonic(), self.log, self.should_stop)
+            yield slot, runner, failure
+
+    def _ask(self, agent: CodingAgent, runner: Runner, briefing: str, kind: str) -> Answer:
+        budget, began = self.pipeline.budget, time.monotonic()
+        variables = {**self.worker.variables(self.claim), "LATTICE_MANAGED": "1"}
+        cap = budget.left if kind == "build" else None
+        self.claim.set_activity("")
+        try:
+            answer = agent.ask(runner, briefing, self.claim.set_activity, cap, **variables)
+        except Interrupted:
+            with suppress(ApiError, Fatal):
+                self._record(kind, "stopped", agent=agent.name, ms=milliseconds_since(began))
+            raise
+        budget.add(agent.name, answer.dollars)
+        self.worker.note_availability(agent, answer)
+        return answer
+
+    def _note_effort(self, agent: CodingAgent, answer: Answer, acted: bool) -> None:
+        if acted or answer.verdict:
+            self.has_acted, self.idle_run = True, None
+            self.pipeline.idle_tasks[agent] = 0
+        elif not self.has_acted:
+            self.idle_run = agent, answer
+
+    def _free_worker(self) -> None:
+        """Let the worker take its next task, once there is room for this one to wait."""
+        if self.orders.once or self.frees_worker.is_set():
+            return
+        self.claim.set_activity("waiting for a place in line")
+        while not self.line.room.acquire(timeout=0.1):
+            if self.should_stop():
+                raise Interrupted
+        self.room.callback(self.line.room.release)
+        self.frees_worker.set()
+
+    def _keep(self, **changes: Any) -> None:
+        self.work = self.ref.save(self.work._replace(**changes), self.newest_message)
+
+    def _changes(self) -> list[FileChange]:
+        work = self.work
+        return [] if work.tree == work.base_tree else self.repository.changes(work.base, work.tree)
+
+    def _record(self, kind: str, outcome: str, note: str = "", **facts: object) -> None:
+        """Add a step to the task's story."""
+        self.claim.call("add_step", kind=kind, outcome=outcome, note=clip(note, 20_000), **facts)
+
+    def _record_run(
+        self, kind: str, agent: CodingAgent, answer: Answer, began: float, outcome: str, note: str
+    ) -> None:
+        facts: Json = {"agent": agent.name, "tokens": answer.tokens, "dollars": answer.dollars}
+        if kind == "build" and not self.work.is_empty:
+            facts["files"] = describe_changes(self._changes())
+        self._record(kind, outcome, note, ms=milliseconds_since(began), **facts)
+
+    def _record_landing(self, commit: str) -> None:
+        files = describe_changes(self.repository.changes(f"{commit}^", commit))
+        old_tests = [utf8(path).decode() for path in self.work.old_tests[:MAX_LIST]]
+        self._record("land", "landed", commit, files=files, old_tests=old_tests)
 
     def _require_claim(self) -> None:
         if not self.claim.renew():
             raise Interrupted
 
-    def _is_anothers(self, message: Json) -> bool:
-        return bool(message["author"] and message["author"] != self.claim.holder)
-
     def _read_thread(self) -> None:
         page = self.claim.call("get", limit=20)
         by_id = {message["id"]: message for message in self.task["messages"] + page["messages"]}
         self.task.update(thread=page["thread"], messages=[by_id[each] for each in sorted(by_id)])
-        self.worktree.newest_message = max(by_id, default=0)
-        self.heeded = max((m["id"] for m in by_id.values() if self._is_anothers(m)), default=0)
+        self.newest_message = max(by_id, default=0)
 
-    def _news(self) -> Outcome | None:
-        if not any(map(self._is_anothers, self.claim.messages_after(self.worktree.newest_message))):
-            return None
-        if not self.orders.rework:
-            why = "Someone posted a message meanwhile. Heed it."
-            self.worktree.save(why=why, finished_for=None)
-        return Outcome(End.AGAIN, "Someone posted on it meanwhile.")
+    def _has_news(self, since: int | None = None) -> bool:
+        """Whether someone else has posted since this message, or since the work was finished."""
+        messages = self.claim.messages_after(self.work.finished_for if since is None else since)
+        return any(message["author"] not in (None, self.claim.holder) for message in messages)
 
 
-def edit_advice(command: Sequence[str]) -> str:
-    make = MAKES.get(Path(command[0]).stem.lower())
-    if make and make.edit_flag.split()[1] not in " ".join(command):
-        return f"To edit files, it needs {make.edit_flag}."
-    return "May it edit files?"
+def milliseconds_since(moment: float) -> int:
+    return round((time.monotonic() - moment) * 1000)
+
+
+def inode_and_time(path: Path) -> object:
+    with suppress(OSError):
+        return path.stat().st_ino, path.stat().st_mtime_ns
+    return None
+
+
+def is_reservable(path: str) -> bool:
+    with suppress(ValueError):
+        return parse_path(path) == path
+    return False
+
+
+def describe_changes(changes: Sequence[FileChange]) -> list[Json]:
+    return [
+        {"path": utf8(change.path).decode(), "added": change.added, "removed": change.removed}
+        for change in changes[:MAX_LIST]
+    ]
+
+
+# ==================================================================================================
+# Workers: a strict one
+# ==================================================================================================
 
 
 class StrictWorker(Worker):
-    """A worker for whom done means that the change is on the branch, and passed the check there."""
+    """A worker for whom done means that the change is on the branch, and passed the check there.
+
+    Each attempt has a thread of its own, so the worker takes its next task while one is in line.
+    """
+
+    noun = "task"
 
     def __init__(
-        self, client: Client, orders: Orders, tell: Callable[[Json], object], repository: Repository
+        self, client: Client, orders: Orders, tell: Callable[[Json], object], pipeline: Pipeline
     ) -> None:
         super().__init__(client, orders, tell)
-        self.repository = repository
-        self.gatekeeper = Gatekeeper(orders.check, orders.setup, client.home / "passed")
-        self.scope.update(managed=True, repository=repository.id)
-        self.has_acted = False  # on any thread
-        self.last_words = ""  # of the last run that did nothing
-        self._setup_is_broken = False
-        self._limit, self._limited_since, self._pause = "", 0.0, 0.0
+        self.pipeline = pipeline
+        self.has_asked = False  # for work, so that the server knows which roles it serves
+        self._claims: set[Claim] = set()
+        self._error: Exception | None = None
+
+    def work(self) -> int:
+        code = super().work()
+        if self._error:
+            raise self._error
+        return code
+
+    def wants(self) -> Json:
+        fields = {**super().wants(), "managed": True, "repository": self.pipeline.repository.id}
+        if not self.has_asked:
+            fields["wait"] = 0
+        return {**fields, "holding": [claim.thread_id for claim in self._claims.copy()]}
+
+    def can_start(self) -> bool:
+        is_paid_for = self.orders.rework or not self.pipeline.budget.is_spent
+        return bool(is_paid_for) and super().can_start()
 
     def do(self, claim: Claim) -> Outcome | None:
-        claim.managed = True
-        stamp, should_stop = claim.task["stamp"], partial(self.should_stop, claim)
-        try:
-            with Worktree.held(self.repository, stamp, should_stop) as worktree:
-                outcome = self._go_through(Attempt(self, claim, worktree))
-        except Interrupted:
-            outcome = self.tell_if_lost(claim)
-        if outcome and outcome.end is End.DONE:
-            remove_work(self.repository, stamp)
-        elif not outcome:
-            tidy_after(self.client, self.repository, stamp)
-        return outcome
+        """Work on a thread until it is over, or in line. None in the second case."""
+        self.has_asked = True
+        for earlier in self._claims.copy():  # We may get back a thread that we are just giving up.
+            if earlier.thread_id == claim.thread_id:
+                earlier.lost.set()
+                earlier.over.wait()
+        attempt = Attempt(self, claim)
+        outcomes: list[Outcome | None] = []
+
+        def see_through() -> None:
+            try:
+                with claim, attempt.room:
+                    outcomes.append(self._go_through(attempt))
+            except Exception as error:
+                self._error = self._error or error
+                self.stop()
+            finally:
+                self._claims.discard(claim)
+                attempt.frees_worker.set()
+
+        self._claims.add(claim)
+        start_thread("task", see_through)
+        attempt.frees_worker.wait()
+        return outcomes[0] if outcomes else None
 
     def _go_through(self, attempt: Attempt) -> Outcome | None:
-        claim, worktree = attempt.claim, attempt.worktree
+        claim = attempt.claim
         while True:
             try:
-                outcome = attempt.round()
+                outcome = self._final_form(attempt, attempt.round())
             except Interrupted:
-                if not claim.lost.is_set():  # We are stopping: keep the work for whoever is next.
-                    attempt.keep_work()
-                raise
-            if outcome.failed and claim.task["thread"]["rounds"] + 1 >= self.orders.rounds:
-                outcome = outcome._replace(end=End.PARKED)
-            goes_on = outcome.end in (End.FAILED, End.AGAIN)
-            if not goes_on and outcome.end is not End.DONE:
-                worktree.share()
+                if claim.lost.is_set():
+                    tidy_after(self.client, self.pipeline, claim.task["stamp"])
+                else:
+                    attempt.ref.share()
+                return self.tell_if_lost(claim)
+            stays = outcome.end.needs_another_round and not outcome.role
+            if not stays and outcome.end is not End.DONE:
+                attempt.ref.share()
             if not self.report(claim, outcome):
+                tidy_after(self.client, self.pipeline, claim.task["stamp"])
                 return None
-            if not goes_on:
-                self._count(attempt)
+            if outcome.end is End.DONE:
+                attempt.ref.delete()
+                self.unsubscribe(claim)
+            if outcome.end is End.PARKED and attempt.idle_run:
+                self._refuse_if_broken(*attempt.idle_run)
+            if not stays:
                 return outcome
 
-    def _count(self, attempt: Attempt) -> None:
-        """Keep count of the threads in a row on which the command did nothing at all."""
-        if attempt.has_acted:
-            self.failures, self.has_acted = 0, True
-        elif attempt.idle_runs:
-            self.failures += 1
-            ran = attempt.idle_runs[-1]
-            self._setup_is_broken = ran is attempt.failed_setup
-            ending = f"It {ran.ending}."
-            if ran.code == 0 and not self.orders.rework:
-                ending += f" {edit_advice(self.orders.command)}"
-            self.last_words = f"{ending} It said:\n{end_of(ran.both, 1500) or 'nothing'}"
+    def _final_form(self, attempt: Attempt, outcome: Outcome) -> Outcome:
+        """Park a task after its last round. If we have moved on, its next is for any worker."""
+        thread = attempt.task["thread"]
+        if outcome.failed and thread["rounds"] + 1 >= self.orders.rounds:
+            return outcome._replace(end=End.PARKED)
+        if outcome.end.needs_another_round and attempt.frees_worker.is_set():
+            return outcome._replace(role=thread["wants_role"], commit=thread.get("commit"))
+        return outcome
 
-    def broken(self) -> Fatal:
-        if self._setup_is_broken:
-            return Fatal(f"the setup failed on {MAX_FAILURES} threads in a row. {self.last_words}")
-        command = gist(shell_line(self.orders.command), 100)
-        return Fatal(
-            f"`{command}` has changed nothing and given no verdict on {MAX_FAILURES} threads "
-            f"in a row, so the fault is its own, not theirs. {self.last_words}"
-        )
-
-    def waits_out(self, limit: str | None) -> bool:
-        """Note how a run ended, and say whether to treat that as a limit that will pass."""
-        if not limit:
-            self._pause = 0
-            return False
-        if not self._pause:
-            self._limited_since = time.monotonic()
-        self._limit, self._pause = limit, min(self._pause * 2 or FIRST_PAUSE, LONGEST_PAUSE)
-        return time.monotonic() - self._limited_since < LIMITS_LAST
-
-    def rest(self, outcome: Outcome | None) -> None:
-        if self.failures >= MAX_FAILURES:
-            raise self.broken()
-        if not outcome or outcome.end is not End.PUT_BACK:
-            return
-        pause = duration(self._pause * 1000)
-        status = f"pausing at a usage limit, to retry in {pause}: {self._limit}"
-        self.tell("paused", f"{self.client.name} is {status}")
-        until = time.monotonic() + self._pause
-        while not self.stopping.is_set() and time.monotonic() < until:
-            self.client.call("status", status=status)  # again and again, to be seen as live
-            self.stopping.wait(min(until - time.monotonic(), 60))
-        self.client.call("status", status="")
+    def _refuse_if_broken(self, agent: CodingAgent, answer: Answer) -> None:
+        self.pipeline.idle_tasks[agent] += 1
+        if self.pipeline.idle_tasks[agent] >= MAX_FAILURES:
+            command = gist(shell_line(agent.command), 100)
+            ending = " ".join(filter(None, [answer.failure, agent.advice, "It said:"]))
+            raise Fatal(
+                f"`{command}` has changed nothing and given no verdict on {MAX_FAILURES} tasks in "
+                f"a row, so it is broken. {ending}\n{clip(answer.output, 1500) or 'nothing'}"
+            )
 
     def when_idle(self, reply: Json) -> None:
-        if "unread" in reply:  # Its commands hear what matters from their briefings.
+        has_waited, self.has_asked = self.has_asked, True
+        if "unread" in reply:  # Its agents hear what matters from their briefings.
             self.client.call("inbox", ack_through=MAX_INT)
-        elif not self.stopping.is_set():
-            tidy_leftovers(self.client, self.repository)
+        if has_waited and not reply["open"] and not self.stopping.is_set():
+            self.pipeline.slots.clear()
+            tidy_work(self.client, self.pipeline)
 
     def leave(self) -> None:
+        self.stopping.set()
+        for claim in self._claims.copy():
+            claim.over.wait()
         super().leave()
-        self.client.call("status", status=STOPPED)
+        with suppress(ApiError, Fatal):
+            self.client.call("status", status=STOPPED)
 
 
-def tidy_after(client: Client, repository: Repository, stamp: str) -> None:
-    """If a thread is over, remove what is left of it. If it landed though cancelled, say so."""
-    thread_id = int(stamp.split("-")[1])
+def tidy_after(client: Client, pipeline: Pipeline, stamp: str) -> None:
+    """If a thread is over, remove its work. If it landed though cancelled, say so."""
+    branch, thread_id = pipeline.branch, int(stamp.split("-")[1])
     try:
         context = client.call("thread_context", thread_id=thread_id)
     except ApiError as error:
         if error.status != 404:
             raise
-        return remove_work(repository, stamp)
+        return WorkRef(branch, stamp).delete()
     thread, is_current = context["thread"], context["stamp"] == stamp
     if is_current and not thread["resolution"]:
         return
     if is_current and thread["resolution"] != "done":
-        with repository.turn_to_land(never):  # A killed worker's git may still be landing it.
-            commit = repository.landing_of(stamp, repository.tip())
+        with pipeline.line.turn():  # A killed worker's git may still be landing it.
+            commit = branch.landings(branch.tip()).get(stamp)
         if commit:
-            told = f"This landed on {repository.branch} as {commit}, just as it was being closed."
+            told = f"This landed on {branch.name} as {commit}, just as it was being closed."
             messages = client.call("get", thread_id=thread_id)["messages"]
             if not any(message["body"] == told for message in messages):
                 client.call("reply", thread_id=thread_id, body=told)
-    remove_work(repository, stamp)
+    WorkRef(branch, stamp).delete()
 
 
-def tidy_leftovers(client: Client, repository: Repository) -> None:
-    """Tidy after each of this server's threads that has left a ref or a folder."""
-    ours = re.compile(rf"{client.call('health')['server_id']}-\d+-\w+-\d+")
-    for stamp in filter(ours.fullmatch, repository.stamps_with_leftovers()):
-        tidy_after(client, repository, stamp)
+def tidy_work(client: Client, pipeline: Pipeline) -> None:
+    """Remove the work of each of this server's threads that is over."""
+    server_id = client.call("health")["server_id"]
+    for stamp in stamps_with_work(pipeline.branch):
+        server, _, rest = stamp.partition("-")
+        if server == server_id and rest.partition("-")[0].isdecimal():
+            tidy_after(client, pipeline, stamp)
 
 
 # ==================================================================================================
@@ -10653,47 +14250,49 @@ def small_count(text: str) -> int:
     return whole_number(1, 1000)(text)
 
 
-STRICT_TIMEOUT = 3600
 LANDING_ARGUMENTS = (
     Argument(
-        "--check", "a shell command that must pass on the very tree that lands", metavar="CMD"
+        "--agent",
+        "claude, codex, gemini or any command that gives a verdict; repeat it for a fallback",
+        dest="agents",
+        metavar="[NAME=]COMMAND",
+        action="append",
     ),
-    Argument("--setup", "a shell command that a new worktree needs first", metavar="CMD"),
-    Argument("--remote", "keep the branch and unfinished work on this git remote", metavar="NAME"),
+    Argument("--check", "a shell command that must pass on each commit that lands", metavar="CMD"),
+    Argument("--setup", "a shell command that a fresh clone needs first", metavar="CMD"),
     Argument(
-        "--rounds",
-        f"failed rounds before a thread is parked; default {USUAL_ROUNDS}",
+        "--keep",
+        "an ignored folder, such as target, that may outlast a cleaning; repeatable",
+        metavar="PATH",
+        action="append",
+    ),
+    Argument(
+        "--parallel-checks",
+        "checks that may run at once; default 1, as they may share a port or a database",
         metavar="N",
         type=small_count,
     ),
+    Argument("--budget", "start no builder once this is spent", metavar="USD", type=positive),
+    Argument("--remote", "keep the branch and unfinished work on this git remote", metavar="NAME"),
+    Argument(
+        "--rounds",
+        f"failed rounds before a task is parked; default {USUAL_ROUNDS}",
+        metavar="N",
+        type=small_count,
+    ),
+    Argument("--start-red", "go on though the check fails on the tip", action="store_true"),
 )
 WORKER_ARGUMENTS = (
     Argument(
         "--timeout",
-        f"for one run of the command, check or setup; default {STRICT_TIMEOUT} if it lands code",
+        f"for one run of the agent, setup or check; where code lands, by default {USUAL_TIMEOUT}, "
+        "and for a check ten times what the first took, but at least 600",
         metavar="SECONDS",
         type=positive,
     ),
-    Argument("--lease-seconds", "how long a worker may be silent before it loses its thread"),
+    Argument("--lease-seconds", "how long a worker may be silent before it loses its task"),
 )
-
-
-def command_from(words: Sequence[str]) -> list[str]:
-    """A command whose program is found now, so that it means the same in any folder."""
-    if not words:
-        raise Fatal("give -- COMMAND to run", USAGE)
-    # On Windows, which() alone may find the shell script that npm puts beside its .cmd shim.
-    endings = (".exe", ".cmd", ".bat", "") if os.name == "nt" else ("",)
-    program = shutil.which(words[0])
-    if not (program and Path(program).suffix):
-        found = (shutil.which((program or words[0]) + ending) for ending in endings)
-        program = next(filter(None, found), None)
-    if not program:
-        hint = "; leave out the quotes around it" if " " in words[0] else ""
-        raise Fatal(f"no such command: {words[0]}{hint}", USAGE)
-    if is_batch_file(program) and any("\n" in word for word in words):
-        raise Fatal(f"{program} can't take an argument of several lines", USAGE)
-    return [os.path.abspath(program), *words[1:]]
+BUILDER, REVIEWER = "builder", "reviewer"
 
 
 def refuse_blank_flags(options: argparse.Namespace, names: Iterable[str]) -> None:
@@ -10713,12 +14312,40 @@ def refuse_bad_hand_offs(client: Client, orders: Orders, role: str) -> None:
             raise Fatal(f"with {flag} {target}, it would take back all that it hands on", USAGE)
 
 
-def start_branch(repository: Repository, old: str | None, start: str) -> None:
-    """Make the branch, or move it up. Another worker may just have done so, which is as good."""
-    if old != start:
-        repository.advance(old, start)
-    elif repository.remote:
-        repository.follow(start)
+def agents_from(options: argparse.Namespace) -> list[CodingAgent]:
+    """The agents that --agent names, or the one command after --."""
+    if bool(options.agents) == bool(options.command):
+        both = ", but not both" if options.agents else ""
+        raise Fatal(f"give --agent NAME or -- COMMAND to run{both}", USAGE)
+    if options.command:
+        return [CodingAgent.as_typed(options.command)]
+    agents = [CodingAgent.from_flag(text, options.check, options.setup) for text in options.agents]
+    taken = {REVIEWER, ANY, name_key(getattr(options, "then", None) or "")}
+    for agent in agents:
+        if name_key(agent.name) in taken:
+            advice = 'name it, as in --agent other="COMMAND"'
+            raise Fatal(f"an agent or a role is called {agent.name} already; {advice}", USAGE)
+        taken.add(name_key(agent.name))
+    return agents
+
+
+@contextmanager
+def open_pipeline(
+    client: Client, options: argparse.Namespace, branch: Branch, workers: int
+) -> Iterator[Pipeline]:
+    if cache_folder().drive.startswith("\\"):  # cmd.exe would run the check in C:\Windows.
+        raise Fatal("slots can't be on a share; set XDG_CACHE_HOME to a local folder")
+    keep = client.from_root(options.keep or ())
+    for path in keep:
+        is_ignored = path and branch.git.succeeds("check-ignore", "--quiet", "--", f"{path}/")
+        if not is_ignored or branch.git("ls-files", "--", f":(literal){path}"):
+            raise Fatal(f"--keep needs a folder that git ignores, which {path!r} is not", USAGE)
+    client.make_home()
+    adopt_worktrees(branch, client.home / "worktrees")
+    locks, parallel = client.data / "locks", options.parallel_checks or 1
+    with Slots(branch, parse_location(str(client.cwd)), locks, options.setup, keep) as slots:
+        check = Check(slots, options.check, parallel, options.timeout, options.start_red)
+        yield Pipeline(slots, check, Line(branch, check, locks, workers), Budget(options.budget))
 
 
 @Command(
@@ -10730,13 +14357,11 @@ def start_branch(repository: Repository, old: str | None, start: str) -> None:
         Argument("--then", "hand finished work to this role", metavar="ROLE"),
         Argument("--once", "stop after one thread", action="store_true"),
         *WORKER_ARGUMENTS,
-        Argument(
-            "--into", "be strict: work in worktrees, and land on this branch", metavar="BRANCH"
-        ),
+        Argument("--into", "be strict: work in slots, and land on this branch", metavar="BRANCH"),
         *LANDING_ARGUMENTS,
         Argument("--rework", "be a reviewer, and send what is rejected here", metavar="ROLE"),
-        Argument("command", argparse.SUPPRESS, nargs=argparse.REMAINDER),
     ],
+    takes_command=True,
 )
 def run_work(client: Client, options: argparse.Namespace) -> int:
     """Wait for work, and run a command on each thread.
@@ -10747,51 +14372,59 @@ def run_work(client: Client, options: argparse.Namespace) -> int:
     With --into the worker is strict, as those of `lattice run` are: a thread is done only once its
     change has passed the check and landed. The command then also gets LATTICE_MANAGED=1.
 
-        lattice work --role builder --into next --check "pytest -q" --then reviewer -- AGENT
-        lattice work --role reviewer --into next --check "pytest -q" --rework builder -- AGENT
+        lattice work --role builder --into next --check "pytest -q" --then reviewer --agent claude
+        lattice work --role reviewer --into next --check "pytest -q" --rework builder --agent codex
 
-    Without --into, exit 0 posts the output as done, or hands it on to --then, whatever the output
-    says. Any other exit gives the thread back, and three in a row stop the worker.
+    Without --into, exit 0 posts the output as done, or hands it on to --then, unless it has the
+    line `VERDICT: ask` or `VERDICT: failed`. A failure gives the thread back, and three in a row
+    stop the worker. An agent's outage, or exit 75, is waited out.
     """
-    words = options.command[1:] if options.command[:1] == ["--"] else options.command
     refuse_blank_flags(options, ["then", "into", "check", "setup", "rework", "remote"])
-    for name in ("check", "setup", "rework", "remote", "rounds"):
+    for argument in (*LANDING_ARGUMENTS, Argument("--rework", "")):
+        name = argument.shape.get("dest") or argument.name[2:].replace("-", "_")
         if getattr(options, name) and not options.into:
-            raise Fatal(f"{flag_for(name)} needs --into BRANCH", USAGE)
+            raise Fatal(f"{argument.name} needs --into BRANCH", USAGE)
+    agents = agents_from(options)
+    if options.rework and options.agents:
+        agents = [agent.as_reviewer() for agent in agents]
     orders = Orders(
-        command=command_from(words),
+        agents=agents,
         role=options.role or variable("LATTICE_ROLE") or None,
         then=options.then,
         once=options.once,
         lease_seconds=options.lease_seconds,
-        timeout=options.timeout or (STRICT_TIMEOUT if options.into else None),
-        check=options.check,
-        setup=options.setup,
+        timeout=options.timeout or (USUAL_TIMEOUT if options.into else None),
         rework=options.rework,
         rounds=options.rounds or USUAL_ROUNDS,
+        agent_roles=[agent.name for agent in agents if options.agents and not options.rework],
     )
 
     def tell(event: Json) -> None:
         if options.json:
             show(options, event, "")
         else:
-            note(event["text"])
+            note(client.with_prefix(event["text"]))
 
-    worker = Worker(client, orders, tell)
-    if options.into:
-        repository = Repository(client.checkout.root, client.home, options.into, options.remote)
-        worker = StrictWorker(client, orders, tell, repository)
     interrupt_on_termination()
-    with take_worker_name(client, orders.role, inherited=not options.agent):
-        role = orders.role or client.call("me")["agent"]["role"] or ANY
+    with ExitStack() as held:
+        if options.into:
+            branch = Branch(Repository(client.checkout.root), options.into, options.remote)
+            pipeline = held.enter_context(open_pipeline(client, options, branch, workers=1))
+        held.enter_context(take_worker_name(client, orders.role, inherited=not options.agent))
+        orders = orders._replace(role=orders.role or client.call("me")["agent"]["role"])
+        role = orders.role or ANY
         refuse_bad_hand_offs(client, orders, role)
         client.file(worker_session(client)).unlink(missing_ok=True)
-        if isinstance(worker, StrictWorker):
-            tip = worker.repository.find_tip()
-            start_branch(worker.repository, tip, tip or worker.repository.first_tip())
-            tidy_leftovers(client, worker.repository)
-            worker.gatekeeper.forget_old_passes()
+        worker = Worker(client, orders, tell)
+        if options.into:
+            if tip := branch.find_tip():
+                branch.catch_up(tip)
+            else:  # If another worker has just made it, that is as good.
+                branch.advance(None, branch.first_tip())
+            pipeline.slots.clear()
+            tidy_work(client, pipeline)
             client.call("status", status="")
+            worker = StrictWorker(client, orders, tell, pipeline)
         worker.tell("waiting", f"{client.name} is waiting for work for the role {role}")
         crew = Crew([worker])
         with suppress(KeyboardInterrupt), crew:
@@ -10802,68 +14435,64 @@ def run_work(client: Client, options: argparse.Namespace) -> int:
 
 
 # ==================================================================================================
-# Plan files: lines, headings and boxes
+# Plan files: Markdown's blocks
 # ==================================================================================================
+#
+# A plan is read in two steps. This one finds its blocks as CommonMark does, and the next looks for
+# tasks in them. It differs from CommonMark on purpose in these ways:
+#
+# - Plans nest fences carelessly. Inside one, a fence that names a language opens another. And code
+#   may be indented less than its list item, if its fence is closed before the next box.
+# - Of HTML, only comments, <pre> and its like hide what is in them; <details> does not.
+# - Lists and quotes nest 20 deep at most, and a link's definition is a paragraph.
 
-PLAN_CONTEXT = 4000  # characters
-PLAN_TITLE = 500  # characters, of a key too
-PLAN_BULLET = r"(?:[-*+•]|\d{1,4}[.)]) +"
-PLAN_BOX = (  # with Kiro's * for an optional task, but neither [P] nor a link
-    rf" *(?P<bullet>{PLAN_BULLET})?"
-    r"\[(?!P\]) {0,2}(?P<mark>[^\]\s]\ufe0f?|[A-Z]{3,12}|) {0,2}\](?![(\[:])(?:\\?\*(?= ))?"
-)
-PLAN_NUMBER = (  # 1.  2.1  M2.1  T004  [T-4a]  Task 3:  TASK-003, but not "3 retries" or "V2.1"
-    r"\[?(?:(?i:tasks?|step|t)[ _-]?#?|(?=\d{1,4}[.):]|[A-O]\d{1,4}\.\d))"
-    r"(?P<digits>[A-O]?\d{1,4}(?:\.\d{1,4}){0,5}[a-f]?)\]?(?:[.):]?(?: [-–—:|])?(?: |$)|：)"
-)
-PLAN_STAGE = (  # Phase 2, Week 1, Part B
-    r"(?i:phase|fase|stage|etapa|milestone|sprint|iteration|part|wave|week|day|阶段)"
-    r"(?: ?\d[\d.]{0,9}[a-zA-Z]?| [IVX]{1,4}| [A-Z])\b[ .):：–—-]{0,4}"
-)
-PLAN_FIELDS = {
-    "id": "id",
-    "after": "after",
-    "depends on": "after",
-    "depends": "after",
-    "blocked by": "after",
-    "paths": "paths",
-    "files": "paths",
-    "priority": "priority",
-    "role": "wants_role",
-}
-PLAN_PRIORITIES = (
-    ("0", "p0", "critical", "urgent", "blocker", "highest"),
-    ("1", "p1", "high"),
-    ("2", "p2", "medium", "med", "normal"),
-    ("3", "p3", "low"),
-    ("4", "p4", "lowest", "backlog", "someday"),
-)
-PLAN_NOTHING = r"(?i)(?:none|nothing|n/a)(?![\w-])|[-–—]+$"
-PLAN_SHELF = (  # a heading for what is not to be done
-    r"(?i)(?:done|completed?|cancell?ed|rejected|won.?t (?:do|fix)|out of scope|non.goals)\W*$"
-)
-PLAN_WAITS = (  # (depends on T3)  Requires: the schema, but not "Dependencies: none"
-    r"(?i).*?\b(?:depends on|blocked by|(?:dependenc(?:y|ies)|prerequisites?|requires|after)\**:)"
-    r"(?!\W{0,9}(?:none|nothing|n/a)\b)"
-)
+MAX_NESTING = 20
+# Control characters, no-break spaces and lone surrogates are read as spaces.
+UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\xa0\ud800-\udfff]")
+LIST_MARKER = re.compile(r"(?:[-*+]|[0-9]{1,9}[.)])(?= |$)")  # "-", "12." or "3)"
+RAW_HTML = re.compile(r"(?i)<!--|<(pre|script|style|textarea)(?=[ >]|$)")  # "<pre class=a>"
+HTML_TAG = re.compile(r"(?i)</?(?:details|summary|div|p|table|hr|h[1-6])(?:[ />]|$)")  # "</div>"
+# "<!-- a -->", over several lines too, unless it is in "`code`"
+INLINE_COMMENT = re.compile(r"(?s)(`[^`]*`)|<!--(?:(?!<!--).)*?-->")
 
 
-class Plan(NamedTuple):
-    tasks: list[Json]  # the `tasks` of POST /plans
-    remarks: list[str]  # what was not fatal, but the author should hear of
+class Block(Enum):
+    BLANK = "blank"
+    TEXT = "paragraph"
+    HEADING = "heading"
+    RULE = "rule"
+    FENCED = "fenced code"
+    INDENTED = "indented code"
+    HTML = "HTML"
+
+
+class Container(NamedTuple):
+    """A list item or a quote."""
+
+    opened_at: int  # a line's number
+    marker: str  # such as "-", "2." or ">"
+    width: int  # how far an item's content is indented
 
 
 class PlanLine(NamedTuple):
     number: int
-    text: str
-    is_literal: bool  # in a code fence or an HTML comment
+    text: str = ""  # as written
+    block: Block = Block.BLANK
+    content: str = ""  # without the markers of its containers, or of a heading
+    containers: tuple[Container, ...] = ()  # outermost first
+    continues: bool = False  # whether its block began on an earlier line
+    level: int = 0  # on the first line of a heading,
+    underline: str = ""  # and so is this, if it has one
 
     @property
     def indent(self) -> int:
-        return len(self.text) - len(self.text.lstrip(" "))
+        return indent_of(self.text)
 
-    def match(self, pattern: str) -> re.Match[str] | None:
-        return None if self.is_literal else re.match(pattern, self.text)
+    @property
+    def marker(self) -> str:
+        """That of the list item or quote whose content starts on this line."""
+        starts_here = self.containers and self.containers[-1].opened_at == self.number
+        return self.containers[-1].marker if starts_here else ""
 
     def says(self, remark: str) -> str:
         return f"line {self.number}: {remark}"
@@ -10872,20 +14501,230 @@ class PlanLine(NamedTuple):
         return Fatal(self.says(problem), USAGE)
 
 
+def indent_of(text: str) -> int:
+    return len(text) - len(text.lstrip(" "))
+
+
+def split_fence(text: str) -> tuple[str, str]:
+    """Split "```sh" into its fence and its language. Both are empty if it is no fence."""
+    if not text.startswith(("```", "~~~")):
+        return "", ""
+    language = text.lstrip(text[0])
+    is_code_span = text[0] == "`" and "`" in language
+    return ("", "") if is_code_span else (text.removesuffix(language), language)
+
+
+def is_rule(text: str) -> bool:
+    signs = text.replace(" ", "")
+    return signs.startswith(("---", "***", "___")) and not signs.strip(signs[0])
+
+
+def split_heading(text: str) -> tuple[int, str]:
+    """Split "## Title ##" into its level and its title. The level is 0 if it is no heading."""
+    hashes, _, title = text.partition(" ")
+    if hashes.strip("#") or not 0 < len(hashes) <= 6:
+        return 0, text
+    *words, last = title.split(" ")
+    return len(hashes), (title if last.strip("#") else " ".join(words)).strip()
+
+
+class BlockReader:
+    """Tells, line by line, what block each line of a Markdown text is in."""
+
+    def __init__(self, text: str, code_indent: int = 4) -> None:
+        self.rows = [row.rstrip() for row in text.split("\n")]
+        self.code_indent = code_indent
+        self.lines = [PlanLine(0)]  # so that each has one before it, and its number is its index
+        self.block_start = 0  # the first line of the latest block
+        self.fences: list[str] = []  # those that are open
+        self.html_end = ""  # what will close the HTML that is open
+        self.loose_until = 0  # up to this line, code need not be indented with its item
+        for number, row in enumerate(self.rows, 1):
+            self.lines.append(self._read(number, row))
+            if not self.lines[-1].continues:
+                self.block_start = number
+
+    def _read(self, number: int, row: str) -> PlanLine:
+        previous, text = self.lines[-1], row.expandtabs(4)
+        kept, rest = self._enter(previous, text)
+        stays_inside = len(kept) == len(previous.containers)
+        if (self.fences or self.html_end) and (stays_inside or self._is_loose_code(number)):
+            self._read_literal(rest)  # It keeps its tabs, which a Makefile needs.
+            return PlanLine(number, row, previous.block, "", previous.containers, True)
+        self.fences, self.html_end = [], ""
+        in_paragraph = previous.block is Block.TEXT
+        is_underline = set(rest.lstrip(" ")) in ({"="}, {"-"})
+        if in_paragraph and stays_inside and is_underline and not self._is_indented(rest):
+            self._make_heading(rest.lstrip(" "))
+            return PlanLine(number, text, Block.HEADING, "", kept, True)
+        opened, rest = self._open(number, rest, len(kept), in_paragraph and stays_inside)
+        block, content = self._start_block(rest), rest.lstrip(" ")
+        if in_paragraph and not opened and block in (Block.TEXT, Block.INDENTED):
+            return PlanLine(number, text, Block.TEXT, content, previous.containers, True)
+        level, content = split_heading(content) if block is Block.HEADING else (0, content)
+        return PlanLine(number, text, block, content, kept + opened, False, level)
+
+    def _is_indented(self, text: str) -> bool:
+        return indent_of(text) >= self.code_indent
+
+    def _enter(self, previous: PlanLine, rest: str) -> tuple[tuple[Container, ...], str]:
+        """The containers that go on from the previous line, and what is left inside them."""
+        containers = previous.containers
+        if not rest and previous.block is Block.BLANK and previous.marker:
+            containers = containers[:-1]  # A blank line ends an item that has nothing in it.
+        for depth, container in enumerate(containers):
+            is_quoted = rest.lstrip(" ").startswith(">") and not self._is_indented(rest)
+            if container.marker == ">" and is_quoted:
+                rest = rest.partition(">")[2].removeprefix(" ")
+            elif container.marker != ">" and not rest[: container.width].strip(" "):
+                rest = rest[container.width :]
+            else:
+                return containers[:depth], rest
+        return containers, rest
+
+    def _open(
+        self, number: int, rest: str, depth: int, in_paragraph: bool
+    ) -> tuple[tuple[Container, ...], str]:
+        """The containers that start on this line, and what is left inside them."""
+        opened: list[Container] = []
+        while depth + len(opened) < MAX_NESTING and not self._is_indented(rest):
+            text = rest.lstrip(" ")
+            item = LIST_MARKER.match(text)
+            if text.startswith(">"):
+                opened.append(Container(number, ">", 0))
+                rest = text[1:].removeprefix(" ")
+                continue
+            if not item or is_rule(text):
+                break
+            marker, content = item[0], text[item.end() :]
+            may_interrupt = content and int(marker[:-1] or 1) == 1
+            if in_paragraph and not opened and not may_interrupt:
+                break
+            gap = indent_of(content) if 0 < indent_of(content) <= self.code_indent else 1
+            opened.append(Container(number, marker, indent_of(rest) + len(marker) + gap))
+            rest = content[gap:]
+        return tuple(opened), rest
+
+    def _start_block(self, rest: str) -> Block:
+        text = rest.lstrip(" ")
+        fence, _ = split_fence(text)
+        if not text:
+            return Block.BLANK
+        if self._is_indented(rest):
+            return Block.INDENTED
+        if fence:
+            self.fences = [fence]
+            return Block.FENCED
+        if html := RAW_HTML.match(text):
+            self.html_end = f"</{html[1].lower()}>" if html[1] else "-->"
+            self._read_literal(text)
+        if html or HTML_TAG.match(text):
+            return Block.HTML
+        if is_rule(text):
+            return Block.RULE
+        level, _ = split_heading(text)
+        return Block.HEADING if level else Block.TEXT
+
+    def _read_literal(self, rest: str) -> None:
+        """Look for the end of the fence or the HTML that is open."""
+        if self.html_end in rest.lower():
+            self.html_end = ""
+        fence, language = split_fence(rest.lstrip(" "))
+        if self.fences and fence.startswith(self.fences[-1]) and not self._is_indented(rest):
+            if language:
+                self.fences.append(fence)
+            else:
+                self.fences.pop()
+
+    def _is_loose_code(self, number: int) -> bool:
+        """Whether a line that is outside its list item still belongs to the item's fence."""
+        if self.fences and number > self.loose_until:
+            for index in range(number - 1, len(self.rows)):
+                text = self.rows[index].lstrip()
+                fence, language = split_fence(text)
+                if fence.startswith(self.fences[-1]) and not language:
+                    self.loose_until = index + 1
+                if "```" in text or "~~~" in text or BOX.match(text.lstrip("-*+0123456789.)> ")):
+                    break
+        return bool(self.fences) and number <= self.loose_until
+
+    def _make_heading(self, underline: str) -> None:
+        """Turn the paragraph above an underline into a heading."""
+        lines = [line._replace(block=Block.HEADING) for line in self.lines[self.block_start :]]
+        lines[0] = lines[0]._replace(level=1 if "=" in underline else 2, underline=underline)
+        self.lines[self.block_start :] = lines
+
+
+def plan_lines(text: str, remarks: list[str], code_indent: int = 4) -> list[PlanLine]:
+    """The lines of a plan. Comments are taken out of the content of its paragraphs."""
+    text = without_colours(text.lstrip("\ufeff")).replace("\r\n", "\n").replace("\r", "\n")
+    reader = BlockReader(UNPRINTABLE.sub(" ", text), code_indent)
+    if reader.fences or reader.html_end:
+        what = {"": "code fence", "-->": "comment"}.get(reader.html_end, "HTML element")
+        start = reader.lines[reader.block_start]
+        remarks.append(start.says(f"this {what} is never closed, so no task below is read"))
+    blocks: list[list[PlanLine]] = []
+    for line in reader.lines[1:]:
+        if not line.continues:
+            blocks.append([])
+        blocks[-1].append(line)
+    return [line for block in blocks for line in without_comments(block)]
+
+
+def without_comments(block: list[PlanLine]) -> list[PlanLine]:
+    text = "\n".join(line.content for line in block)
+    text = INLINE_COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
+    return [line._replace(content=row.strip()) for line, row in zip(block, text.split("\n"))]
+
+
+# ==================================================================================================
+# Plan files: tasks, headings and their numbers
+# ==================================================================================================
+
+MAX_TITLE = 500  # characters, of a key too
+# "1.", "2.1", "M2.1", "T004", "[T-4a]", "Task 3:" or "TASK-003", but not "3 retries" or "V2.1"
+TASK_NUMBER = re.compile(
+    r"\[?(?:(?i:tasks?|step|t)[ _-]?#?|(?=\d{1,4}[.):]|[A-O]\d{1,4}\.\d))"
+    r"(?P<digits>[A-O]?\d{1,4}(?:\.\d{1,4}){0,5}[a-f]?)\]?(?:[.):]?(?: [-–—:|])?(?: |$)|：)"
+)
+# "1. ", "T004" or "Task 3:", which unlike "3.13" and "T5" can't be the first word of a title
+SURE_NUMBER = re.compile(r"(?i)\d{1,3}[.)] |\[?t(?:ask)?[ _-]?0|\[?(?:task|step)[ _#\d.-]+[\]:]")
+SURE_IN_HEADING = re.compile(r"(?i)\[?(?:task|step)|\S+[:：\]]")  # "Task 3" or "T3:"
+# "Phase 2", "Week 1:" or "Part B"
+STAGE = re.compile(
+    r"(?P<word>(?i:phase|fase|stage|etapa|milestone|sprint|iteration|part|wave|week|day|阶段))"
+    r"(?P<digits> ?\d[\d.]{0,9}[a-zA-Z]?| [IVX]{1,4}| [A-Z])\b[ .):：–—-]{0,4}"
+)
+# These skip "`code`". "**bold**" but not "**kwargs and **opts"; "[P]" but not "Generic[P]".
+BOLD = re.compile(r"(?a)(`[^`]*`)|(?<![\w/*])\*\*(?![\s/])([^*]+)(?<!\s)\*\*(?!\w)")
+PARALLEL_MARK = re.compile(r"(`[^`]*`)|(?<![a-zA-Z])\[P\]")
+BOLD_STAGE_LEVEL = 7  # A line such as "**Phase 2**" is a heading, below all others.
+
+
 class PlanItem:
     """A heading or a checkbox, with the lines that are its own. Either may be a task."""
 
     def __init__(self, line: PlanLine, label: str, level: int = 0, mark: str = "") -> None:
         self.line = line
         self.level = level  # of a heading; 0 for a checkbox
-        self.mark = mark
-        self.is_parallel = "[P]" in label
-        label = plain_plan_text(label.replace("[P]", " "))
-        if level:
-            label = re.sub(r"^[^\w`\[(~]+", "", label)  # an emoji before the number
-        self.is_struck = is_struck_in_plan(label)
+        self.mark = mark.replace("X", "x")
+        unmarked = PARALLEL_MARK.sub(r"\1", label)
+        self.is_parallel = unmarked != label
+        label = without_bold(unmarked)
+        if level:  # An emoji may come before its number.
+            label = "".join(itertools.dropwhile(lambda c: not (c.isalnum() or c in "_`[(~"), label))
+        self.is_struck = is_struck_through(label)
         self.label = one_line(label.replace("~~", "")) if self.is_struck else label
-        self.number, self.title = split_plan_number(self.label)
+        self.number, self.name = split_number(self.label)  # The name is the label's other words.
+        is_sure = SURE_NUMBER.match(self.label) or (level and SURE_IN_HEADING.match(self.label))
+        self.has_sure_number = bool(self.number and is_sure)
+        self.title = self.name if self.has_sure_number else self.label
+        initial = self.label.lstrip("[")[:1].lower()
+        self.style = initial if initial.isalpha() else ""  # "t" for both "T004" and "Task 5"
+        bullet, _ = split_bullet(line)
+        self.list_number, _ = split_number(bullet)  # the 2 of "2. [ ] Print"
+        self.column = line.text.partition("[")[0].rfind(bullet) if bullet else line.indent
+        self.is_numbered = False  # whether it is one of a series; see mark_series()
         self.lines: list[PlanLine] = []
         self.boxes: list[PlanItem] = []  # among those lines
         self.headings: list[PlanItem] = []  # those above it, outermost first
@@ -10893,130 +14732,127 @@ class PlanItem:
         self.key = ""
         self.fields: Json = {}
         self.after_lines: list[tuple[PlanLine, str]] = []
-        self.used_lines: set[int] = set()  # fields, which are no part of its text
+        self.field_lines: set[int] = set()  # their numbers; these are no part of its text
+
+    @property
+    def ordinal(self) -> str:
+        """The number that it goes by: its list's, if its label's is only a word of its title."""
+        return self.list_number if self.list_number and self.title == self.label else self.number
+
+    @property
+    def is_in_order(self) -> bool:
+        return any(item.is_numbered for item in [self, *self.headings])
 
 
-def plan_lines(text: str, remarks: list[str]) -> list[PlanLine]:
-    """Plans nest fences carelessly: inside one, a fence that names a language opens another."""
-    text = re.sub(r"\r\n?", "\n", text.lstrip("\ufeff"))
-    text = without_colours(text)  # pasted from a terminal
-    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\xa0\ud800-\udfff]", " ", text)
-    lines = []
-    fences: list[str] = []
-    in_comment = False
-    opened_at = 0
-    for number, row in enumerate(text.split("\n"), 1):
-        is_literal = in_comment or bool(fences)
-        if not is_literal:
-            opened_at = number
-        fence = re.match(rf"\s*(?:{PLAN_BULLET})?(`{{3,}}(?=[^`]*$)|~{{3,}}(?=[^~]*$))(.*)", row)
-        if in_comment:
-            in_comment = "-->" not in row
-        elif fence and (not fences or fence[1].startswith(fences[-1])):
-            if fences and not fence[2].strip():
-                fences.pop()
-            else:
-                fences.append(fence[1])
-        elif not fences:
-            outside_code = re.sub(r"`[^`]*`", "", row)
-            in_comment = outside_code.rfind("<!--") > outside_code.rfind("-->")
-        spaced = row if is_literal else row.expandtabs(4)  # A Makefile in a fence needs its tabs.
-        lines.append(PlanLine(number, spaced.rstrip(), is_literal))
-    if fences or in_comment:
-        what = "code fence" if fences else "comment"
-        remarks.append(f"line {opened_at}: this {what} is never closed, so no task below is read")
-    return lines
+def without_bold(text: str) -> str:
+    return one_line(BOLD.sub(r"\1\2", text))
 
 
-def is_struck_in_plan(label: str) -> bool:
-    """Struck through for the most part, unlike "Move from ~~MySQL~~ to Postgres"."""
-    struck = "".join(re.findall(r"~~[^~]+~~", label))
-    return 2 * len(struck) > len(split_plan_number(label)[1])
+def is_struck_through(label: str) -> bool:
+    """Whether most of it is, unlike "Move from ~~MySQL~~ to Postgres"."""
+    struck = label.split("~~")[1:-1:2]
+    _, name = split_number(label)
+    return 2 * sum(len(words) + 4 for words in struck) > len(name)
 
 
-def plain_plan_text(text: str) -> str:
-    """One line, with no comment or bold outside backticks."""
-    text = re.sub(r"(`[^`]*`)|<!--[^<>]*>", r"\1", text)
-    return one_line(re.sub(r"(`[^`]*`)|\*\*([^*]+)\*\*", r"\1\2", text))
-
-
-def split_plan_number(label: str) -> tuple[str, str]:
-    """The number, in one spelling for `T004`, `Task 4` and `4.`, and the rest."""
-    found = re.match(PLAN_NUMBER, label)
+def split_number(label: str) -> tuple[str, str]:
+    """A label's number, in one spelling for "T004", "Task 4" and "4.", and its other words."""
+    found = TASK_NUMBER.match(label)
     if not found:
         return "", label
-    number = re.sub(r"\b0+(?=\d)", "", found["digits"].lower()).removesuffix(".0")
-    return number, label[found.end() :] or label
+    parts = [part.lstrip("0") or "0" for part in found["digits"].lower().split(".")]
+    return ".".join(parts).removesuffix(".0"), label[found.end() :] or label
 
 
-def plan_box(line: PlanLine) -> PlanItem | None:
-    found = line.match(PLAN_BOX)
-    if not found or (not found["bullet"] and found["mark"] not in ("", "x", "X")):
+def split_bullet(line: PlanLine) -> tuple[str, str]:
+    """A line's bullet and its words, even where Markdown sees no list but only a wrapped line."""
+    if line.block is not Block.TEXT and not (line.underline or line.continues):
+        return "", ""
+    first, _, words = line.content.partition(" ")
+    if first == "•" or LIST_MARKER.match(first):
+        return first, words.lstrip()
+    return line.marker.strip(">"), line.content
+
+
+def box_at(line: PlanLine) -> PlanItem | None:
+    """The checkbox that starts a line. With no bullet, only "[ ]" and "[x]" are boxes."""
+    bullet, words = split_bullet(line)
+    box = BOX.match(words)
+    if not box or not (bullet or box["mark"] in ("", "x", "X")):
         return None
-    box = PlanItem(line, line.text[found.end() :], mark=found["mark"].replace("X", "x"))
-    if not box.number:
-        box.number = split_plan_number((found["bullet"] or "").strip())[0]
-    return box
+    return PlanItem(line, words[box.end() :], mark=box["mark"])
 
 
-def plan_heading(line: PlanLine) -> PlanItem | None:
-    found = line.match(r" {0,3}(#{1,6}) +(?:- )?(?:\[(.)\] )?(.*)")
-    if found:
-        mark = (found[2] or "").strip().replace("X", "x")
-        return PlanItem(line, found[3], len(found[1]), mark)
-    if line.match(rf"\*\*{PLAN_STAGE}[^*]{{0,200}}\*\*:?$"):
-        return PlanItem(line, line.text, level=7)
+def heading_at(line: PlanLine) -> PlanItem | None:
+    words = line.content.removeprefix("- ")
+    if line.level and not box_at(line):
+        box = BOX.match(words)
+        label, mark = (words[box.end() :], box["mark"]) if box else (words, "")
+        return PlanItem(line, label, line.level, mark)
+    is_bold = line.text.startswith("**") and words.rstrip(":").endswith("**")
+    if is_bold and words.count("*") == 4 and STAGE.match(words, 2):
+        return PlanItem(line, words, BOLD_STAGE_LEVEL)
     return None
 
 
-def plan_task_heading(line: PlanLine) -> PlanItem | None:
-    heading = plan_heading(line)
-    if heading and heading.number and re.match(r"(?i)\[?t", heading.label):
-        return heading
-    return None
+def task_heading_at(line: PlanLine) -> PlanItem | None:
+    heading = heading_at(line)
+    return heading if heading and heading.number and heading.style == "t" else None
 
 
-def plan_field(line: PlanLine) -> tuple[str, str] | None:
-    """The name and value in `after: x`, `- **After:** x`, `_After: x_` and their like."""
-    names = "|".join(PLAN_FIELDS)
-    found = line.match(rf"(?ai) *(?:[-*+>] +)?([*_`]{{0,3}})({names})([*_`]{{0,3}}) ?[:：](.*)")
-    if not found:
-        return None
-    opening, name, closing, value = found.groups()
-    if not closing and value.startswith(opening):
-        value = value.removeprefix(opening)
-    elif not closing:
-        value = value.removesuffix(opening)
-    return PLAN_FIELDS[name.lower()], one_line(value)
+def is_part_of(item: PlanItem, task: PlanItem) -> bool:
+    """Whether its number puts it inside the task, as 2.1 is inside 2."""
+    if item.list_number or (task.number and not task.has_sure_number and item.style != task.style):
+        return False
+    return item.number.startswith(task.ordinal + ".")
 
 
-def is_in_plan_task(line: PlanLine, task: PlanItem) -> bool:
-    if line.is_literal or not line.text:
+def is_under_heading(line: PlanLine, task: PlanItem) -> bool:
+    heading = heading_at(line)
+    if not heading or is_part_of(heading, task):
         return True
-    item = plan_heading(line) if task.level else plan_box(line)
-    if item and task.number and item.number.startswith(task.number + "."):
+    return heading.level > task.level and not task_heading_at(line)
+
+
+def is_under_box(line: PlanLine, task: PlanItem) -> bool:
+    """Whether a line is in a box's list item, or is indented as if it were."""
+    shares_containers = line.containers[: len(task.line.containers)] == task.line.containers
+    is_inside = shares_containers and task.line.marker not in ("", ">") and not line.continues
+    if box := box_at(line):
+        return is_inside or line.indent >= task.column + 2 or is_part_of(box, task)
+    if is_inside or line.indent > task.column or line.block is Block.BLANK:
         return True
-    if task.level:
-        return not item or (item.level > task.level and not plan_task_heading(line))
-    if item:
-        return line.indent >= task.line.indent + 2  # Markdown takes one space for a slip
-    follows_at_once = not task.lines or bool(task.lines[-1].text)
-    return line.indent > task.line.indent or (follows_at_once and bool(plan_field(line)))
+    follows_at_once = not task.lines or task.lines[-1].block is not Block.BLANK
+    return not heading_at(line) and (line.continues or (follows_at_once and bool(field_at(line))))
+
+
+def without_false_headings(lines: list[PlanLine]) -> Iterator[PlanLine]:
+    """Take prose with "---" right under it as text and a rule, which is what its author meant."""
+    for above, line, below in zip([PlanLine(0), *lines], lines, [*lines[1:], PlanLine(0)]):
+        is_alone = above.block is Block.BLANK and not below.content
+        is_prose = not is_alone or line.content.endswith(".") or ":" in line.content
+        words = line.content.lstrip("*")
+        is_numbered = TASK_NUMBER.match(words) or STAGE.match(words)
+        is_false = line.underline == "---" and is_prose and not is_numbered
+        yield line._replace(level=0) if is_false else line
 
 
 def plan_outline(lines: list[PlanLine]) -> tuple[list[PlanItem], list[PlanItem]]:
     """The tasks, and the other headings with their prose. The first of those is the file's top."""
-    task_at = plan_task_heading if any(map(plan_task_heading, lines)) else plan_box
-    sections = [PlanItem(PlanLine(0, "", False), "")]
+    lines = list(without_false_headings(lines))
+    headings = list(filter(None, map(task_heading_at, lines)))
+    has_task_headings = len(headings) > 1 or any(each.has_sure_number for each in headings)
+    task_at = task_heading_at if has_task_headings else box_at
+    is_under = is_under_heading if has_task_headings else is_under_box
+    sections = [PlanItem(PlanLine(0), "")]
     above = [sections[0]]
     tasks: list[PlanItem] = []
     task = None
     for line in lines:
-        if task and is_in_plan_task(line, task):
+        if task and is_under(line, task):
             task.lines.append(line)
             continue
-        task = task_at(line)
-        heading = plan_heading(line)
+        task, heading = task_at(line), heading_at(line)
         if heading:
             above = [section for section in above if section.level < heading.level]
         if task:
@@ -11028,17 +14864,42 @@ def plan_outline(lines: list[PlanLine]) -> tuple[list[PlanItem], list[PlanItem]]
         else:
             above[-1].lines.append(line)
     for item in tasks + sections:
-        item.boxes = [box for box in map(plan_box, item.lines) if box]
+        item.boxes = [box for box in map(box_at, item.lines) if box]
     return tasks, sections
 
 
-def is_numbered_in_plan(item: PlanItem) -> bool:
-    if item.number or re.match(PLAN_STAGE, item.label):
-        return True
-    return any(map(is_numbered_in_plan, item.headings))
+def is_next_number(number: str, later: str) -> bool:
+    """Whether one counts on from the other, as 2.2 and 3.1 do from 2.1."""
+    for part, later_part in zip(f"{number}.0".split("."), f"{later}.0".split(".")):
+        if part != later_part:
+            return part.isdigit() and later_part == str(int(part) + 1)
+    return False
 
 
-def plan_task_state(task: PlanItem, remarks: list[str]) -> str:
+def mark_series(items: list[PlanItem]) -> None:
+    """Find the numbers that are one of a series, and so mean order. Any other is a name."""
+    by_style: dict[str, list[PlanItem]] = {}
+    stages: dict[str, list[tuple[str, PlanItem]]] = {}
+    for item in items:
+        if item.number:
+            by_style.setdefault(item.style, []).append(item)
+        if stage := STAGE.match(item.label):
+            stages.setdefault(stage["word"].lower(), []).append((stage["digits"].strip(), item))
+    series = [[item for item in items if item.list_number or item.has_sure_number]]
+    for group in by_style.values():
+        numbers = [item.number for item in group]
+        is_all = len(group) == len(items) and len(set(numbers)) > 1
+        if is_all or any(map(is_next_number, numbers, numbers[1:])):
+            series.append(group)
+            for item in group:
+                item.title = item.name
+    series += [[item for _, item in group] for group in stages.values() if len(dict(group)) > 1]
+    for members in series:
+        for item in members:
+            item.is_numbered |= len(members) > 1
+
+
+def state_of_task(task: PlanItem, remarks: list[str]) -> str:
     marks = {box.mark for box in task.boxes}
     if not task.title:
         cause = "it has no title"
@@ -11054,126 +14915,136 @@ def plan_task_state(task: PlanItem, remarks: list[str]) -> str:
     return "left out"
 
 
-def plan_doubts(tasks: list[PlanItem], sections: list[PlanItem]) -> Iterator[str]:
-    """The places where the rules may not give what the author meant."""
-    stray = [box for section in sections for box in section.boxes if not box.mark]
-    if stray:
-        yield stray[0].line.says("boxes like this one, under no `Task` heading, are not tasks")
-    unnumbered = [task for task in tasks if task.state == "open" and not task.number]
-    if unnumbered and any(task.number for task in tasks):
-        yield unnumbered[0].line.says("boxes like this one, with no number, are tasks too")
-    for task in tasks:
-        if task.mark == "x" and any(not box.mark for box in task.boxes):
-            yield task.line.says("this task is ticked, so its unticked boxes will not be done")
-    open_tasks = [task for task in tasks if task.state == "open"]
-    for task in filter(says_plan_task_is_done, open_tasks):
-        fix = "strike its heading through" if task.level else "tick it"
-        yield task.line.says(f"this task will be run; if it is done, {fix}")
-    for heading in dict.fromkeys(above for task in open_tasks for above in task.headings):
-        if re.match(PLAN_SHELF, heading.title):
-            yield heading.line.says("the open tasks under this heading will be run too")
-    unread = [line for task in open_tasks for line in unread_plan_order(task)]
-    if unread:
-        yield unread[0].says("words like these set no order; write `after: TASK` as its own line")
-
-
-def unread_plan_order(task: PlanItem) -> list[PlanLine]:
-    """Where a task that may start beside others says, in no field, that it waits."""
-    if task.after_lines or (is_numbered_in_plan(task) and not task.is_parallel):
-        return []
-    return [line for line in [task.line, *task.lines] if line.match(PLAN_WAITS)]
-
-
-def says_plan_task_is_done(task: PlanItem) -> bool:
-    status = r"(?i)\W{0,9}status\W{1,9}(?:done|completed?)\b"
-    if re.search(r"✅|\b(?:DONE|COMPLETED?)\b|\([Dd]one\)", task.line.text):
-        return True
-    return any(line.match(status) for line in task.lines)
-
-
 # ==================================================================================================
 # Plan files: fields
 # ==================================================================================================
 
+PLAN_FIELDS = {
+    "id": "id",
+    "after": "after",
+    "depends on": "after",
+    "depends": "after",
+    "blocked by": "after",
+    "paths": "paths",
+    "files": "paths",
+    "priority": "priority",
+    "role": "wants_role",
+}
+PRIORITY_WORDS = (
+    ("0", "p0", "critical", "urgent", "blocker", "highest"),
+    ("1", "p1", "high"),
+    ("2", "p2", "medium", "med", "normal"),
+    ("3", "p3", "low"),
+    ("4", "p4", "lowest", "backlog", "someday"),
+)
+NONE_WORD = re.compile(r"(?i)(?:none|nothing|n/a)(?![\w-])|[-–—]+$")  # "None (start at once)"
+ROLE_NAME = re.compile(r"@?\w[\w.-]*( [\w.-]+)?")  # "@reviewer" or "senior dev"
+# What stands around paths in "Modify: [a.py](../a.py), b.py:12-30 (the parser) - to mend it"
+AROUND_PATHS = re.compile(
+    r"^\w[\w /]{0,30}: |\[(?P<link>[^\[\]]+)\]\([^()]*\)| \([^()]*\)|[:#]L?\d+(?:[-–,:] ?L?\d+)*"
+    r"|(?: [-–—] | -- |: ).*"
+)
 
-def plan_value(name: str, value: str) -> str | int:
-    value = plain_plan_text(value).strip("`")
+
+def split_at(text: str, *separators: str) -> list[str]:
+    """Split a line at any of these."""
+    for separator in separators:
+        text = text.replace(separator, "\n")
+    return text.split("\n")
+
+
+def field_at(line: PlanLine) -> tuple[str, str] | None:
+    """The name and value in "after: x", "- **After:** x", "_After: x_" and their like."""
+    bullet, words = split_bullet(line)
+    label = split_at(words, ":", "：")[0]
+    name = label.strip("*_` ")
+    if name.lower() not in PLAN_FIELDS or label == words or bullet[:1].isdigit():
+        return None
+    opening, _, closing = label.partition(name)
+    value = words[len(label) + 1 :]
+    if not closing.strip():
+        is_closed_first = value.startswith(opening)
+        value = value.removeprefix(opening) if is_closed_first else value.removesuffix(opening)
+    return PLAN_FIELDS[name.lower()], one_line(value)
+
+
+def parse_plan_value(name: str, value: str) -> str | int:
+    """The value of a task's id, priority or role."""
+    value = without_bold(value).strip("`")
     if name == "priority":
-        first_word = re.search(r"\w+", value.lower())
-        for priority, words in enumerate(PLAN_PRIORITIES):
-            if first_word and first_word[0] in words:
+        given = "".join(sign if sign.isalnum() else " " for sign in value.lower()).split()
+        for priority, words in enumerate(PRIORITY_WORDS):
+            if given and given[0] in words:
                 return priority
         raise ValueError("must be 0 to 4, P0 to P4, critical, high, medium or low")
-    if name == "id" and not re.fullmatch(r"\S+", value):
+    if name == "id" and (not value or " " in value):
         raise ValueError("must be one word")
-    if name == "wants_role" and not re.fullmatch(r"@?\w[\w.-]*( [\w.-]+)?", value):
+    if name == "wants_role" and not ROLE_NAME.fullmatch(value):
         raise ValueError("must be the name of one role")
     return parse_label(value.removeprefix("@"))
 
 
-def plan_paths(value: str) -> list[str]:
+def parse_plan_paths(value: str) -> list[str]:
     """The paths in "a.py, b/", "Modify: `a.py:12-30` (the parser)" and their like."""
-    value = re.sub(r"^\w[\w /]{0,30}: ", "", plain_plan_text(value))
-    value = re.sub(r"\[([^\[\]]+)\]\([^()]*\)", r"\1", value)  # a link
-    value = re.sub(r" \([^()]*\)|[:#]L?\d+(?:[-–,:] ?L?\d+)*", "", value)  # an aside, line numbers
-    value = re.split(r" (?:[-–—]|--) |: ", value)[0]
-    if re.match(PLAN_NOTHING, value):
+    value = AROUND_PATHS.sub(r"\g<link>", without_bold(value))
+    if NONE_WORD.match(value):
         return []
     paths: list[str] = []
-    for part in re.split(r"[,;]| and | \+ ", value.removesuffix(".") or value):
-        quoted = re.findall(r"`([^`]+)`", part)
+    for part in split_at(value.removesuffix(".") or value, ",", ";", " and ", " + "):
+        quoted = list(filter(None, part.split("`")[1:-1:2]))
         words = quoted or part.split()
-        if len(words) > 1 and quoted:
-            words = [word for word in words if re.search(r"[./]", word)]
-        elif len(words) > 1 and not all(re.search(r"[./]", word) for word in words):
+        like_paths = [word for word in words if len(words) == 1 or "." in word or "/" in word]
+        if like_paths != words and not quoted:
             raise ValueError("must be paths with commas between them, or in backticks")
-        paths += words
-    if any(re.search(r"[{}<>]|\.\.\.$|^~|://|^TBD$", path) for path in paths):
-        raise ValueError("must each name one file or folder of the repository")
+        paths += like_paths
+    for path in paths:
+        is_pattern = set(path) & set("{}<>") or path.endswith("...") or path == "TBD"
+        if is_pattern or path.startswith("~") or "://" in path:
+            raise ValueError("must each name one file or folder of the repository")
     return [parse_path(path) for path in paths]
 
 
-def plan_sub_list(lines: list[PlanLine], index: int) -> Iterator[tuple[PlanLine, str]]:
-    """The items of the list that hangs from lines[index]."""
+def list_under(lines: list[PlanLine], index: int) -> Iterator[tuple[PlanLine, str]]:
+    """The items of the list that hangs from lines[index], each with its words."""
     head = lines[index]
-    least_indent = head.indent + 1 if head.match(f" *{PLAN_BULLET}") else head.indent
-    below = itertools.islice(lines, index + 1, None)
+    least_indent = head.indent + 1 if head.marker else head.indent
     item_indent = None
-    for line in itertools.dropwhile(lambda line: not line.text, below):
-        if item_indent is not None and line.indent > item_indent:
+    for below in range(index + 1, len(lines)):
+        line = lines[below]
+        if not line.text if item_indent is None else line.indent > item_indent:
             continue
-        item = line.match(f" *{PLAN_BULLET}(.*)")
-        if not item or line.indent < least_indent or plan_box(line) or plan_field(line):
+        bullet, words = split_bullet(line)
+        if not bullet or line.indent < least_indent or box_at(line) or field_at(line):
             return
         item_indent = line.indent
-        yield line, item[1]
+        yield line, words
 
 
-def plan_field_values(task: PlanItem) -> Iterator[tuple[PlanLine, str, str]]:
+def fields_of_task(task: PlanItem) -> Iterator[tuple[PlanLine, str, str]]:
     for index, line in enumerate(task.lines):
-        name, value = plan_field(line) or ("", "")
+        name, value = field_at(line) or ("", "")
         if value:
             yield line, name, value
         elif name == "paths":
-            for item_line, item in plan_sub_list(task.lines, index):
-                yield item_line, name, item
+            for item_line, words in list_under(task.lines, index):
+                yield item_line, name, words
 
 
 def read_plan_fields(task: PlanItem, ids: set[str], remarks: list[str]) -> None:
-    for line, name, value in plan_field_values(task):
+    for line, name, value in fields_of_task(task):
         try:
             if name == "paths":  # These stay in the text, which says what to do with each.
-                task.fields.setdefault("paths", []).extend(plan_paths(value))
+                task.fields.setdefault("paths", []).extend(parse_plan_paths(value))
                 continue
             if name == "after":
                 task.after_lines.append((line, value))
             elif name in task.fields:
                 raise ValueError("is this task's second")
-            elif name == "id" and plan_value(name, value) in ids:
+            elif name == "id" and parse_plan_value(name, value) in ids:
                 raise ValueError("is another task's")
             else:
-                task.fields[name] = plan_value(name, value)
-            task.used_lines.add(line.number)
+                task.fields[name] = parse_plan_value(name, value)
+            task.field_lines.add(line.number)
         except ValueError as error:
             if task.state == "open":
                 field = name.removeprefix("wants_")
@@ -11183,17 +15054,26 @@ def read_plan_fields(task: PlanItem, ids: set[str], remarks: list[str]) -> None:
         ids.add(task.key)
 
 
+def heading_path(task: PlanItem) -> str:
+    """Its headings with no numbers, as in "Shop > Back end"."""
+    names = []
+    for heading in task.headings[1:]:
+        stage = STAGE.match(heading.name)
+        rest = heading.name[stage.end() :] if stage else ""
+        names.append((rest if rest[:1].isalnum() else heading.name)[-180:])
+    return " > ".join(names)[-180:]
+
+
 def give_plan_keys(tasks: list[PlanItem], ids: set[str]) -> None:
-    """Tasks with no id are known by title; equal ones by heading, and then by order."""
+    """Name each task that has no id by its title; equal ones by heading, and then by order."""
     unnamed = [task for task in tasks if not task.key]
-    titles = Counter(task.title for task in unnamed)
+    counts = Counter(task.name for task in unnamed)
+    under_headings = {task.name for task in unnamed if task.headings[1:]}
     taken = set(ids)
     for task in unnamed:
-        stem = task.title[: PLAN_TITLE - 10].rstrip()
-        headings = task.headings[1:]
-        if titles[task.title] > 1 and headings:
-            names = [re.sub(rf"^{PLAN_STAGE}(?=\w)", "", heading.title) for heading in headings]
-            stem = f"{stem[:300]} ({' > '.join(names)[-180:]})"
+        stem = task.name[: MAX_TITLE - 10].rstrip()
+        if counts[task.name] > 1 and task.name in under_headings:
+            stem = f"{stem[:300]} ({heading_path(task) or 'top'})"
         task.key = stem
         number = 1
         while task.key in taken:
@@ -11207,9 +15087,13 @@ def give_plan_keys(tasks: list[PlanItem], ids: set[str]) -> None:
 # ==================================================================================================
 
 
+ASIDE = re.compile(r"(?: \(|（)[^()（）]*[)）]?")  # " (its tables)"
+NUMBER_RANGE = re.compile(r"(\D{0,6}[\d.]+)(?:[-–]| – | to | through )(\D{0,6}[\d.]+)")  # "T1-T4"
+
+
 def after_key(text: str) -> str:
     """The form in which `after` and what it names are compared."""
-    return fold(plain_plan_text(text).replace("`", "").strip("\"'“”[]#.: "))
+    return fold(without_bold(text).replace("`", "").strip("\"'“”[]#.: "))
 
 
 class PlanIndex:
@@ -11222,24 +15106,21 @@ class PlanIndex:
         self.by_number: dict[str, list[PlanItem]] = {}
         self.by_id = {after_key(task.fields["id"]): task for task in tasks if "id" in task.fields}
         for task in tasks:
-            self.by_name.setdefault(after_key(task.title), []).append(task)
+            for name in {after_key(task.title), after_key(task.name)}:
+                self.by_name.setdefault(name, []).append(task)
             inner = [box.number for box in task.boxes if "." in box.number]
-            for number in {task.number, *inner} - {""}:
+            for number in {task.ordinal, *inner} - {""}:
                 self.by_number.setdefault(number, []).append(task)
 
-    def blockers(self, task: PlanItem, line: PlanLine, value: str) -> list[PlanItem]:
-        whole = self.named(value)
-        if whole:
-            return [self.only(whole, task, line, value)]
-        if re.match(PLAN_NOTHING, plain_plan_text(value).strip("`_*()")):
-            return []
-        found = []
-        without_asides = re.sub(r"(?: \(|（)[^()（）]*[)）]?", "", value)
-        for part in filter(after_key, re.split(r"[,;，、]", without_asides)):
-            first, *others = [part] if self.named(part) else re.split(r" (?:and|&|\+) ", part)
-            for words in [first, *filter(self.starting, others)]:
-                found += self.one_or_range(task, line, words.strip())
-        return found
+    def blockers(self, task: PlanItem, line: PlanLine, value: str) -> Iterator[PlanItem]:
+        """The tasks that one of a task's `after` lines lists."""
+        if whole := self.named(value):
+            yield self.only(whole, task, line, value)
+        elif not NONE_WORD.match(without_bold(value).strip("`_*()")):
+            for part in filter(after_key, split_at(ASIDE.sub("", value), *",;，、")):
+                first, *rest = [part] if self.named(part) else split_at(part, " and ", " & ", " + ")
+                for words in [first, *filter(self.starting, rest)]:
+                    yield from self.one_or_range(task, line, words.strip())
 
     def named(self, words: str) -> list[PlanItem]:
         name = after_key(words)
@@ -11254,10 +15135,10 @@ class PlanIndex:
         return self.by_number.get(self.number_in(name), [])
 
     def number_in(self, name: str) -> str:
-        return split_plan_number(name.capitalize())[0] or split_plan_number("task " + name)[0]
+        return split_number(name.capitalize())[0] or split_number("task " + name)[0]
 
     def one_or_range(self, task: PlanItem, line: PlanLine, words: str) -> list[PlanItem]:
-        span = re.match(r"(\D{0,6}[\d.]+)(?:[-–]| – | to | through )(\D{0,6}[\d.]+)", words)
+        span = NUMBER_RANGE.match(words)
         if span and not self.named(words) and self.starting(span[1]) and self.starting(span[2]):
             ends = [self.only(self.starting(end), task, line, end) for end in span.groups()]
             first, last = sorted(map(self.tasks.index, ends))
@@ -11269,7 +15150,7 @@ class PlanIndex:
         return []
 
     def report_unknown(self, line: PlanLine, words: str) -> None:
-        """Some people delete finished tasks, so a word like no task's is not fatal."""
+        """Refuse what names no task, or just remark on it: some people delete finished tasks."""
         name = after_key(words)
         is_number = bool(self.number_in(name))
         near = [] if is_number else nearest(name, [*self.by_id, *self.by_name])
@@ -11281,7 +15162,7 @@ class PlanIndex:
         self.remarks.append(line.says(f'no task is "{words[:80]}", so it is taken as finished'))
 
     def only(self, found: list[PlanItem], task: PlanItem, line: PlanLine, words: str) -> PlanItem:
-        """Where several tasks fit, the one under the same heading is meant."""
+        """The one task that is meant. Of several that fit, it is that under the same heading."""
         found = [other for other in found if other.headings == task.headings] or found
         if len(found) > 1:
             places = f"line {found[0].line.number} or line {found[1].line.number}"
@@ -11289,16 +15170,16 @@ class PlanIndex:
         return found[0]
 
 
-def plan_places(tasks: list[PlanItem]) -> list[list[PlanItem]]:
-    """Each task has a place of its own, but for [P] neighbours under one heading."""
-    places: list[list[PlanItem]] = []
+def parallel_groups(tasks: list[PlanItem]) -> list[list[PlanItem]]:
+    """The tasks in groups: each by itself, but for [P] neighbours under one heading."""
+    groups: list[list[PlanItem]] = []
     for task in tasks:
-        last = places[-1][-1] if places else None
+        last = groups[-1][-1] if groups else None
         if last and last.is_parallel and task.is_parallel and last.headings == task.headings:
-            places[-1].append(task)
+            groups[-1].append(task)
         else:
-            places.append([task])
-    return places
+            groups.append([task])
+    return groups
 
 
 def plan_order(tasks: list[PlanItem], remarks: list[str]) -> dict[PlanItem, list[PlanItem]]:
@@ -11308,21 +15189,21 @@ def plan_order(tasks: list[PlanItem], remarks: list[str]) -> dict[PlanItem, list
     is_ordered = False
     previous: list[PlanItem] = []
     loose_ends: list[PlanItem] = []  # open tasks that no open task waits for yet
-    for place in plan_places([task for task in tasks if task.state != "left out"]):
-        is_ordered = is_ordered or is_numbered_in_plan(place[0])
+    for group in parallel_groups([task for task in tasks if task.state != "left out"]):
+        is_ordered = is_ordered or group[0].is_in_order
         in_turn = list(dict.fromkeys(loose_ends + previous)) if is_ordered else []
-        open_tasks = [task for task in place if task.state == "open"]
+        open_tasks = [task for task in group if task.state == "open"]
         for task in open_tasks:
-            named = []
+            named: dict[PlanItem, None] = {}  # as a set that keeps its order
             for line, value in task.after_lines:
-                named += index.blockers(task, line, value)
+                named.update(dict.fromkeys(index.blockers(task, line, value)))
+            blockers = [other for other in named if other.state != "left out"]
             if task in named and task.boxes:  # One of its own boxes waits for another.
-                named = [other for other in named if other is not task] or in_turn
-            named = [other for other in dict.fromkeys(named) if other.state != "left out"]
-            order[task] = named if task.after_lines else in_turn
+                blockers = [other for other in blockers if other is not task] or in_turn
+            order[task] = blockers if task.after_lines else in_turn
         awaited = {other for task in open_tasks for other in order[task]}
         loose_ends = [task for task in loose_ends + open_tasks if task not in awaited]
-        previous = place
+        previous = group
     return order
 
 
@@ -11336,66 +15217,116 @@ def refuse_plan_cycle(order: dict[PlanItem, list[PlanItem]]) -> None:
 
 
 # ==================================================================================================
-# Plan files: a task's text, and the whole
+# Plan files: a task's text, doubts, and the whole
 # ==================================================================================================
 
+# A heading for what is not to be done, such as "Completed" or "Won't fix"
+NOT_TO_DO = re.compile(
+    r"(?i)(?:done|completed?|cancell?ed|rejected|won.?t (?:do|fix)|out of scope|non.goals)\W*$"
+)
+# "✅", "DONE" or "(done)", on a task's first line
+DONE_SIGN = re.compile(r"✅|\b(?:DONE|COMPLETED?)\b|\([Dd]one\)")
+DONE_STATUS = re.compile(r"(?i)\W{0,9}status\W{1,9}(?:done|completed?)\b")  # "**Status:** Done"
+# "(depends on T3)" or "Requires: the schema", but not "Dependencies: none"
+ORDER_IN_PROSE = re.compile(
+    r"(?i)\b(?:depends on|blocked by|(?:dependenc(?:y|ies)|prerequisites?|requires|after)\**:)"
+    r"(?!\W{0,9}(?:none|nothing|n/a)\b)"
+)
 
-def plan_own_text(task: PlanItem) -> str:
-    """Its boxes have no tick or number here, so that changing those is not new text."""
-    lines = [line for line in task.lines if line.number not in task.used_lines]
-    margin = min((line.indent for line in lines if line.text and not line.is_literal), default=0)
-    rows = [task.title, ""] if len(task.title) > PLAN_TITLE else []
+
+def plan_doubts(tasks: list[PlanItem], sections: list[PlanItem]) -> Iterator[str]:
+    """The places where the rules may not give what the author meant."""
+    stray = [box for section in sections for box in section.boxes if not box.mark]
+    if stray:
+        yield stray[0].line.says("boxes like this one, under no `Task` heading, are not tasks")
+    code = [line for section in sections for line in section.lines if line.block is Block.INDENTED]
+    hidden = [line for line in code if box_at(line._replace(block=Block.TEXT))]
+    if hidden:
+        yield hidden[0].says("boxes like this one are indented as code, so they are not tasks")
+    open_tasks = [task for task in tasks if task.state == "open"]
+    unnumbered = [task for task in open_tasks if not task.ordinal]
+    if unnumbered and any(task.ordinal and task.is_numbered for task in tasks):
+        yield unnumbered[0].line.says("boxes like this one, with no number, are tasks too")
+    for task in tasks:
+        if task.mark == "x" and any(not box.mark for box in task.boxes):
+            yield task.line.says("this task is ticked, so its unticked boxes will not be done")
+    for task in filter(says_it_is_done, open_tasks):
+        fix = "strike its heading through" if task.level else "tick it"
+        yield task.line.says(f"this task will be run; if it is done, {fix}")
+    for heading in dict.fromkeys(above for task in open_tasks for above in task.headings):
+        if NOT_TO_DO.match(heading.name):
+            yield heading.line.says("the open tasks under this heading will be run too")
+    unread = [line for task in open_tasks for line in lines_with_unread_order(task)]
+    if unread:
+        yield unread[0].says("words like these set no order; write `after: TASK` as its own line")
+
+
+def lines_with_unread_order(task: PlanItem) -> list[PlanLine]:
+    """Where a task that may start beside others says, in no field, that it waits."""
+    if task.after_lines or (task.is_in_order and not task.is_parallel):
+        return []
+    lines = [line for line in [task.line, *task.lines] if line.block is not Block.INDENTED]
+    return [line for line in lines if ORDER_IN_PROSE.search(line.content)]
+
+
+def says_it_is_done(task: PlanItem) -> bool:
+    has_status = any(DONE_STATUS.match(line.content) for line in task.lines)
+    return has_status or bool(DONE_SIGN.search(task.line.text))
+
+
+def text_of_task(task: PlanItem) -> str:
+    """A task's own text. Its boxes have no tick or number, so changing those is not new text."""
+    lines = [line for line in task.lines if line.number not in task.field_lines]
+    if task.level and lines and lines[0].text.strip() == task.line.underline:
+        del lines[0]
+    margins = [line.indent for line in lines if line.content or (line.text and not line.continues)]
+    margin = min((n for n in margins if task.level or n > task.column), default=task.line.indent)
+    mark_series(task.boxes)
+    boxes = {box.line.number: box for box in task.boxes}
+    rows = [task.title, ""] if len(task.title) > MAX_TITLE else []
     for line in lines:
-        box = plan_box(line)
-        text = " " * line.indent + "- " + box.title if box else line.text
+        text = line.text
+        if box := boxes.get(line.number):
+            text = " " * line.indent + "- " + (box.name if is_part_of(box, task) else box.title)
         rows.append(text[min(margin, line.indent) :])
     return "\n".join(rows).strip("\n").removesuffix("\n---").rstrip()
 
 
-def plan_prose(section: PlanItem) -> str:
-    text = "\n".join(line.text for line in [section.line, *section.lines])
-    text = re.sub(r"(?m)^-{3,}.*", "", text)  # rules, and anything like CONTEXT_MARK
-    return re.sub(r"\n{3,}", "\n\n", text).strip()[:PLAN_CONTEXT]
+def prose_of(section: PlanItem) -> str:
+    """A heading and what is under it, less rules and anything else that is like CONTEXT_MARK."""
+    texts = [line.text for line in [section.line, *section.lines]]
+    rows = ["" if text.startswith("---") else text for text in texts]
+    paragraphs = [paragraph.strip("\n") for paragraph in "\n".join(rows).split("\n\n")]
+    return "\n\n".join(filter(None, paragraphs)).strip()[:MAX_CONTEXT]
 
 
-def is_plan_title(section: PlanItem) -> bool:
-    return section.level < 2 and not is_numbered_in_plan(section)
-
-
-def plan_contexts(tasks: list[PlanItem], sections: list[PlanItem]) -> Iterator[str]:
-    """For each task, the top of the file and its headings. The farthest is cut first."""
-    prose = {section: plan_prose(section) for section in sections}
+def plan_contexts(tasks: list[PlanItem], sections: list[PlanItem]) -> Iterator[list[str]]:
+    """For each task, the prose at the top of the file and under each of its headings."""
+    prose = {section: prose_of(section) for section in sections}
     first = tasks[0]
-    top = [section for section in sections if section.line.number < first.line.number]
-    top = [section for section in top if is_plan_title(section) or section not in first.headings]
-    top_text = "\n\n".join(filter(None, map(prose.get, top)))
+    top = {
+        section: prose[section]
+        for section in sections
+        if section.line.number < first.line.number
+        and (section not in first.headings or (section.level < 2 and not section.is_numbered))
+    }
+    top_text = "\n\n".join(filter(None, top.values()))[:MAX_CONTEXT]
     for task in tasks:
-        context = ""
         parts = [top_text] + [prose[above] for above in task.headings if above not in top]
-        for part in reversed(parts):
-            room = max(PLAN_CONTEXT - len(context) - 2, 0)
-            context = f"{part[:room]}\n\n{context}".strip()
-        yield context
+        yield list(filter(None, parts))
 
 
-def plan_body(task: PlanItem, context: str) -> str:
-    boxes = [box.line.text.strip() for box in task.boxes]
-    if boxes:
-        context = "\n".join(["Its boxes, as the plan has them:", *boxes, "", context]).rstrip()
-    body = plan_own_text(task)
-    if context:
-        body += CONTEXT_MARK + context
-    if len(body.encode()) > MAX_BODY:
-        fix = "split it, or move the detail to a file and name that"
-        raise task.line.refusal(f"this task's text is over {MAX_BODY // 1024} KiB; {fix}")
-    return body
-
-
-def describe_plan_task(task: PlanItem, context: str, after: list[PlanItem]) -> Json:
-    title = task.title
-    if len(title) > PLAN_TITLE:
-        title = title[: PLAN_TITLE - 1] + "…"
-    described: Json = {"key": task.key, "title": title, "body": plan_body(task, context)}
+def describe_plan_task(task: PlanItem, after: list[PlanItem], has_context: bool) -> Json:
+    """A task of the request. Its body stops where the context that it shares begins."""
+    title = task.title if len(task.title) <= MAX_TITLE else task.title[: MAX_TITLE - 1] + "…"
+    body = text_of_task(task)
+    if task.boxes or has_context:
+        body += CONTEXT_MARK
+    if task.boxes:
+        boxes = [box.line.text.strip() for box in task.boxes]
+        body += "\n".join(["Its boxes, as the plan has them:", *boxes])
+        body += "\n\n" if has_context else ""
+    described: Json = {"key": task.key, "title": title, "body": body}
     for name in ("wants_role", "priority"):
         if name in task.fields:
             described[name] = task.fields[name]
@@ -11411,13 +15342,16 @@ def describe_plan_task(task: PlanItem, context: str, after: list[PlanItem]) -> J
     return described
 
 
-def read_plan(text: str) -> Plan:
-    """The tasks of a Markdown plan. What can't be read safely is Fatal, with its line."""
-    remarks: list[str] = []
+def find_plan_tasks(text: str, remarks: list[str]) -> tuple[list[PlanItem], list[PlanItem]]:
+    """A plan's tasks, each with its state, fields and key, and its other headings."""
     tasks, sections = plan_outline(plan_lines(text, remarks))
+    if not tasks:  # Perhaps its list is indented whole, which Markdown takes for code.
+        tasks, sections = plan_outline(plan_lines(text, [], code_indent=len(text)))
+    mark_series(tasks)
+    mark_series(sections)
     ids: set[str] = set()
     for task in tasks:
-        task.state = plan_task_state(task, remarks)
+        task.state = state_of_task(task, remarks)
         read_plan_fields(task, ids, remarks)
     posted = [task for task in tasks if task.state != "left out"]
     if not posted:
@@ -11425,29 +15359,68 @@ def read_plan(text: str) -> Plan:
         raise Fatal("; ".join([*remarks[:1], f"the plan has no task: {example}"]), USAGE)
     if len(posted) > MAX_LIST:
         raise posted[MAX_LIST].line.refusal(f"a plan has at most {MAX_LIST} tasks; split the file")
-    remarks.extend(plan_doubts(posted, sections))
     give_plan_keys(posted, ids)
+    remarks.extend(plan_doubts(posted, sections))
+    return tasks, sections
+
+
+def tasks_request(plan_name: str, text: str) -> tuple[Json, list[str]]:
+    """The fields of POST /plans for a Markdown plan, and what its author should hear of.
+
+    Each task's body ends with its context, unless the request would then be too large: in that
+    case the context is sent once, in `contexts`. What can't be read safely is Fatal.
+    """
+    if len(utf8(text)) > MAX_REQUEST:
+        raise Fatal("a plan is at most 1 MiB; split the file", USAGE)
+    remarks: list[str] = []
+    tasks, sections = find_plan_tasks(text, remarks)
     order = plan_order(tasks, remarks)
     refuse_plan_cycle(order)
-    described = [
-        describe_plan_task(task, context, order.get(task, []))
-        for task, context in zip(posted, plan_contexts(posted, sections))
-    ]
-    remarks.sort(key=lambda remark: int(re.split(r"[ :]", remark)[1]))  # by the N of "line N: "
-    return Plan(described, remarks)
+    remarks.sort(key=lambda remark: int(remark.partition(":")[0].removeprefix("line ")))
+    posted = [task for task in tasks if task.state != "left out"]
+    contexts: dict[str, int] = {}
+    seen: Counter[tuple[str, ...]] = Counter()
+    short, whole = [], []
+    for task, parts in zip(posted, plan_contexts(posted, sections)):
+        described = describe_plan_task(task, order.get(task, []), bool(parts))
+        if "id" not in task.fields:  # Its headings, and which it is of the equal tasks there.
+            likeness = (heading_path(task), task.title, own_text(described["body"]))
+            seen[likeness] += 1
+            described["place"] = f"{heading_path(task)} #{seen[likeness]}".strip()
+        described["context"] = [contexts.setdefault(part, len(contexts)) for part in parts]
+        short.append(described)
+        whole.append(with_context(described, list(contexts)))
+        if len(utf8(whole[-1]["body"])) > MAX_BODY:
+            fix = "split it, or move the detail to a file and name that"
+            raise task.line.refusal(f"this task's text is over {MAX_BODY // 1024} KiB; {fix}")
+    room = MAX_REQUEST - 200 - 50 * len(posted)  # The caller adds a repository and roles.
+    for fields in ({"tasks": whole}, {"tasks": short, "contexts": list(contexts)}):
+        request = {"plan": plan_name, **fields}
+        if len(utf8(to_json(request))) <= room:
+            return request, remarks
+    raise Fatal("its tasks and what they wait for come to over 1 MiB; split the file", USAGE)
+
+
+class Plan(NamedTuple):
+    tasks: list[Json]
+    remarks: list[str]
+
+
+def read_plan(text: str) -> Plan:
+    request, remarks = tasks_request("", text)
+    return Plan([with_context(t, request.get("contexts", [])) for t in request["tasks"]], remarks)
 
 
 # ==================================================================================================
-# Commands for plans: `plan`, `board` and `console`
+# Commands for plans: `plan`
 # ==================================================================================================
 
+PLAN_FILE = Argument("file", "the plan, in Markdown; - reads stdin")
 PLAN_ARGUMENTS = (
-    Argument("file", "the plan, in Markdown; - reads stdin"),
     Argument("--name", "the plan's name; by default, the file's path from the repository's root"),
     Argument("--role", "the role for tasks that name none"),
     Argument("--dry-run", "show how the plan is read, and do nothing", action="store_true"),
 )
-BUILDER, REVIEWER = "builder", "reviewer"
 
 
 def plan_name_for(client: Client, options: argparse.Namespace) -> str:
@@ -11461,7 +15434,15 @@ def plan_name_for(client: Client, options: argparse.Namespace) -> str:
 
 
 def run_lock_path(client: Client, plan: str) -> Path:
-    return client.home / "locks" / f"run-{file_name(plan)}"
+    """The lock of a plan's run. Beside it, as .json, is the role that the run gave its tasks."""
+    return client.data / "locks" / f"run-{file_name(plan)}"
+
+
+def slug_of(plan: str) -> str:
+    """A plan's name as part of a branch's or a worker's: `docs/TASKS.md` gives `docs-tasks`."""
+    stem = fold(plan).removesuffix(".md").removesuffix(".markdown").removesuffix(".txt")
+    words = "".join(each if each.isalnum() or each == "_" else " " for each in stem).split()
+    return "-".join(words) or "plan"
 
 
 def plan_request(client: Client, options: argparse.Namespace, role: str | None) -> Json:
@@ -11472,7 +15453,7 @@ def plan_request(client: Client, options: argparse.Namespace, role: str | None) 
             text = read_stdin(16 * MAX_REQUEST)
         else:
             text = Path(options.file).read_text("utf-8-sig")
-        plan = read_plan(text)
+        request, remarks = tasks_request(name, text)
     except UnicodeDecodeError as error:
         problem = f"{options.file} is not UTF-8 (at byte {error.start})"
         raise Fatal(f"{problem}; save it as that", USAGE) from None
@@ -11480,15 +15461,10 @@ def plan_request(client: Client, options: argparse.Namespace, role: str | None) 
         raise Fatal(f"can't read {options.file}: {error.strerror}", USAGE) from None
     except Fatal as error:
         raise Fatal(f"{options.file}: {error}", error.code) from None
-    for remark in plan.remarks:
+    for remark in remarks:
         note(f"{options.file}: {remark}")
-    tasks = [{"wants_role": role, **task} if role else task for task in plan.tasks]
-    request: Json = {"plan": name, "tasks": tasks}
-    size = len(utf8(to_json(request)))
-    if size > MAX_REQUEST - 200:
-        advice = "split the file, or shorten the prose at its top, which each task carries"
-        problem = f"{options.file} comes to {size // 1024:,} KiB, and the limit is 1 MiB"
-        raise Fatal(f"{problem}; {advice}", USAGE)
+    if role:
+        request["tasks"] = [{"wants_role": role, **task} for task in request["tasks"]]
     return request
 
 
@@ -11535,19 +15511,51 @@ def plan_text(
     return "\n".join([*lines, pace_of(unfinished)])
 
 
-def show_dry_run(options: argparse.Namespace, request: Json) -> int:
-    to_do = [task["key"] for task in request["tasks"] if not task.get("done")]
-    numbers = {key: number for number, key in enumerate(to_do, 1)}
-    show(options, request, plan_text(request["tasks"], numbers, "task", {}))
+def already_landed(branch: Branch, tip: str, request: Json) -> dict[str, str]:
+    """The commit of each unticked task of a request that a trailer under `tip` names, by key."""
+    landings, plan = branch.landings(tip), request["plan"]
+    unticked = [task for task in request["tasks"] if not task.get("done")]
+    found = {t["key"]: landing_by_fingerprint(landings, fingerprint_of(plan, t)) for t in unticked}
+    return {key: commit for key, commit in found.items() if commit}
+
+
+def skipped_text(client: Client, title: str, commit: str | None, thread_id: int | None) -> str:
+    how = f", as {commit[:10]}" if commit else ""
+    again = f"`{typed(client, 'redo', str(thread_id), 'WHY')}`"
+    if not thread_id:
+        again = "a run prints the redo command"
+    return f'Skipped as done already{how}: "{gist(title, 60)}". To have it mended, {again}'
+
+
+def typed(client: Client, *words: str) -> str:
+    """A command that works as printed, on this same server and from any folder."""
+    return f"{client.prefix()} {shell_line(words)}"
+
+
+def show_dry_run(client: Client, options: argparse.Namespace, request: Json) -> int:
+    landed: dict[str, str] = {}
+    with suppress(Fatal):  # Reading a plan needs no repository.
+        name = getattr(options, "into", None) or f"lattice/{slug_of(request['plan'])}"
+        branch = Branch(Repository(client.checkout.root), name, None)
+        landed = already_landed(branch, branch.first_tip(), request)
+    posted = client.call("timeline", plan=request["plan"])["tasks"] if landed and client.own else []
+    thread_ids = {task.get("key"): task["id"] for task in posted if task["state"] == "done"}
+    to_do = [task for task in request["tasks"] if not task.get("done")]
+    numbers = {task["key"]: number for number, task in enumerate(to_do, 1)}
+    lines = [plan_text(request["tasks"], numbers, "task", {numbers[key]: "done" for key in landed})]
+    for task in to_do:
+        if commit := landed.get(task["key"]):
+            lines.append(skipped_text(client, task["title"], commit, thread_ids.get(task["key"])))
+    show(options, request, "\n".join(lines))
     return 0
 
 
-@Command("plan", Group.RUN, arguments=PLAN_ARGUMENTS)
+@Command("plan", Group.RUN, arguments=[PLAN_FILE, *PLAN_ARGUMENTS])
 def run_plan(client: Client, options: argparse.Namespace) -> int:
     """Post the tasks of a Markdown file. Post it again to apply your edits, during a run too.
 
     A task is a checkbox with what is indented under it, or a heading such as `## Task 3`. Numbers
-    mean order, and neighbours marked [P] share a place; tasks with no numbers run side by side.
+    in a series mean order, and neighbours marked [P] share a place; other tasks run side by side.
     Lines of a task's text may say more:
 
         - [ ] Add CSV export
@@ -11555,27 +15563,34 @@ def run_plan(client: Client, options: argparse.Namespace) -> int:
           after: none, or ids, numbers or titles
           paths: src/export.py, tests/test_export.py
           priority: 0 (first) to 4
-          role: builder
+          role: builder, or the name of an --agent
 
     Posting again updates unfinished tasks, reopens parked ones, closes those that are ticked and
-    cancels those that have gone. A task is known by its id or else its title, so one that is
-    reworded and has no id is a new task. Lattice never writes to the file.
+    cancels those that have gone. A finished task whose title or text has changed is new work,
+    unless it is ticked. Lattice never writes to the file.
     """
-    has_been_run = run_lock_path(client, plan_name_for(client, options)).exists()
-    request = plan_request(client, options, options.role or (BUILDER if has_been_run else None))
+    lock = run_lock_path(client, plan_name_for(client, options))
+    runs_role = load_json(lock.with_suffix(".json")).get("role", BUILDER) if lock.exists() else None
+    request = plan_request(client, options, options.role or runs_role)
     if options.dry_run:
-        return show_dry_run(options, request)
+        return show_dry_run(client, options, request)
     with suppress(GitError):  # Posting a plan needs no git.
         request["repository"] = repository_id(git_at(client.checkout.root))
-    posted = client.call("plan", **request)
+    posted = (client if client.name else client.as_person()).call("plan", **request)
     tasks = client.call("timeline", plan=request["plan"])["tasks"]
     states = {task["id"]: task["state"] for task in tasks}
     lines = [
         plan_text(request["tasks"], posted["threads"], "thread", states),
         f"{request['plan']}: {counts_text(posted)}",
+        client.with_prefix(posted.get("hint", "")),
     ]
-    show(options, posted, "\n".join(filter(None, [*lines, posted.get("hint")])))
+    show(options, posted, "\n".join(filter(None, lines)))
     return 0
+
+
+# ==================================================================================================
+# Commands for plans: `board`, `console` and `show`
+# ==================================================================================================
 
 
 def card_line(card: Json, detail: str, width: int | None = None) -> str:
@@ -11585,14 +15600,35 @@ def card_line(card: Json, detail: str, width: int | None = None) -> str:
     return f"  {card['id']:>4}  {gist(card['title'], room):<{room}}  {detail}".rstrip()
 
 
+def cost_text(cost: Json) -> str:
+    """A cost, in which what was not reported is unknown, never zero. Empty if nothing has run."""
+    parts = []
+    if cost["dollars"] is not None:
+        parts.append(f"${cost['dollars']:,.2f}")
+    if cost["unpriced"]:
+        parts.append(
+            f"{counted(cost['unpriced'], 'run')} of unknown cost" if parts else "cost unknown"
+        )
+    tokens = f" ({cost['tokens']:,} tokens)" if cost["tokens"] else ""
+    return " and ".join(parts) + tokens
+
+
+def change_text(card: Json) -> str:
+    change = card.get("change")
+    if not change:
+        return ""
+    return f"{counted(change['files'], 'file')} +{change['added']:,} -{change['removed']:,}"
+
+
 def credits_text(card: Json) -> str:
     parts = [card.get("commit", "")[:10] if card["state"] == "done" else card["state"]]
     for phase, verb in (("building", "built"), ("review", "reviewed")):
         credits = [credit for credit in card["worked_by"] if credit["phase"] == phase]
-        if credits:
-            names = " and ".join(credit["agent"] for credit in credits)
-            parts.append(f"{verb} by {names} in {duration(sum(c['ms'] for c in credits))}")
-    return ", ".join(filter(None, parts))
+        workers = [] if card["builds"] else [credit["agent"] for credit in credits]
+        if names := card[f"{verb}_by"] or workers:
+            took = f" in {duration(sum(credit['ms'] for credit in credits))}" if credits else ""
+            parts.append(f"{verb} by {' and '.join(names)}{took}")
+    return ", ".join(filter(None, [*parts, change_text(card)]))
 
 
 def running_text(card: Json, now: int) -> str:
@@ -11602,7 +15638,7 @@ def running_text(card: Json, now: int) -> str:
     facts = [f"{doing} for {duration(now - (card['claimed_at'] or now))}"]
     if card["rounds"]:
         facts.append(f"round {card['rounds'] + 1}")
-    return ", ".join([*facts, holder])
+    return ", ".join([*facts, holder]) + (f": {card['activity']}" if "activity" in card else "")
 
 
 def waiting_text(card: Json, briefly: bool) -> str:
@@ -11611,85 +15647,69 @@ def waiting_text(card: Json, briefly: bool) -> str:
     return str(card.get("why") or f"ready for {card['wants_role']}")
 
 
-def command_for(entry: Json, typed: Callable[..., str]) -> str:
-    """The very command with which a person answers a question, or retries a parked task."""
-    thread_id = str(entry["thread"]["id"])
-    if entry["reason"] == "asking":
-        return typed(entry["answer_as"], "reply", thread_id, "YOUR ANSWER")
-    if entry["reason"] == "parked":
-        return typed(entry["answer_as"], "update", thread_id, "--reopen")
-    return ""
-
-
-def attention_lines(entry: Json, typed: Callable[..., str], width: int | None = None) -> list[str]:
+def attention_lines(client: Client, entry: Json, width: int | None = None) -> list[str]:
     behind = f"{entry['behind']} waiting behind it" if entry["behind"] else ""
-    lines = [entry["why"]]
+    lines = [client.with_prefix(entry["why"])]
     if entry["reason"] == "asking":
-        lines = [f"> {line}" for line in entry["question"].splitlines() if line.strip()][-12:]
-    lines.append(command_for(entry, typed))
-    return [
-        card_line(entry["thread"], behind, width),
-        *(f"        {line}" for line in lines if line),
-    ]
+        question = client.with_prefix(entry["question"]).partition(OUTPUT_MARK)[0]
+        lines = [f"> {line}" for line in question.splitlines() if line.strip()][-12:]
+    lines += [typed(client, *words) for words in entry["commands"]]
+    return [card_line(entry["thread"], behind, width), *(f"        {line}" for line in lines)]
 
 
-def count_waiting(board: Json, plan: str | None) -> int:
-    """The work that is not held, less what is listed as needing a person."""
-    cards = {entry["thread"]["id"]: entry["thread"] for entry in board["attention"]}.values()
-    unheld = [card for card in cards if card["state"] != "held" and card["wants_role"]]
-    for_a_person = sum(plan in (None, card.get("plan")) for card in unheld)
-    return int(board["ready"]["count"] + board["blocked"]["count"] - for_a_person)
+def waiting_cards(board: Json) -> tuple[list[Json], int]:
+    """The work that is ready or blocked, less what is listed as needing a person; and its count."""
+    listed_ids = {entry["thread"]["id"] for entry in board["attention"]}
+    cards = board["ready"]["threads"] + board["blocked"]["threads"]
+    waiting = [card for card in cards if card["id"] not in listed_ids]
+    return waiting, board["ready"]["count"] + board["blocked"]["count"] - len(cards) + len(waiting)
 
 
 def progress_line(board: Json, plan: str | None) -> str:
-    waiting = count_waiting(board, plan)
+    _, waiting = waiting_cards(board)
     counts = f"{board['held']['count']} running, {waiting} waiting"
     counts += f", {board['attention_count']} for a person"
     if not plan:
         return f"{board['finished']['count']} done in 24h, {counts}"
-    total = sum(board["progress"].values()) - board["progress"].get("cancelled", 0)
-    return f"{plan}: {board['finished']['count']} of {total} done, {counts}"
+    progress = f"{plan}: {board['progress'].get('done', 0)} of {board['total']} done, {counts}"
+    return "; ".join(filter(None, [progress, cost_text(board["cost"])]))
+
+
+def rest_text(rest: Json, now: int) -> str:
+    if rest["until"] is None:
+        return f"{rest['agent']} is out of the run: {rest['why']}"
+    until = time.strftime("%a %H:%M", time.localtime(rest["until"] / 1000))
+    return (
+        f"{rest['agent']} rests for {duration(rest['until'] - now)}, until {until}: {rest['why']}"
+    )
 
 
 def draw_board(
-    board: Json, plan: str | None, typed: Callable[..., str], width: int | None = None
+    client: Client, board: Json, plan: str | None, width: int | None = None
 ) -> list[str]:
     """The board as lines. With a screen's width, it is the brief table of a run."""
     alarms = [board[name] for name in ("damage", "wal_warning", "backup_error") if board[name]]
     lines = [progress_line(board, plan), *(f"Alarm: {alarm}" for alarm in alarms)]
+    lines += [rest_text(rest, board["now"]) for rest in board["resting"]]
     if board["attention"]:
         lines += ["", "Needs a person"]
     for entry in board["attention"]:
-        lines += attention_lines(entry, typed, width)
+        lines += attention_lines(client, entry, width)
 
     def add(heading: str, cards: list[Json], total: int, detail: Callable[[Json], str]) -> None:
         if cards:
-            lines.extend(["", heading, *(card_line(card, detail(card), width) for card in cards)])
+            lines.extend(["", heading])
+            lines.extend(card_line(card, client.with_prefix(detail(card)), width) for card in cards)
         if cards and total > len(cards):
             lines.append(f"        and {total - len(cards):,} more")
 
     most = 4 if width else BOARD_ROWS
     running = sorted(board["held"]["threads"], key=lambda card: card["id"])
     add("Running", running, board["held"]["count"], partial(running_text, now=board["now"]))
-    shown = {e["thread"]["id"] for e in board["attention"] if e["thread"]["state"] != "held"}
-    unheld = board["ready"]["threads"] + board["blocked"]["threads"]
-    waiting = [card for card in unheld if card["id"] not in shown]
-    total = count_waiting(board, plan)
+    waiting, total = waiting_cards(board)
     add("Waiting", waiting[:most], total, partial(waiting_text, briefly=bool(width)))
     add("Finished", board["finished"]["threads"][:most], board["finished"]["count"], credits_text)
     return lines
-
-
-def typed_for(client: Client) -> Callable[..., str]:
-    """Makes the command line with which a person acts as an agent, on this same server."""
-
-    def typed(agent: str, *words: str) -> str:
-        flags = [] if client.own and client.own.settings()["author"] == agent else ["--as", agent]
-        if not client.own and client.url != DEFAULT_URL:
-            flags += ["--url", client.url]
-        return f"{own_command()} {shell_line([*words, *flags])}"
-
-    return typed
 
 
 PLAN_FLAG = Argument("--plan", "only this plan", metavar="NAME")
@@ -11702,7 +15722,7 @@ def run_board(client: Client, options: argparse.Namespace) -> int:
     plans = [plan["name"] for plan in board["plans"]]
     if options.plan and not board["progress"] and options.plan not in plans:
         raise Fatal(f"there is no plan {options.plan!r}; the plans are: {listed(plans) or 'none'}")
-    show(options, board, "\n".join(draw_board(board, options.plan, typed_for(client))))
+    show(options, board, "\n".join(draw_board(client, board, options.plan)))
     return 0
 
 
@@ -11732,8 +15752,182 @@ def run_console(client: Client, options: argparse.Namespace) -> int:
     return 0
 
 
+def story_lines(steps: Sequence[Json]) -> Iterator[str]:
+    """A task's steps, in numbered rounds. A round is a build, and what follows it."""
+    rounds = 0
+    for step in steps:
+        if step["kind"] == "build":
+            rounds += 1
+            yield f"\nRound {rounds}"
+        facts = [step["kind"]]
+        if step["agent"]:
+            cost = {**step, "unpriced": step["dollars"] is None}
+            facts = [
+                f"{step['kind']} by {step['agent']}",
+                duration(step["ms"] or 0),
+                cost_text(cost),
+            ]
+        yield f"  {', '.join(facts)}: {step['outcome']}"
+        yield from (f"      {line}".rstrip() for line in clip(step["note"], 4000).splitlines())
+        if step["old_tests"]:
+            yield f"      It changes old tests: {listed(step['old_tests'], 30)}"
+
+
+def diffs_of(repository: Repository, context: Json, steps: Sequence[Json]) -> Iterator[str]:
+    """What a task has landed, and the work that it has kept but not landed."""
+    thread = context["thread"]
+    commits = [step["note"] for step in steps if step["outcome"] == "landed"]
+    if thread["state"] == "done" and "commit" in thread:
+        commits.append(thread["commit"])
+    for commit in dict.fromkeys(commits):
+        if commit.isalnum() and repository.commit_at(commit):
+            yield f"\nLanded as {commit}\n{repository.diff(f'{commit}^', commit, '--stat')}"
+    work = read_work(repository, WORK_REFS + context["stamp"])
+    if work and not work.is_empty and thread["state"] != "done":
+        yield f"\nKept, but not landed\n{repository.diff(work.base, work.tree, '--stat')}"
+
+
+def follow_task(client: Client, thread_id: int) -> None:
+    """Print what a task's agent does, from its log, until the task is over or needs a person."""
+    log, position, activity = client.home / "logs" / f"thread-{thread_id}.log", 0, None
+    while True:
+        thread = client.call("get", thread_id=thread_id, limit=1)["thread"]
+        actions = []
+        with suppress(FileNotFoundError), open(log, "rb") as file:
+            file.seek(position if position <= log.stat().st_size else 0)  # A full log starts again.
+            lines = list(itertools.takewhile(lambda line: line.endswith(b"\n"), file))
+            actions = [
+                action_in(decoded(line).strip()) for line in lines[0 if position else -200 :]
+            ]
+            position = (position if position <= file.tell() else 0) + sum(map(len, lines))
+        if not position and thread.get("activity") != activity:  # It runs on another machine.
+            activity = thread.get("activity")
+            actions = [activity or ""]
+        if not all(map(say, filter(None, actions))):
+            return
+        if thread["state"] in (*RESOLUTIONS, "asking", "parked"):
+            say(f"task {thread_id} is {thread['state']}")
+            return
+        time.sleep(0.5)
+
+
+@Command(
+    "show",
+    Group.STEER,
+    arguments=[
+        Argument("thread_id", "the task's number", metavar="ID"),
+        Argument("--follow", "print what its agent does, as it happens", action="store_true"),
+    ],
+)
+def run_show(client: Client, options: argparse.Namespace) -> int:
+    """Tell one task's story: its rounds, who built and reviewed it, its cost and its diff."""
+    thread_id = ID.check("thread_id", options.thread_id.removeprefix("#"))
+    if options.follow:
+        with suppress(KeyboardInterrupt):
+            follow_task(client, thread_id)
+        return 0
+    context = client.call("thread_context", thread_id=thread_id)
+    card, story = context["thread"], client.call("list_steps", thread_id=thread_id, limit=MAX_LIMIT)
+    lines = [f"task {thread_id} [{card['state']}] {one_line(card['title'])}"]
+    facts = [card.get("why"), card.get("activity"), credits_text(card), cost_text(story["cost"])]
+    lines += map(client.with_prefix, filter(None, facts))
+    lines += map(client.with_prefix, story_lines(story["steps"]))
+    diffs: list[str] = []
+    with suppress(Fatal):  # The story needs no repository.
+        diffs += diffs_of(Repository(client.checkout.root), context, story["steps"])
+    diff = utf8("\n".join(diffs)).decode()
+    show(options, {"thread": card, **story, "diff": diff}, "\n".join([*lines, diff]).rstrip())
+    return 0
+
+
 # ==================================================================================================
-# Commands for plans: `run`
+# Commands for plans: following the base
+# ==================================================================================================
+
+
+class Base:
+    """The branch that was checked out when a run made its own, which that one then follows."""
+
+    def __init__(self, pipeline: Pipeline, record: Path, log: RunLog) -> None:
+        self.repository, self.branch = pipeline.repository, pipeline.branch
+        self.check, self.line, self.log = pipeline.check, pipeline.line, log
+        self._record = record  # its name, and its commit when it was last followed
+
+    @property
+    def name(self) -> str | None:
+        return load_json(self._record).get("name")
+
+    @property
+    def is_known(self) -> bool:
+        return self._record.exists()
+
+    def commit(self) -> str | None:
+        return self.name and self.repository.commit_at(f"refs/heads/{self.name}")
+
+    def adopt_head(self) -> None:
+        ref = self.repository.git.maybe("symbolic-ref", "--quiet", "HEAD")
+        name = ref.removeprefix("refs/heads/") if ref and ref != self.branch.ref else None
+        save_json(self._record, {"name": name, "seen": self.repository.commit_at("HEAD")})
+
+    def follow(self, tell: Callable[[str], None]) -> str:
+        """Bring the base's new commits into the branch. Returns why a builder must, if one must."""
+        repository, base, tip = self.repository, self.commit(), self.branch.tip()
+        if not base:
+            return ""
+        followed = repository.fork_of(tip, load_json(self._record)["seen"])
+        was_rewritten = followed and not repository.contains(base, followed)
+        if followed and was_rewritten and not repository.has_work(base, followed, tip):
+            rebase = ["git", "rebase", "--onto", str(self.name), followed[:12], self.branch.name]
+            raise Fatal(
+                f"{self.name} has been rewritten, and a merge would bring back what was taken out. "
+                f"To move the work over, `{shell_line(rebase)} && "
+                f"{shell_line(['git', 'switch', str(self.name)])}`, and start again."
+            )
+        why, is_followed = "", repository.contains(tip, base) and not was_rewritten
+        try:
+            if not is_followed and (was_rewritten or repository.contains(base, tip)):
+                is_followed = self._move_to(base, tip)
+            elif not is_followed:
+                why = self._merge(base, tip)
+                is_followed = not why
+        except InTheWay as obstacle:
+            raise Fatal(f"can't bring {self.name} into the branch: {obstacle}") from None
+        if not is_followed and not (result := self._check(base)).passed:
+            red = f"{self.name} fails by itself, so it is not merged into {self.branch.name}."
+            tell(f"{red} {headline(result.failure)}")
+            return ""
+        if is_followed and base != tip and not repository.contains(tip, base):
+            tell(f"{self.branch.name} now has what is new on {self.name}.")
+        save_json(self._record, {"name": self.name, "seen": base})
+        return why
+
+    def _check(self, commit: str) -> CheckResult:
+        return self.check.run(commit, self.repository.tree_of(commit), self.log, never)
+
+    def _move_to(self, base: str, tip: str) -> bool:
+        """Start afresh from the base, which has all of the branch's work."""
+        if not (self.check.may_be_red or self._check(base).passed):
+            return False
+        with self.line.turn() as turn:
+            return self.branch.advance(tip, base, turn)
+
+    def _merge(self, base: str, tip: str) -> str:
+        """Take a merge through the line, as one more candidate. Returns why it did not land."""
+        work = work_of_merging(self.repository, tip, base)
+        candidate = Candidate(work, f"Merge {self.name} into {self.branch.name}\n", self.log, never)
+        with self.line.joined(candidate):
+            while True:
+                self.line.bring_to_front(candidate)
+                if candidate.conflicts:
+                    return utf8(f"The merge conflicts, in {listed(candidate.conflicts)}.").decode()
+                if not candidate.result.passed:
+                    return f"The merge does not pass. {candidate.result.failure}"
+                if self.line.land(candidate):
+                    return ""
+
+
+# ==================================================================================================
+# Commands for plans: what a run shows
 # ==================================================================================================
 
 
@@ -11749,25 +15943,24 @@ def columns_taken(text: str) -> int:
 class Display:
     """A live table on a terminal. Anywhere else, a line for each event."""
 
-    def __init__(self, options: argparse.Namespace, plan: str, typed: Callable[..., str]) -> None:
-        self.options, self.plan, self.typed = options, plan, typed
+    def __init__(self, client: Client, options: argparse.Namespace, plan: str) -> None:
+        self.client, self.options, self.plan = client, options, plan
         self.is_live = is_on_a_terminal() and not options.json and variable("TERM") != "dumb"
         self.changed = threading.Event()
         self._lock = threading.Lock()
         self._table: list[str] = []
         self._rows = 0  # that the table takes on the screen
-        self._told: set[tuple[str, int, int]] = set()
         if self.is_live and os.name == "nt":
             os.system("")  # which turns on the console's escape codes
 
     def tell(self, event: Json) -> None:
-        text = event["text"]
+        text = self.client.with_prefix(event["text"])
         if event["event"] == "took":
-            text = f"thread {event['thread_id']} taken by {event['agent']}"
+            text = f"task {event['thread_id']} taken by {event['agent']}"
         if event["event"] != "note":
             text = f"{time.strftime('%H:%M:%S')}  {gist(event.get('title', ''), 24):<24}  {text}"
         with self._lock:
-            if not (self.is_live and event["event"] == "took"):  # The table shows that.
+            if not (self.is_live and event["event"] in ("took", "attention")):  # in the table
                 self._erase()
                 show(self.options, event, text)
                 self._draw()
@@ -11781,18 +15974,8 @@ class Display:
             width, _ = screen_size()
             with self._lock:
                 self._erase()
-                self._table = ["", *draw_board(board, self.plan, self.typed, width - 1)]
+                self._table = ["", *draw_board(self.client, board, self.plan, width - 1)]
                 self._draw()
-            return
-        for entry in board["attention"]:
-            card = entry["thread"]
-            key = (entry["reason"], card["id"], card["revision"])
-            if key not in self._told:
-                self._told.add(key)
-                command = command_for(entry, self.typed)
-                text = f"thread {card['id']} needs a person: {entry['why']}"
-                event = {"event": "attention", "thread_id": card["id"], "title": card["title"]}
-                self.tell({**event, "text": f"{text} Type: {command}" if command else text})
 
     def close(self) -> None:
         with self._lock:
@@ -11821,180 +16004,194 @@ class Display:
             say("\n".join(lines))
 
 
+def summary_lines(client: Client, timeline: Json, was_stopped: bool) -> Iterator[str]:
+    """What landed, what needed no change, what changed old tests, and what did not land."""
+    tasks = [task for task in timeline["tasks"] if task["in_file"] or "merges" in task]
+    done = [task for task in tasks if task["state"] == "done" and not task.get("ticked")]
+    sections: dict[str, list[str]] = {}
+
+    def add(heading: str, task: Json, *facts: str) -> None:
+        line = card_line(task, client.with_prefix(", ".join(filter(None, facts))))
+        sections.setdefault(heading, []).append(line)
+
+    for task in done:
+        if "commit" in task:
+            cost = cost_text({**task["cost"], "tokens": None})
+            add("Landed", task, task["commit"][:10], change_text(task), cost)
+    for task in done:
+        if "commit" not in task:
+            add("Done with no change", task)
+    for task in done:
+        if old_tests := task.get("change", {}).get("old_tests"):
+            add("Changed old tests", task, listed(old_tests))
+    for task in tasks:
+        if task["state"] != "done" and (task["in_file"] or not task["resolution"]):
+            add("Not done", task, why_not_done(task, was_stopped))
+    for heading, lines in sections.items():
+        yield from ("", heading, *lines)
+    if landed := [str(task["id"]) for task in done if "commit" in task]:
+        yield f"\nTo read a task: {typed(client, 'show', landed[0])}"
+        yield f"To send one back: {typed(client, 'redo', landed[0], 'WHY')}"
+
+
+def why_not_done(task: Json, was_stopped: bool) -> str:
+    if task["state"] == "ready" and was_stopped:
+        return f"waiting for a {task['wants_role']}"
+    if task["state"] in ("asking", "parked"):  # The rest is told below, with what to type.
+        return str(task["state"])
+    return str(task.get("why", task["state"]))
+
+
+# ==================================================================================================
+# Commands for plans: `run`
+# ==================================================================================================
+
+
 class Run:
     """One `lattice run`: it starts the server and the workers, and shows the board."""
 
     def __init__(
-        self,
-        client: Client,
-        options: argparse.Namespace,
-        request: Json,
-        builders: Orders,
-        reviewers: Orders | None,
+        self, client: Client, options: argparse.Namespace, request: Json, teams: Sequence[Orders]
     ) -> None:
-        self.client, self.options, self.request = client, options, request
+        self.client, self.options, self.request, self.teams = client, options, request, teams
         self.plan: str = request["plan"]
-        self.builders, self.reviewers = builders, reviewers
-        stem = re.sub(r"(?i)\.(md|markdown|txt)$", "", self.plan)
-        slug = re.sub(r"\W+", "-", fold(stem)).strip("-") or "plan"
-        self.prefix = f"{slug[-40:]}-"  # of its workers' names
-        branch = options.into or f"lattice/{slug}"
-        self.repository = Repository(client.checkout.root, client.home, branch, options.remote)
-        self.display = Display(options, self.plan, typed_for(client))
+        self.prefix = f"{slug_of(self.plan)[-40:]}-"  # of its workers' names
+        self.repository = Repository(client.checkout.root)
+        name = options.into or f"lattice/{slug_of(self.plan)}"
+        self.branch = Branch(self.repository, name, options.remote)
+        self.display = Display(client, options, self.plan)
         self.held = ExitStack()
+        self._told: set[tuple[str, int, int]] = set()  # of what needs a person
 
     def go(self) -> int:
         with self.held:
             self._take_turn()
-            self._join_server()
-            self._ready_branch()
-            self._clear_earlier_run()
-            workers = self._hire(self.builders)
-            if self.reviewers:
-                workers += self._hire(self.reviewers)
-            long_cancelled = {task["id"] for task in self._tasks() if task["state"] == "cancelled"}
-            self._post_plan()
-            self.client.patience = math.inf
-            crew, code = Crew(workers, on_end=self.display.changed.set), INTERRUPTED
-            with closing(self.display), suppress(KeyboardInterrupt), crew:
-                code = self._watch(crew)
-            self.client.patience = 2
-            with suppress(Fatal) if code == INTERRUPTED else nullcontext():
-                self._finish(long_cancelled, was_stopped=code in (INTERRUPTED, REFUSED))
-        if crew.errors:
-            raise crew.errors[0]
-        if code == NEEDS_A_PERSON:
-            self._refuse_if_broken(workers)
+            try:
+                code, summary = self._work()
+            except (Fatal, ApiError, OSError) as error:
+                self._notify(f"{self.plan}: the run has stopped: {error}")
+                raise
+            self._notify(summary)
         return code
 
-    def _post_plan(self) -> None:
-        posted = self.client.call("plan", repository=self.repository.id, **self.request)
-        self.display.say(f"{self.plan}: {counts_text(posted)}. {posted.get('hint', '')}".strip())
-        if posted["created"] == len(posted["threads"]):
-            self.display.say(pace_of(self.request["tasks"], self.options.workers))
-        self.display.say(f"Console: {console_link(self.client, self.plan)}")
-        self.display.say(f"Logs: {self.client.home / 'logs'}")
+    def _work(self) -> tuple[int, str]:
+        client, options = self.client, self.options
+        pipeline = open_pipeline(client, options, self.branch, options.workers)
+        self.pipeline = self.held.enter_context(pipeline)
+        self.log = RunLog(client.home / "logs", "start")
+        record = client.data / "locks" / f"base-{file_name(self.branch.name)}.json"
+        self.base = Base(self.pipeline, record, self.log)
+        why_to_merge = self._ready_branch()
+        self._clear_earlier_run()
+        workers = [worker for orders in self.teams for worker in self._hire(orders)]
+        try:
+            self._post_plan()
+            self._post_merge(why_to_merge)
+        except BaseException:
+            for worker in workers:
+                worker.leave()
+            raise
+        client.patience = math.inf
+        crew, code = Crew(workers, on_end=self.display.changed.set), INTERRUPTED
+        try:
+            with closing(self.display), suppress(KeyboardInterrupt), crew:
+                code = self._watch(crew, workers)
+        except Fatal as error:
+            crew.errors.append(error)
+        client.patience, summary = 2, f"{self.plan}: the run was stopped."
+        with suppress(Fatal) if code == INTERRUPTED or crew.errors else nullcontext():
+            summary = self._finish(was_stopped=code == INTERRUPTED or bool(crew.errors))
+        if crew.errors:
+            raise crew.errors[0]
+        return code, summary
 
-    def _tasks(self) -> list[Json]:
-        return list(self.client.call("timeline", plan=self.plan)["tasks"])
+    # Before any agent starts
 
     def _take_turn(self) -> None:
         """Keep out a second run of this plan, and use a server of our own if there is no other."""
         client, options = self.client, self.options
         client.make_home()
-        if not self.held.enter_context(FileLock(run_lock_path(client, self.plan))).take(0):
-            advice = f"`{own_command()} board` shows how it goes"
+        lock = run_lock_path(client, self.plan)
+        if not self.held.enter_context(FileLock(lock)).take(0):
+            advice = f"`{typed(client, 'board')}` shows how it goes"
             raise Fatal(f"{self.plan} is being run already; {advice}")
         is_named = options.url or variable("LATTICE_URL")
-        was_used = any(client.folder.glob("*.json")) or (client.home / "agents.json").exists()
+        originals = (folder / "agents.json" for folder in (client.home, client.data))
+        was_used = any(client.folder.glob("*.json")) or any(map(Path.exists, originals))
         if client.own or not (is_named or was_used):
-            own = client.own or OwnServer(client.home)
-            if not self.held.enter_context(FileLock(client.home / "locks" / "own-server")).take(0):
+            if not self.held.enter_context(FileLock(lock.with_name("own-server"))).take(0):
                 raise Fatal(
                     "another plan is being run here; for several at once, start a server and "
                     "set LATTICE_URL"
                 )
-            own.create(client.name or "lead")
-            client.use(own)
+            client.use_own_server(client.name or "lead")
+        client.name = client.name or "lead"
+        sign_in(client, None)
+        save_json(lock.with_suffix(".json"), {"role": self.teams[0].role})
+        if options.file != "-":
+            save_json(last_run_path(client), {"folder": str(client.cwd), "options": vars(options)})
 
-    def _join_server(self) -> None:
-        self.client.name = self.client.name or "lead"
-        sign_in(self.client, None)
-
-    def _ready_branch(self) -> None:
-        """Nothing is made or moved until the check has passed where the branch will be."""
-        repository = self.repository
-        made = self.client.home / "locks" / f"made-{file_name(repository.branch)}"  # by a run
-        tip, head = repository.find_tip(), repository.git("rev-parse", "HEAD")
-        start = tip or repository.first_tip()
-        is_ours = not self.options.into or made.exists() or not repository.commit_at(repository.ref)
-        if is_ours and repository.contains(head, start):
-            start = head
-        if not tip and start == head:
-            self._refuse_if_work_is_lost(head)
-        for warning in self._warnings(start, head):
+    def _ready_branch(self) -> str:
+        """Make the branch, or bring its base into it. Returns why a builder must merge that."""
+        branch, options = self.branch, self.options
+        tip = branch.find_tip()
+        for warning in self._warnings(tip or branch.first_tip()):
             self.display.say(warning)
-        if not self.options.start_red:
-            self._refuse_if_red(start)
-        try:
-            start_branch(repository, tip, start)
-        except InTheWay as obstacle:
-            raise Fatal(f"can't move the branch up to HEAD: {obstacle}") from None
-        if not tip:
-            made.touch()
+        if not tip:  # Nothing is made until the check has passed where the branch will be.
+            tip = branch.first_tip()
+            self._refuse_if_red(tip)
+            branch.advance(None, tip)
+            self.base.adopt_head()
+        made_by_format_2 = self.client.data / "locks" / f"made-{file_name(branch.name)}"
+        is_a_runs = made_by_format_2.exists() or not (options.into or options.remote)
+        if is_a_runs and not self.base.is_known:
+            self.base.adopt_head()
+        why_to_merge = self.base.follow(self.display.say)
+        tip = branch.tip()
+        self._refuse_if_red(tip)
+        if not (why_to_merge or self.repository.contains(tip, "HEAD")):
+            lacking = f"{branch.name} lacks some of HEAD's commits, which the agents will not see."
+            self.display.say(lacking)
+        return why_to_merge
 
-    def _warnings(self, start: str, head: str) -> Iterator[str]:
+    def _warnings(self, start: str) -> Iterator[str]:
         """What a person may not expect of a run that starts from this commit."""
-        repository, git = self.repository, self.repository.git
-        if not self.builders.check:
+        git = self.repository.git
+        if not self.options.check:
             yield "There is no --check, so whatever an agent changes will land untested."
-        changed = [entry[3:] for entry in git.paths("status", "--porcelain", "--no-renames")]
-        unseen = [path for path in changed if path != self.plan]
-        if unseen:
+        changed = [entry[3:] for entry in git.entries("status", "--porcelain", "--no-renames")]
+        if unseen := [path for path in changed if path != self.teams[0].plan_file]:
             yield f"The agents will not see your uncommitted changes: {listed(unseen, 3)}."
-        if not repository.contains(start, head):
-            yield (
-                f"{repository.branch} lacks some of HEAD's commits, which the agents will not see."
-            )
-        words = list(self.builders.command)
-        if self.reviewers:
-            words += self.reviewers.command
-        for word in words:
-            is_here = not os.path.isabs(word) and os.path.isfile(word)
-            if is_here and not git.succeeds("cat-file", "-e", f"{start}:{os.path.normpath(word)}"):
-                yield f"A worktree will have no {word}: commit it, or give its full path."
+        for orders in self.teams:
+            for agent in orders.agents:
+                if agent.is_completed:
+                    what = "The reviewer" if orders.rework else "The agent"
+                    yield f"{what} {agent.name} is run as: {shell_line(agent.command)}"
+                for word in agent.command:
+                    is_here = not os.path.isabs(word) and os.path.isfile(word)
+                    names = self.client.checkout.names_of(word, self.client.cwd) if is_here else []
+                    if is_here and not (
+                        names and git.succeeds("cat-file", "-e", f"{start}:{names[0]}")
+                    ):
+                        yield f"A slot will have no {word}: commit it, or give its full path."
 
-    def _refuse_if_work_is_lost(self, head: str) -> None:
-        repository, branch = self.repository, self.repository.branch
-        tasks = self._tasks()
-        landed = [task for task in tasks if task["state"] == "done" and "commit" in task]
-        landed.sort(key=lambda task: task["revision"])
-        lacking = []
-        for task in landed:
-            stamp = self.client.call("thread_context", thread_id=task["id"])["stamp"]
-            if not repository.landing_of(stamp, head):
-                lacking.append(task)
-        if lacking and not repository.has_changes_of([task["commit"] for task in lacking]):
-            titles = listed([f'"{gist(task["title"], 60)}"' for task in lacking])
+    def _refuse_if_red(self, commit: str) -> None:
+        check = self.pipeline.check
+        if check.may_be_red:
+            return
+        result = check.run(commit, self.repository.tree_of(commit), self.log, never)
+        if not result.passed:
+            advice = check.setup_advice() or "If a fresh clone needs preparing, give --setup CMD."
             raise Fatal(
-                f"the branch {branch} has gone, and HEAD lacks what these finished tasks changed: "
-                f"{titles}. To go on with their work, "
-                f"`git branch {branch} {landed[-1]['commit'][:12]}`; without it, "
-                f"`git branch {branch}`. To start over, give the plan another --name."
-            )
-
-    def _refuse_if_red(self, start: str) -> None:
-        orders, home = self.builders, self.client.home
-        gatekeeper = Gatekeeper(orders.check, orders.setup, home / "passed")
-        gatekeeper.forget_old_passes()
-        with Worktree.held(self.repository, f"start-{file_name(self.plan)}", never) as worktree:
-            folder, log = worktree.folder, RunLog(home / "logs", "start")
-            runner = Runner(folder, environment_in(folder), log, orders.timeout, never, tidy=True)
-            try:
-                worktree.start_at(start)
-                if gatekeeper.has_passed(worktree.work) and (orders.check or not orders.setup):
-                    return
-                worktree.make(start)
-                failure = worktree.set_up(orders.setup, start, runner.run) if orders.setup else None
-                what = f"the setup `{orders.setup}`" if failure else f"the check `{orders.check}`"
-                failure = failure or gatekeeper.failure_of(worktree, runner)
-            finally:
-                worktree.remove()
-        if failure:
-            last = gist(" / ".join(last_lines(end_of(failure.both, 2000), 3))) or "nothing"
-            raise Fatal(
-                f"{what} {failure.ending} in a fresh worktree, before any task. It said: {last}. "
-                f"All its output is in {log.path}. If a new worktree needs preparing, give "
-                "--setup CMD; if the plan is to mend this, give --start-red."
+                f"in a fresh clone, before any task: {headline(result.failure)}\nAll its output "
+                f"is in {self.log.path}. {advice} If the plan is to mend this, give --start-red."
             )
 
     def _clear_earlier_run(self) -> None:
         """Give back all that its workers held, so that none of it waits out a lease."""
-        role = re.escape(self.builders.role or "")
-        ours = re.compile(rf"{re.escape(self.prefix)}({role}|{REVIEWER})-[\d-]+")
         for agent in self.client.call("team")["agents"]:
-            has_gone = agent["status"] == STOPPED or agent.get("revoked")
-            if has_gone or not ours.fullmatch(agent["name"]):
+            is_ours = agent["name"].startswith(f"{self.prefix}{agent['role']}-")
+            if agent["status"] == STOPPED or agent.get("revoked") or not is_ours:
                 continue
             earlier = self.client.named(agent["name"])
             if not earlier.credentials():
@@ -12005,9 +16202,9 @@ class Run:
                     )
             elif lock := lock_worker_name(earlier):
                 with lock:
-                    list(give_back(earlier, None, self.plan))
+                    list(give_back(earlier, self.teams[0]))
                     earlier.call("status", status=STOPPED)
-        tidy_leftovers(self.client, self.repository)
+        tidy_work(self.client, self.pipeline)
 
     def _hire(self, orders: Orders) -> list[StrictWorker]:
         workers: list[StrictWorker] = []
@@ -12019,120 +16216,251 @@ class Run:
                 self.held.enter_context(lock)
                 if sign_in(client, orders.role):
                     client.call("status", status="")
-                    workers.append(StrictWorker(client, orders, self.display.tell, self.repository))
+                    workers.append(StrictWorker(client, orders, self.display.tell, self.pipeline))
         return workers
 
-    def _watch(self, crew: Crew) -> int:
+    def _post_plan(self) -> None:
+        client, say = self.client, self.display.say
+        posted = client.call("plan", repository=self.repository.id, managed=True, **self.request)
+        hint = posted.get("hint", "")
+        if hint.startswith("No agent has the role"):  # The board will tell, once the workers ask.
+            hint = ""
+        say(f"{self.plan}: {counts_text(posted)}. {hint}".strip())
+        tasks = self._tasks_of_file()
+        self._refuse_if_work_is_lost(tasks)
+        landed = already_landed(self.branch, self.branch.tip(), self.request)
+        for task in tasks:
+            if task["state"] == "done":
+                say(skipped_text(client, task["title"], task.get("commit"), task["id"]))
+            elif task["key"] in landed and not task["builds"]:
+                say(skipped_text(client, task["title"], landed[task["key"]], task["id"]))
+        if posted["created"] == len(posted["threads"]) and not landed:
+            say(pace_of(self.request["tasks"], self.options.workers))
+        follows = f", which follows {self.base.name}" if self.base.name else ""
+        say(f"Branch: {self.branch.name}{follows}")
+        say(f"Console: {console_link(client, self.plan)}")
+        say(f"Logs: {client.home / 'logs'}")
+
+    def _timeline(self) -> Json:
+        return self.client.call("timeline", plan=self.plan)
+
+    def _tasks_of_file(self) -> list[Json]:
+        """The threads of the tasks that the file leaves unticked."""
+        ticked = {task["key"] for task in self.request["tasks"] if task.get("done")}
+        return [t for t in self._timeline()["tasks"] if t["in_file"] and t["key"] not in ticked]
+
+    def _refuse_if_work_is_lost(self, tasks: Sequence[Json]) -> None:
+        """Stop if a task is done, but neither the branch nor its base has its work in any form."""
+        client, branch = self.client, self.branch
+        lost = [task for task in tasks if task["state"] == "done" and "commit" in task]
+        lost.sort(key=lambda task: task["revision"])
+        for history in filter(None, [branch.tip(), self.base.commit()]):
+            landings = branch.landings(history) if lost else {}
+            ours = set(landings.values())
+            lost = [
+                task
+                for task in lost
+                if task["commit"] not in ours
+                and client.call("thread_context", thread_id=task["id"])["stamp"] not in landings
+            ]
+            lacking = self.repository.lacking(history, [task["commit"] for task in lost])
+            lost = [task for task in lost if task["commit"] in lacking]
+        if lost:
+            titles = listed([f'{task["id"]} "{gist(task["title"], 60)}"' for task in lost], 30)
+            restore = shell_line(["git", "branch", "-f", branch.name, lost[-1]["commit"][:12]])
+            redo = typed(client, "redo", str(lost[0]["id"]), "Its commit was lost.")
+            raise Fatal(
+                f"these tasks landed, but neither {branch.name} nor its base now has their work: "
+                f"{titles}. To put it back, `{restore}`. To have one built again, `{redo}`. To go "
+                "on without one, tick it in the plan. Then start again."
+            )
+
+    def _post_merge(self, why: str) -> bool:
+        """Make the merge of the base a task, if it needs a builder. True if that is new work."""
+        client, base, name = self.client, self.base.commit(), self.base.name
+        for task in self._timeline()["tasks"]:
+            if "merges" not in task or task["resolution"]:
+                continue
+            if why and base and self.repository.contains(base, task["merges"]):
+                return False
+            client.call("subscribe", thread_id=task["id"])
+            client.call("close", thread_id=task["id"], cancel=True)
+        if why:
+            body = (
+                f"{name} has moved on since {self.branch.name} last took its commits. The folder "
+                "has the two merged. Make that work, keeping the aims of both sides: where "
+                f"{name} has renamed or removed something, follow it.\n\n{why}"
+            )
+            title, role = f"Merge {name} into {self.branch.name}", self.teams[0].role
+            fields = {"wants_role": role, "priority": 0, "plan": self.plan, "merges": base}
+            client.call("create", title=gist(title), body=as_message(body), **fields)
+            self.display.say(f"{title} is now a task. {headline(why)}")
+        return bool(why)
+
+    # While they work
+
+    def _watch(self, crew: Crew, workers: Sequence[StrictWorker]) -> int:
         """Show the board until all is done, or nothing more can be."""
-        waits = self.options.wait or is_on_a_terminal()
         plan_file, changed = Path(self.options.file), self.display.changed
-        edited = inode_and_time(plan_file)
+        edited, has_followed = inode_and_time(plan_file), False
+        while not (crew.errors or all(worker.has_asked for worker in workers)):
+            time.sleep(0.01)
         while not crew.errors:
             changed.clear()
             board = self.client.call("board", plan=self.plan)
             self.display.update(board)
-            if not board["open"]:
-                return 0
-            if board["stalled"] >= board["open"] and not waits:
-                return NEEDS_A_PERSON
+            self._tell_of_attention(board)
+            if self._is_at_an_end(board):
+                if has_followed or not self._post_merge(self.base.follow(self.display.say)):
+                    return NEEDS_A_PERSON if board["open"] and self._has_open_work() else 0
+                has_followed = True
+                continue
             if inode_and_time(plan_file) != edited:
                 edited = inode_and_time(plan_file)
-                file = self.options.file
-                again = self.display.typed(self.client.name, "plan", file, "--name", self.plan)
-                self.display.say(f"{file} has changed. To apply that: {again}")
-            is_ticking = self.display.is_live and board["held"]["count"]
-            if changed.wait(2 if is_ticking else 3) and board["open"] > 1:
+                flags = ["--name", self.plan, "--role", str(self.teams[0].role)]
+                again = typed(self.client, "plan", os.path.abspath(plan_file), *flags)
+                self.display.say(f"{self.options.file} has changed. To apply that: {again}")
+            if changed.wait(2) and board["open"] > 1:
                 time.sleep(0.1)  # Events come in bursts.
         return REFUSED
 
-    def _finish(self, long_cancelled: set[int], was_stopped: bool) -> None:
-        """Say what landed, what did not and why, and how to merge the branch."""
-        repository, branch = self.repository, self.repository.branch
-        tidy_leftovers(self.client, repository)
-        tip = repository.tip()
-        start_branch(repository, tip, tip)
-        tasks = self._tasks()
-        done = [task for task in tasks if task["state"] == "done"]
-        left = [
-            task for task in tasks if task["state"] != "done" and task["id"] not in long_cancelled
-        ]
-        total = sum(task["state"] != "cancelled" for task in tasks)
-        stopped = " Stopped." if was_stopped else ""
-        lines = ["", f"{self.plan}: {len(done)} of {total} done.{stopped}"]
-        lines += [card_line(task, task.get("commit", "no commit")[:10]) for task in done]
-        attention = self.client.call("board", plan=self.plan)["attention"]
+    def _has_open_work(self) -> bool:
+        return bool(self.client.call("board", plan=self.plan)["open"])
+
+    def _is_at_an_end(self, board: Json) -> bool:
+        if self.pipeline.budget.is_spent and not board["held"]["count"]:
+            moving = [t for t in self._timeline()["tasks"] if t["state"] in ("ready", "held")]
+            reviews = [t for t in moving if t["wants_role"] == REVIEWER and "why" not in t]
+            return not (reviews or any(task["state"] == "held" for task in moving))
+        waits = self.options.wait or is_on_a_terminal()
+        return not board["open"] or (board["stalled"] >= board["open"] and not waits)
+
+    def _tell_of_attention(self, board: Json) -> None:
+        for entry in board["attention"]:
+            card = entry["thread"]
+            key = (entry["reason"], card["id"], card["revision"])
+            if key not in self._told:
+                self._told.add(key)
+                text = f"task {card['id']} needs a person: {entry['why']}"
+                if entry["commands"]:
+                    text += f" Type: {typed(self.client, *entry['commands'][0])}"
+                event = {"event": "attention", "thread_id": card["id"], "title": card["title"]}
+                self.display.tell({**event, "text": text})
+                heading = f"{self.plan}: task {card['id']} needs a person."
+                self._notify("\n".join([heading, *attention_lines(self.client, entry)]))
+
+    def _notify(self, message: str) -> None:
+        if not self.options.notify:
+            return
+        log = RunLog(self.client.home / "logs", "notify")
+        runner = Runner(self.client.cwd, environment_for_commands(), log, 30, never, tidy=False)
+        with suppress(OSError):  # On a full disk, the cause of the stop matters more.
+            ran = runner.run(self.options.notify, printable(message).strip() + "\n")
+            if ran.code != 0:
+                self.display.say(f"--notify {ran.ending}: {gist(ran.excerpt(600)) or 'no output'}")
+
+    # At the end
+
+    def _finish(self, was_stopped: bool) -> str:
+        """Show what landed, what did not and why, and how to merge the branch; and return that."""
+        client, branch = self.client, self.branch
+        self.pipeline.slots.clear()
+        tidy_work(client, self.pipeline)
+        tip = branch.tip()
+        branch.catch_up(tip)
+        self._refuse_if_work_is_lost(self._tasks_of_file())
+        timeline = self._timeline()
+        done = f"{self.plan}: {timeline['progress'].get('done', 0)} of {timeline['total']} done"
+        heading = "; ".join(filter(None, [done, cost_text(timeline["cost"])]))
+        lines = ["", f"{heading}.{' Stopped.' if was_stopped else ''}"]
+        lines += summary_lines(client, timeline, was_stopped)
+        attention = client.call("board", plan=self.plan)["attention"]
         calls = [entry for entry in attention if entry["reason"] in ("asking", "parked")]
-        if left:
-            lines += ["", "Not done"]
-        for task in left:
-            lines.append(card_line(task, why_not_done(task, was_stopped)))
         if calls:
             lines += ["", "Needs a person"]
         for entry in calls:
-            lines += attention_lines(entry, self.display.typed)
-        if any(not task["resolution"] for task in left):
-            lines += ["", "The same command goes on from here, and gives parked tasks another try."]
-        if not repository.contains("HEAD", tip):
-            lines += ["", f"To take the work: {shell_line(['git', 'merge', branch])}"]
-        elif done:
-            lines += ["", f"HEAD has all that is on {branch}."]
-        summary = {"event": "end", "branch": branch, "tip": tip, "tasks": tasks}
-        show(self.options, summary, "\n".join(lines))
+            lines += attention_lines(client, entry)
+        lines += ["", *self._advice(timeline["tasks"]), self._how_to_merge(tip)]
+        text = "\n".join(lines)
+        event = {"event": "end", "branch": branch.name, "tip": tip, "cost": timeline["cost"]}
+        show(self.options, {**event, "tasks": timeline["tasks"]}, text)
+        return text
 
-    def _refuse_if_broken(self, workers: Sequence[StrictWorker]) -> None:
-        """With few tasks and many workers, a broken command may fail each worker only once."""
-        for orders in (self.builders, self.reviewers):
-            team = [worker for worker in workers if worker.orders is orders]
-            failures = sum(worker.failures for worker in team)
-            if failures >= MAX_FAILURES and not any(worker.has_acted for worker in team):
-                raise max(team, key=lambda worker: worker.failures).broken()
+    def _advice(self, tasks: Sequence[Json]) -> Iterator[str]:
+        budget, line, check = self.pipeline.budget, self.pipeline.line, self.pipeline.check
+        if budget.is_spent:
+            yield f"It has spent ${budget.spent:,.2f} of its --budget of ${budget.limit:,.2f}."
+        if budget.unpriced and (budget.limit or budget.spent):
+            runs = [f"{name} ({counted(count, 'run')})" for name, count in budget.unpriced.items()]
+            yield f"These reported no dollars, so they are not counted: {listed(runs)}."
+        if line.landed > 2 and 2 * line.held_up > line.landed:
+            yield (
+                "Most landings waited for the check. If checks share no port or database, "
+                f"--parallel-checks {max(self.options.workers, check.parallel + 1)} is faster."
+            )
+        if check.setup_advice() and any(map(self._failed_with_new_packages, tasks)):
+            yield f"A task changed what the project needs, and then failed. {check.setup_advice()}"
+        if any(not task["resolution"] for task in tasks):
+            again = typed(self.client, "run") if self.options.file != "-" else "the same command"
+            yield f"To go on from here, and give parked tasks another try: {again}"
+
+    def _failed_with_new_packages(self, task: Json) -> bool:
+        if task["state"] != "parked":
+            return False
+        steps = self.client.call("list_steps", thread_id=task["id"])["steps"]
+        names = {posixpath.basename(file["path"]) for step in steps for file in step["files"] or ()}
+        return any(step["kind"] == "check" for step in steps) and not names.isdisjoint(SETUP_FOR)
+
+    def _how_to_merge(self, tip: str) -> str:
+        repository, name = self.repository, self.branch.name
+        if repository.contains("HEAD", tip) or repository.tree_of(tip) == repository.tree_of(
+            "HEAD"
+        ):
+            return f"HEAD has all that is on {name}."
+        if repository.contains(tip, "HEAD"):
+            return f"To take the work: {shell_line(['git', 'merge', name])}"
+        return f"The work is on {name}. That lacks some of HEAD's commits, so no merge is checked."
 
 
-def why_not_done(task: Json, was_stopped: bool) -> str:
-    if task["state"] == "ready" and was_stopped:
-        return f"waiting for a {task['wants_role']}"
-    if task["state"] in ("asking", "parked"):  # The rest is told below, with what to type.
-        return str(task["state"])
-    return str(task.get("why", task["state"]))
+def last_run_path(client: Client) -> Path:
+    """Where a checkout's last run is kept: in git's own folder, which no clone brings along."""
+    return client.data / f"last-run-{digest(str(client.checkout.root))[:10]}.json"
 
 
-def inode_and_time(path: Path) -> object:
-    with suppress(OSError):
-        return path.stat().st_ino, path.stat().st_mtime_ns
-    return None
-
-
-def split_command(line: str) -> list[str]:
-    import shlex
-
-    words = shlex.shlex(line, posix=True)
-    words.whitespace_split, words.commenters = True, ""
-    if os.name == "nt":  # where a backslash is part of a path
-        words.escape = ""
-    try:
-        return list(words)
-    except ValueError as error:
-        raise Fatal(f"--reviewer can't be read as a command: {error}", USAGE) from None
+def repeat_last_run(client: Client, options: argparse.Namespace) -> int:
+    """Run the last run again, with any flags that were given now in place of its own."""
+    last = load_json(last_run_path(client))
+    if not last:
+        raise Fatal("nothing has been run here yet; give a FILE, as in `run TASKS.md`", USAGE)
+    given = {name: value for name, value in vars(options).items() if value}
+    if options.agents or options.command:
+        given.update(agents=options.agents, command=options.command)
+    again = argparse.Namespace(**{**vars(options), **last["options"], **given})
+    again.words = last["options"]["words"]
+    note(f"as last time, in {last['folder']}: run {shell_line(again.words)}")
+    os.chdir(last["folder"])
+    url, name = again.url or variable("LATTICE_URL"), again.agent or variable("LATTICE_AGENT")
+    with closing(Client(url, name, Path.cwd(), home=again.home)) as client:
+        return run_run(client, again)
 
 
 @Command(
     "run",
     Group.RUN,
-    usage="lattice run FILE [options] -- COMMAND [ARGS ...]",
+    usage="lattice run [FILE] [options] [-- COMMAND [ARGS ...]]",
     arguments=[
-        *PLAN_ARGUMENTS,
+        Argument("file", f"{PLAN_FILE.help}; with none, the last run is repeated", nargs="?"),
         *LANDING_ARGUMENTS,
-        Argument("--reviewer", "a command that must approve each change", metavar='"COMMAND"'),
+        Argument("--reviewer", "an agent that must approve each change", metavar="NAME|COMMAND"),
         Argument(
-            "--workers",
-            "builders, and as many reviewers; default 3",
-            metavar="N",
-            type=small_count,
-            default=3,
+            "--workers", "builders, and as many reviewers; default 3", metavar="N", type=small_count
+        ),
+        Argument(
+            "--notify", "run this, with a message on stdin, when you are needed", metavar="CMD"
         ),
         Argument("--into", "the branch to land on; default lattice/NAME", metavar="BRANCH"),
-        Argument("--start-red", "go on though the check fails at the start", action="store_true"),
         Argument("--wait", "wait for a person, even with no terminal", action="store_true"),
+        *PLAN_ARGUMENTS,
         *WORKER_ARGUMENTS,
     ],
     takes_command=True,
@@ -12140,43 +16468,50 @@ def split_command(line: str) -> list[str]:
 def run_run(client: Client, options: argparse.Namespace) -> int:
     """Work a Markdown plan to its end, onto a branch where every commit passed your check.
 
-        lattice run TASKS.md --check "pytest -q" --reviewer "AGENT ARGS" -- AGENT ARGS
+        lattice run TASKS.md --setup "npm ci" --check "npm test" --agent claude --reviewer codex
 
-    Each task gets a git worktree, where COMMAND runs with a briefing on stdin. What it changes is
-    merged with the branch, checked, reviewed, and landed as one commit. The last line of its output
-    may be `VERDICT: ask` or `VERDICT: unchanged`; a reviewer's must be `VERDICT: approve`, `rework`
-    or `ask`. Usage limits, and exit 75, are waited out. `plan --help` explains the file.
+    Each task's agent gets a briefing on stdin, in a clone of its own, where LATTICE_CHECKOUT names
+    your checkout. What it changes is merged with the branch, checked in a fresh clone, reviewed,
+    and landed as one commit. `plan --help` explains the file.
 
-    With no server named or in use, it starts its own. After any stop, the same command goes on
-    from where it was. Exit 0: all is done or cancelled. 6: what is left needs a person. 1: the
-    command is broken. 130: Ctrl-C.
+    An --agent ends with a line `VERDICT: done`, `failed`, `ask` or `unchanged`, and a reviewer with
+    `approve`, `rework` or `ask`. A script after -- is run as typed, and may just edit files. While
+    an agent is at a limit or exits 75, the next one is used.
+
+    With no server named or in use, it starts its own. After any stop, `lattice run` goes on from
+    where it was. Exit 0: all is done or cancelled. 6: what is left needs a person, or more budget.
+    1: something is broken. 130: Ctrl-C.
     """
-    refuse_blank_flags(options, ["into", "check", "setup", "remote", "reviewer"])
-    role = options.role or BUILDER
+    if options.file is None:
+        return repeat_last_run(client, options)
+    refuse_blank_flags(options, ["into", "check", "setup", "remote", "reviewer", "notify"])
+    role, options.workers = options.role or BUILDER, options.workers or 3
     request = plan_request(client, options, role)
     if options.dry_run:
-        return show_dry_run(options, request)
+        return show_dry_run(client, options, request)
+    agents = agents_from(options)
     builders = Orders(
-        command=command_from(options.command),
+        agents=agents,
         role=role,
         then=REVIEWER if options.reviewer else None,
         lease_seconds=options.lease_seconds,
-        timeout=options.timeout or STRICT_TIMEOUT,
+        timeout=options.timeout or USUAL_TIMEOUT,
         plan=request["plan"],
-        check=options.check,
-        setup=options.setup,
         rounds=options.rounds or USUAL_ROUNDS,
+        agent_roles=[agent.name for agent in agents if options.agents],
+        plan_file=next(iter(client.checkout.names_of(options.file, client.cwd)), None),
     )
-    reviewers = None
+    teams = [builders]
     if options.reviewer:
         if name_key(role) in (REVIEWER, ANY):
             raise Fatal(f"with --reviewer, --role can't be {role}", USAGE)
-        command = command_from(split_command(options.reviewer))
-        reviewers = builders._replace(command=command, role=REVIEWER, then=None, rework=role)
+        reviewer = reviewer_for(options.reviewer, agents if options.agents else [])
+        changes: Json = {"role": REVIEWER, "then": None, "rework": role, "agent_roles": ()}
+        teams.append(builders._replace(agents=[reviewer], **changes))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
     interrupt_on_termination()
-    allow_connections(200 + 30 * options.workers)  # macOS starts with 256 open files.
-    return Run(client, options, request, builders, reviewers).go()
+    allow_connections(200 + 60 * options.workers)  # macOS starts with 256 open files.
+    return Run(client, options, request, teams).go()
 
 
 # ==================================================================================================
@@ -12189,14 +16524,30 @@ def setting_argument(name: str) -> Argument:
     flag = flag_for(name)
     if default is False:
         return Argument(flag, setting.help, metavar=setting.variable, nargs="?", const="1")
+    if name == "db_path":
+        default = f"{IMAGE_DB_PATH} if it exists, else {default}, in .git/ if there is one"
     usual = "" if default in (None, frozenset()) else f"; default {default}"
     return Argument(flag, setting.help + usual, metavar=setting.variable)
+
+
+def move_out_of_working_tree() -> Path:
+    """Move the default data of an earlier release to where `git clean` spares it."""
+    old, new = DEFAULTS.db_path.parent, data_folder_in_git()
+    if new and DEFAULTS.db_path.exists() and not old.is_symlink():
+        try:
+            move_data_folder(old, new)
+            note(f"moved {old} to {new}, where `git clean` spares it")
+        except OSError as error:
+            note(f"warning: can't move {old} to {new}: {error.strerror}")
+    return usual_database()
 
 
 @Command("serve", Group.SERVER, arguments=list(map(setting_argument, SETTINGS)), online=False)
 def run_serve(options: argparse.Namespace) -> int:
     """Run the server. This is what happens with no command."""
     config = read_config(vars(options), os.environ)
+    if not (options.db_path or variable("DB_PATH") or os.path.exists(IMAGE_DB_PATH)):
+        config = config._replace(db_path=move_out_of_working_tree())
     wanted = config.max_connections
     config = config._replace(max_connections=allow_connections(wanted))
     collector = read_collector(os.environ, note)
@@ -12217,10 +16568,9 @@ def run_serve(options: argparse.Namespace) -> int:
             running.callback(signal.signal, stop_signal, signal.SIG_IGN)
         logs.warn(f"listening on {server.url} with {config.db_path}")
         if (config.trust_proxy or not server.on_loopback) and not config.join_token:
-            way_in = "the proxy" if server.on_loopback else config.host
             logs.warn(
-                f"warning: anyone who can reach {way_in} can read all and act as any agent; "
-                "set LATTICE_JOIN_TOKEN and ADMIN_TOKEN unless the network is trusted"
+                "open mode: any caller on a private network can read all and act as any agent; "
+                "LATTICE_JOIN_TOKEN locks it"
             )
         if config.max_connections < wanted:
             logs.warn(
@@ -12261,30 +16611,14 @@ CLIENT_ARGUMENTS = (
     Argument("--url", f"or LATTICE_URL; default {DEFAULT_URL}"),
     Argument("--as", "or LATTICE_AGENT", dest="agent", metavar="NAME"),
     Argument("--json", "print the server's reply", action="store_true"),
-)
-
-# Flags that came after the first release. An abbreviation that worked then keeps its meaning.
-LATER_FLAGS = frozenset(
-    {
-        "--check",
-        "--failed",
-        "--into",
-        "--keep-paths",
-        "--park",
-        "--plan",
-        "--remote",
-        "--rework",
-        "--rounds",
-        "--setup",
-        "--state",
-        "--timeout",
-    }
+    Argument("-C", "run in this folder, and on its own server if any", dest="cwd", metavar="DIR"),
+    Argument("--dir", "or LATTICE_DIR: another folder for logs and credentials", dest="home"),
 )
 
 
 def field_argument(command: Command, op: Operation, name: str) -> Argument:
     """Required fields and the body are typed bare; the others are flags of the same name."""
-    kind = op.fields[name].schema["type"]
+    kind, flag = op.fields[name].schema["type"], flag_for(name)
     about = op.fields[name].doc.replace("the repository's root", "the current folder")
     if name == "body":
         return Argument(name, f"{about}; - reads stdin", nargs="?")
@@ -12293,13 +16627,18 @@ def field_argument(command: Command, op: Operation, name: str) -> Argument:
     if name in op.required:
         return Argument(name, about, nargs="+" if kind == "array" or name == "q" else None)
     if kind == "array":
-        return Argument(flag_for(name), about, nargs="+", action="extend")
-    if kind == "boolean":
-        return Argument(flag_for(name), about, nargs="?", const="true")
-    return Argument(flag_for(name), about)
+        return Argument(flag, about, nargs="+", action="extend")
+    if kind != "boolean":
+        return Argument(flag, about)
+    if op.method == "GET" or op.defaults[name] is True:  # as in --claimed false
+        return Argument(flag, about, nargs="?", const="true", metavar="true|false")
+    if op.defaults[name] is None:
+        return Argument(flag, about, action=argparse.BooleanOptionalAction)
+    return Argument(flag, about, action="store_true", default=None)
 
 
 def arguments_of(command: Command) -> list[Argument]:
+    """All that may be typed after a verb."""
     arguments = list(command.arguments)
     if not command.function:
         op = VERBS[command.verb]
@@ -12308,28 +16647,26 @@ def arguments_of(command: Command) -> list[Argument]:
 
 
 class GivenOnce(argparse.Action):
-    """Of a flag that is given twice, argparse would drop the first without a word."""
+    """Refuses a flag with two values, of which argparse would drop the first without a word."""
 
     def __call__(self, parser: Any, options: Any, value: Any, flag: str | None = None) -> None:
-        earlier = vars(options).setdefault("given", {}).setdefault(self.dest, value)
-        if flag and earlier != value:
-            is_a_field = options.verb in VERBS and self.dest in VERBS[options.verb].fields
-            if is_a_field or flag in LATER_FLAGS:
-                parser.error(f"{flag} must be given once")
-            note(f"{flag} was given twice, and the last one counts")  # as scripts may rely on
+        if vars(options).setdefault("given", {}).setdefault(self.dest, value) != value:
+            parser.error(f"{flag} must be given once")
         setattr(options, self.dest, value)
 
 
 class Parser(argparse.ArgumentParser):
+    """A parser whose errors say how to mend the usual slips."""
+
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments") and "-- COMMAND" in (self.usage or ""):
             message += '. Put -- before the command, and quotes around one like --check "make -s"'
-        elif re.match(r"unrecognized arguments: -|the following arguments are required", message):
+        elif message.startswith(("unrecognized arguments: -", "the following arguments")):
             message += ". Text that starts with a dash goes last, after --"
         super().error(printable(message))
 
 
-def parser_for(command: Command) -> argparse.ArgumentParser:
+def parser_for(command: Command, arguments: Iterable[Argument], **settings: Any) -> Parser:
     import inspect
 
     parser = Parser(
@@ -12337,15 +16674,21 @@ def parser_for(command: Command) -> argparse.ArgumentParser:
         usage=command.usage,
         description=inspect.cleandoc(command.doc),
         formatter_class=argparse.RawDescriptionHelpFormatter,
+        **settings,
     )
-    for argument in arguments_of(command):
-        shape = dict(argument.shape)
-        if argument.name.startswith("-"):
-            shape.setdefault("action", GivenOnce)
-        else:
-            shape.setdefault("metavar", argument.name.upper())
-        parser.add_argument(argument.name, help=argument.help, **shape)
+    for argument in arguments:
+        usual: Json = {"action": GivenOnce}
+        if not argument.name.startswith("-"):
+            usual = {"metavar": argument.name.upper()}
+        parser.add_argument(argument.name, help=argument.help, **{**usual, **argument.shape})
     return parser
+
+
+def first_clause(doc: str) -> str:
+    clause = doc.partition("\n")[0]
+    for stop in (". ", ": ", "; "):
+        clause = clause.partition(stop)[0]
+    return clause.rstrip(".:;")
 
 
 def overview() -> str:
@@ -12353,14 +16696,14 @@ def overview() -> str:
     lines = [
         "usage: lattice [COMMAND] [ARGS ...]",
         "",
-        "Where AI coding agents that share a repository talk and divide work.",
+        "Turn a plan into a green branch: lattice run TASKS.md --check CMD --agent claude",
+        "With no command, it is a server where coding agents talk and divide work.",
     ]
     for group in Group:
         lines += ["", group.value]
         for command in COMMANDS.values():
             if command.group is group:
-                first_clause = re.split(r"[.:;](?: |$)", command.doc.partition("\n")[0])[0]
-                lines.append(f"  {command.verb:<14}{first_clause}")
+                lines.append(f"  {command.verb:<14}{first_clause(command.doc)}")
     lines += [
         "",
         "`lattice COMMAND --help` says more; `serve --help` lists the settings.",
@@ -12372,112 +16715,62 @@ def overview() -> str:
 
 def split_verb(argv: list[str]) -> tuple[str, list[str]]:
     """The verb, and all the other words. A client's flags may come before it."""
+    flags = [argument.name for argument in CLIENT_ARGUMENTS]
     at = 0
-    while at < len(argv) and argv[at].partition("=")[0] in ("--url", "--as", "--json"):
-        at += 2 if argv[at] in ("--url", "--as") else 1
+    while at < len(argv) and argv[at].partition("=")[0] in flags:
+        at += 1 if argv[at] == "--json" or "=" in argv[at] else 2
     verb = argv[at] if at < len(argv) else ""
     if at == 0 and verb[:1] in ("", "-") and verb not in ("-h", "--help", "--version"):
         return "serve", argv
     return verb, argv[:at] + argv[at + 1 :]
 
 
-def keep_id_from_switch(arguments: list[Argument], words: list[str]) -> list[str]:
-    """In `close --cancel 1`, the number is the thread; in `close --cancel 0 1`, the second is."""
-    takes = {argument.name: argument.shape.get("nargs") for argument in arguments}
-    flag, switch_at = "", None  # the flag that would take the next word as its value
-    for at, word in enumerate(words):
-        if word.startswith("--"):
-            flag = "" if "=" in word or word == "--json" else word
-        elif not flag:
-            return words  # This word is the id.
-        elif takes.get(flag) != "+":
-            if takes.get(flag) == "?" and word.isdigit():
-                switch_at = at - 1
-            flag = ""
-    if switch_at is None:
-        return words
-    return [*words[:switch_at], words[switch_at] + "=true", *words[switch_at + 1 :]]
-
-
-def spelled_out(arguments: list[Argument], word: str) -> str:
-    """An abbreviation that a later flag has made ambiguous, as the one older flag that it meant."""
-    flag, equals, value = word.partition("=")
-    meant = [each.name for each in arguments if len(flag) > 2 and each.name.startswith(flag)]
-    older = [name for name in meant if name not in LATER_FLAGS]
-    is_ambiguous = flag.startswith("--") and len(meant) > 1 and flag not in meant
-    if is_ambiguous and len(older) == 1:
-        return older[0] + equals + value
-    return word
-
-
-def keep_body_from_switch(arguments: list[Argument], words: list[str]) -> list[str]:
-    """In `unclaim 1 --park "It hangs"`, the text is the body."""
-    switches = [each.name for each in arguments if each.shape.get("const") == "true"]
-    values = ("true", "false", "1", "0")
-    return [
-        f"{word}=true" if word in switches and following.lower() not in values else word
-        for word, following in zip(words, [*words[1:], "true"])
-    ]
-
-
-def flags_first(arguments: list[Argument], words: list[str], last: list[str]) -> list[str]:
-    """argparse honours -- only if all the bare arguments stand together, so put them after it."""
-    takes = {
-        each.name: each.shape.get("nargs", 0 if "action" in each.shape else 1) for each in arguments
-    }
-    flags, bare, values_due = [], [], 0.0
-    for word in words:
-        if word.startswith("--"):
-            count = 0 if "=" in word else takes.get(word, 1)
-            if count == "+":
-                values_due = math.inf
-            elif count:
-                values_due = 1
-            else:
-                values_due = 0
-            flags.append(word)
-        elif values_due:
-            values_due -= 1
-            flags.append(word)
-        else:
-            bare.append(word)
-    return [*flags, "--", *bare, *last]
-
-
 def parse_arguments(command: Command, words: list[str]) -> argparse.Namespace:
-    """Flags may come between a command's arguments, but whatever follows -- is no flag."""
-    parser, arguments = parser_for(command), arguments_of(command)
-    options, names = argparse.Namespace(verb=command.verb), [each.name for each in arguments]
+    """Read the flags, wherever they stand, and then the bare words. What follows -- is no flag."""
+    arguments = arguments_of(command)
+    options = argparse.Namespace(verb=command.verb, words=words)
+    if any(argument.name == "command" for argument in arguments):  # Going away: takes_command.
+        return parser_for(command, arguments).parse_args(words, options)
     end = words.index("--") if "--" in words else len(words)
-    words, rest = words[:end], words[end:]
-    if "command" in names:  # It may follow the flags with no --, and then has flags of its own.
-        words = [spelled_out(arguments, word) for word in words] if rest else words
-        return parser.parse_args(words + rest, options)
-    words = [spelled_out(arguments, word) for word in words]
-    if "thread_id" in names:
-        words = keep_id_from_switch(arguments, words)
-    if "body" in names:
-        words = keep_body_from_switch(arguments, words)
+    flags = [argument for argument in arguments if argument.name.startswith("-")]
+    _, bare = parser_for(command, flags, add_help=False).parse_known_args(words[:end], options)
     if command.takes_command:
-        options.command, rest = rest[1:], []
-    if not rest:
-        return parser.parse_intermixed_args(words, options)
-    return parser.parse_args(flags_first(arguments, words, rest[1:]), options)
+        options.command = words[end + 1 :]
+    elif words[end + 1 :]:
+        bare += words[end:]
+    parser = parser_for(command, arguments)
+    parser.parse_args(bare, options)
+    for switch, following in zip(words[:end], words[1:end]):
+        is_switch = vars(options).get(switch[2:].replace("-", "_")) is True
+        if is_switch and switch != "--json" and following.lower() in ("true", "false"):
+            parser.error(f"{switch} takes no value")  # It would pass for the body.
+    return options
+
+
+def client_for(options: argparse.Namespace) -> Client:
+    """Flags beat variables: with -C, none leads away from that folder's own server."""
+    name = options.agent or variable("LATTICE_AGENT")
+    if options.cwd:
+        os.chdir(options.cwd)
+        client = Client(options.url or "", name, Path.cwd(), home=options.home or "")
+        if client.own:
+            return client
+    return Client(options.url or variable("LATTICE_URL"), name, Path.cwd(), home=options.home)
 
 
 def run_command(command: Command, options: argparse.Namespace) -> int:
+    """Run a command. A refusal is printed, and becomes its exit code."""
     function: Callable[..., int] = command.function or run_operation
     if not command.online:
         return function(options)
-    url = options.url or variable("LATTICE_URL")
-    client = Client(url, options.agent or variable("LATTICE_AGENT"), Path.cwd())
+    client = client_for(options)
     try:
         with closing(client):
             return function(client, options)
     except ApiError as error:
         if options.json:
             show(options, error.reply, "")
-        note(error_text(error))
+        note(client.with_prefix(error_text(error)))
         return CONFLICT if error.status == 409 else REFUSED
 
 

@@ -272,7 +272,10 @@ class Site:
         """All that is stored, but for when agents were last seen."""
         tables = self.sql("SELECT name FROM sqlite_master WHERE type = 'table'")
         rows = {name: self.sql(f"SELECT * FROM {name}") for (name,) in tables}
-        return {**rows, "agents": [(*row[:-2], row[-1]) for row in rows["agents"]]}
+        at = [name for (name,) in self.sql("SELECT name FROM pragma_table_info('agents')")].index(
+            "last_seen"
+        )
+        return {**rows, "agents": [row[:at] + row[at + 1 :] for row in rows["agents"]]}
 
 
 def reply_on(sock):
@@ -285,7 +288,14 @@ described_responses, described_shape = (
     cache(lattice.describe_responses),
     cache(lattice.shape_schema),
 )
-JSON_TYPES = {bool: "boolean", int: "integer", list: "array", dict: "object", type(None): "null"}
+JSON_TYPES = {
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
 
 
 def misfits(value, schema, name="the reply"):
@@ -404,7 +414,19 @@ class Running(Site):
         return [reply() for reply in replies]
 
 
+HOME_FOLDERS = {
+    "HOME": "",
+    "USERPROFILE": "",
+    "LOCALAPPDATA": ".cache",
+    "XDG_CACHE_HOME": ".cache",
+    "XDG_CONFIG_HOME": ".config",
+    "XDG_DATA_HOME": ".local/share",
+    "XDG_STATE_HOME": ".local/state",
+}
+
+
 def clean_environment(**more):
+    """The environment without Lattice's settings. In a test, its home is the test's own."""
     ours = r"LATTICE_.*|OTEL_.*|CLAUDE_.*|GIT_.*|HOST|PORT|DB_PATH|ADMIN_TOKEN|TRUST_PROXY"
     return {**{k: v for k, v in os.environ.items() if not re.fullmatch(ours, k)}, **more}
 
@@ -457,8 +479,8 @@ BROKEN_INVARIANTS = {
     "paths kept for two threads": """SELECT * FROM reservations a JOIN reservations b
         ON a.kept_by AND b.kept_by AND a.thread_id != b.thread_id
         AND substr(b.key, 1, length(a.key)) = a.key""",
-    "work in a line that nothing will open": """SELECT id FROM threads t WHERE behind NOT NULL
-        AND behind NOT IN (SELECT key FROM lines) AND behind NOT IN (
+    "work on a wait list that nothing will open": """SELECT id FROM threads t WHERE behind NOT NULL
+        AND behind NOT IN (SELECT key FROM freed_paths) AND behind NOT IN (
             SELECT key FROM reservations WHERE thread_id IS NOT t.id)""",
     "a span that never ended": """SELECT * FROM spans s WHERE until IS NULL
         AND id != (SELECT max(id) FROM spans WHERE thread_id = s.thread_id)""",
@@ -516,9 +538,13 @@ def check_invariants(site):
 
 
 @pytest.fixture(autouse=True)
-def no_outside_settings(monkeypatch):
+def no_outside_settings(monkeypatch, tmp_path_factory):
+    """Gives each test, and all that it starts, none of our settings and a home of its own."""
     for name in os.environ.keys() - clean_environment().keys():
         monkeypatch.delenv(name)
+    home = tmp_path_factory.mktemp("home")
+    for name, folder in HOME_FOLDERS.items():
+        monkeypatch.setenv(name, str(home / folder))
 
 
 @pytest.fixture
@@ -738,6 +764,7 @@ def test_a_flag_beats_its_variable_and_an_empty_variable_is_unset():
         ("DB_PATH", "no-such-folder/"),
         ("LATTICE_BACKUP_DIR", "s3://bucket/backups"),
         ("LATTICE_ALLOWED_HOSTS", "*.example.com"),
+        ("LATTICE_ALLOWED_NETWORKS", "example.com"),
         ("TRUST_PROXY", "maybe"),
         ("LATTICE_BACKUP_KEEP", "0"),
         ("LATTICE_JOIN_TOKEN", "with-no-admin-token"),
@@ -769,6 +796,34 @@ def test_a_lone_copy_serves_from_a_private_folder(process):
     assert (process.stop(signal.SIGINT), process.said.count("\n")) == (0, 1)
 
 
+@each("subfolder", ["", "pkg"])
+def test_git_clean_spares_the_default_database_and_its_backups(process, subfolder):
+    root, process.folder = process.folder, process.folder / subfolder
+    process.folder.mkdir(exist_ok=True)
+    (process.folder / "kept").touch()
+    git(root, "init"), git(root, "add", ".")
+    ann = process.start(DB_PATH="").agent("ann")
+    ann.create()
+    backup = Path(process.anyone("POST /admin/backup")["path"])
+    assert git(root, "clean", "-xffd") == ""
+    assert (ann.create(), process.stop(), backup.exists()) == (2, 0, True)
+    assert process.start(DB_PATH="").anyone.listed() == [2, 1]
+
+
+def test_data_left_in_the_working_tree_is_moved_to_safety_once_no_server_has_it(process, tmp_path):
+    git(process.folder, "init")
+    ann = process.start(DB_PATH="lattice-data/threads.db").agent("ann")
+    ann.create(), process.anyone("POST /admin/backup")
+    second = subprocess.run(
+        imported(), cwd=process.folder, env=clean_environment(PORT="0"), capture_output=True
+    )
+    assert (b"already using" in second.stderr, ann.create(), process.stop()) == (True, 2, 0)
+    assert "moved lattice-data" in process.start(DB_PATH="").said
+    git(process.folder, "clean", "-xfd")
+    assert (ann.create(), ann("GET /board")["damage"]) == (3, None)
+    assert list(process.folder.glob(".git/lattice-data/backups/*.db"))
+
+
 def test_the_start_warns_of_what_the_operator_may_not_expect(process):
     (process.folder / "backups").mkdir()
     (process.folder / "backups/lattice-2030-01-01.db").touch()
@@ -778,7 +833,7 @@ def test_the_start_warns_of_what_the_operator_may_not_expect(process):
     )
     process.anyone("GET /health")
     assert process.stop(signal.SIGHUP) == 0
-    for warning in ("the database is new", "can reach the proxy", "allows 100 connections"):
+    for warning in ("the database is new", "open mode", "allows 100 connections"):
         assert process.said.count(warning) == 1
 
 
@@ -1216,7 +1271,10 @@ def test_admin_routes_need_the_token_or_a_direct_local_caller(serve):
 
 
 def test_a_web_page_elsewhere_cannot_drive_the_server(serve):
-    site, proxied = serve("a", allowed_hosts={"ok.example.com"}), serve("b", trust_proxy=True)
+    site, proxied = (
+        serve("a", allowed_hosts=frozenset({"ok.example.com"})),
+        serve("b", trust_proxy=True),
+    )
 
     def status(site, **headers):
         return site.anyone.ask("GET /agents", headers=headers).status
@@ -1229,6 +1287,44 @@ def test_a_web_page_elsewhere_cannot_drive_the_server(serve):
     assert "LATTICE_ALLOWED_HOSTS" in site.anyone.ask("GET /agents", headers=rebound)["hint"]
     assert (status(site, Host="example.com"), status(proxied, **rebound)) == (403, 200)
     assert proxied.anyone.ask("POST /admin/backup", headers=rebound).status == 401
+
+
+PRIVATE = """127.0.0.2 10.1.2.3 172.31.0.1 192.168.0.9 100.64.0.1 100.127.255.255 169.254.1.1 ::1
+    fd12::1 fe80::1%eth0 ::ffff:10.0.0.1 ::ffff:100.64.0.1 10.0.0.1:5000 [fd12::1]:5000"""
+PUBLIC = """203.0.113.9 172.32.0.1 100.128.0.1 2001:db8::1 ::ffff:203.0.113.9 ::ffff:cb00:7109
+    2002:a00:1::1 64:ff9b::a00:1 203.0.113.9:5000 [2001:db8::1]:5000 unknown localhost"""
+
+
+def forwarded_from(caller, address, route="GET /threads"):
+    return caller.ask(route, headers={"X-Forwarded-For": address})
+
+
+def test_open_mode_serves_no_public_address(serve):
+    site = serve(trust_proxy=True, admin_token="the-admin")
+    for address in PRIVATE.split():
+        assert forwarded_from(site.anyone, f"203.0.113.9, {address}").status == 200, address
+    for address in PUBLIC.split():
+        assert forwarded_from(site.anyone, f"10.0.0.1, {address}").status == 403, address
+    for _, route in routes():
+        refused = forwarded_from(site.admin, "203.0.113.9", route)
+        assert refused.refusal == (403, lattice.Err.FORBIDDEN_ADDRESS.text), route
+    assert "LATTICE_JOIN_TOKEN" in refused["hint"] and "LATTICE_ALLOWED_NETWORKS" in refused["hint"]
+
+
+def test_a_public_address_needs_locked_mode_or_a_listed_network(serve):
+    settings = {"LATTICE_ALLOWED_NETWORKS": "203.0.113.0/24, 2001:db8::1"}
+    networks = lattice.read_config({}, settings).allowed_networks
+    listed = serve("a", trust_proxy=True, allowed_networks=networks).anyone
+    addresses = ("203.0.113.9", "::ffff:203.0.113.9", "2001:db8::1", "2001:db8::2", "198.51.100.1")
+    assert [forwarded_from(listed, a).status for a in addresses] == [200, 200, 200, 403, 403]
+    ann = serve("b", trust_proxy=True, join_token="j", admin_token="a").agent("ann")
+    assert forwarded_from(ann, "198.51.100.1").status == 200
+
+
+def test_with_no_proxy_the_sockets_own_address_counts(site, monkeypatch):
+    accept = site.server.get_request
+    monkeypatch.setattr(site.server, "get_request", lambda: (accept()[0], ("203.0.113.9", 1)))
+    assert forwarded_from(site.anyone, "127.0.0.1").status == 403
 
 
 @each("trusted, second", [(True, 200), (False, 429)])
@@ -1491,8 +1587,8 @@ def test_a_search_folds_each_body_once(ann, monkeypatch):
     bodies = [f"é body {n}" for n in range(5)]
     for body in bodies:
         ann.create(body=body)
-    fold, folded = lattice.fold, []
-    monkeypatch.setattr(lattice, "fold", lambda text: folded.append(text) or fold(text))
+    fold, folded = lattice.search_key, []
+    monkeypatch.setattr(lattice, "search_key", lambda text: folded.append(text) or fold(text))
     assert len(ann("GET /search", q="é b o d y bo od dy bod ody")["results"]) == 5
     assert sorted(text for text in folded if text in bodies) == bodies
 
@@ -1522,7 +1618,7 @@ def test_slow_scans_hold_up_nobody(site, ann, monkeypatch):
     scanning, resume, fold = queue.SimpleQueue(), threading.Event(), lattice.fold
 
     def slow_fold(text):
-        if text == "slow é":
+        if text in ("slow é", "slow e"):
             scanning.put(text)
             resume.wait(PATIENCE)
         return fold(text)
@@ -1760,7 +1856,7 @@ def test_next_passes_a_long_queue_behind_one_folder_at_one_step(site, ann, bob):
     usual = cost_of_next()
     ann("POST /reserve", paths="src")
     post_plan(ann, *(planned(f"t{n}", paths=[f"src/{n}.py"]) for n in range(1000)))
-    cost_of_next()  # The first to meet them puts them in line.
+    cost_of_next()  # The first to meet them puts them on a wait list.
     assert cost_of_next() < 3 * usual
     ann("POST /release")
     assert bob.next() == 2
@@ -2248,7 +2344,10 @@ def test_two_hand_offs_with_the_same_paths_do_not_wait_for_each_other(ann, bob, 
 def test_tasks_that_share_a_path_cost_little_more_than_tasks_that_do_not(site, ann):
     def cost_of_a_run(name, paths):
         post_plan(ann, *(planned(f"t{n}", paths=paths) for n in range(500)), plan=name)
-        first.next(plan=name), second.next(plan=name)  # The first to meet them puts them in line.
+        (
+            first.next(plan=name),
+            second.next(plan=name),
+        )  # The first to meet them puts them on a wait list.
         with counting_steps(site) as cost:
             for _ in range(10):
                 task = first.next(plan=name)
@@ -2438,15 +2537,65 @@ def test_what_changed_while_a_task_was_held_is_taken_by_the_next_posting(ann, bo
     )
 
 
-def test_finished_tasks_stay_finished(site, ann, bob, repost):
-    repost(planned("done"), planned("cancelled"), planned("expired"))
+@each("change", [{"title": "New"}, {"body": "New"}])
+def test_a_finished_task_stays_finished_until_it_is_reworded(site, ann, bob, repost, change):
+    keys = ("done", "cancelled", "expired")
+    repost(*map(planned, keys))
     bob.do("done", bob.next()), ann.do("close", 2, cancel=True)
     ann.do("update", 3, ttl_seconds=1), site.advance(1)
     before = [ann.thread(n) for n in (1, 2, 3)]
     assert repost(planned("other")) == (1, 0, 0)
-    revised = [planned(key, title="New", body="New") for key in ("done", "cancelled", "expired")]
-    assert repost(*revised, planned("other")) == (0, 0, 0)
+    context = lattice.CONTEXT_MARK + "new"
+    assert repost(*(planned(key, priority=0, body=context) for key in keys)) == (0, 0, 1)
+    assert repost(*(planned(key, done=True, **change) for key in keys)) == (0, 0, 0)
+    waiter = planned("waiter", after="done")
+    assert repost(*(planned(key, **change) for key in keys), waiter) == (4, 0, 0)
     assert [ann.thread(n) for n in (1, 2, 3)] == before
+    assert (ann.listed(state="ready"), ann.thread(8)["blocked_by"]) == ([7, 6, 5], [5])
+    assert site.sql("SELECT min(thread_id), count(*) FROM plan_tasks WHERE in_file") == [(5, 4)]
+
+
+def test_unticking_reopens_a_task_that_only_its_tick_had_closed(ann, bob, repost):
+    def plan(done, **more):
+        return planned("a", done=done), planned("b", done=done, **more), planned("c", after="b")
+
+    repost(*plan(False))
+    bob.do("done", bob.next())
+    stamp = ann("GET /threads/2/context")["stamp"]
+    repost(*plan(True))
+    assert repost(*plan(False, body="New")) == (0, 1, 0)
+    assert [ann.state(n) for n in (1, 2, 3)] == ["done", "ready", "blocked"]
+    assert (ann.bodies(2)[-1][-3:], ann("GET /threads/2/context")["stamp"]) == ("New", stamp)
+    repost(*plan(True, body="New"))
+    ann.do("update", 2, reopen=True), bob.do("done", bob.next())
+    assert (repost(*plan(False, body="New")), ann.state(2)) == ((0, 0, 0), "done")
+
+
+def test_a_posting_spares_a_merge_of_the_base_and_what_was_sent_back(ann, bob, repost):
+    repost(planned("a"))
+    bob.do("done", bob.next())
+    merge = ann.task(plan="p", merges="abcd")
+    assert repost(planned("a", body="New")) == (1, 0, 0)
+    ann.do("redo", 1, body="It is wrong.")
+    assert repost(planned("b")) == (1, 0, 1)
+    assert (ann.state(1), ann.state(merge)) == ("ready", "ready")
+
+
+def test_a_plan_stays_managed_and_stores_its_fingerprints(site, ann):
+    for managed, body in [(False, "one"), (True, "two"), (False, "three")]:
+        ann("POST /plans", plan="p", tasks=[planned("a", body=body)], managed=managed)
+        stored = site.sql("SELECT managed, fingerprint FROM plans, plan_tasks")
+        assert stored == [(body != "one", lattice.fingerprint_of("p", planned("a", body=body)))]
+
+
+def test_a_fingerprint_covers_the_plan_and_the_key_title_and_own_text():
+    assert lattice.fingerprint_of("p", planned("a")) == "f38ec09ae050a8423d43"  # as in commits
+    same = planned("a", body=lattice.CONTEXT_MARK + "context", priority=0, done=True)
+    assert lattice.fingerprint_of("p", same) == lattice.fingerprint_of("p", planned("a"))
+    others = [planned("b", title="a"), planned("a", title="b"), planned("a", body="b")]
+    prints = [lattice.fingerprint_of("p", task) for task in [same, *others]]
+    prints.append(lattice.fingerprint_of("q", same))
+    assert not any(lattice.is_same_task(*pair) for pair in itertools.combinations(prints, 2))
 
 
 def test_the_blockers_of_a_split_stay_and_may_close_no_ring(site, ann, bob, repost):
@@ -2510,7 +2659,7 @@ def work_at_random(rng, author, worker):
 
 @each("seed", range(2))
 def test_a_posting_makes_open_work_match_and_a_second_changes_nothing(site, ann, bob, seed):
-    rng, parts, met = random.Random(seed), {}, Counter()
+    rng, parts, met, ticked = random.Random(seed), {}, Counter(), set()
     for _ in range(30):
         tasks = random_plan(rng)
         before = {row["id"]: row["state"] for row in ann("GET /threads", plan="p")["threads"]}
@@ -2521,7 +2670,9 @@ def test_a_posting_makes_open_work_match_and_a_second_changes_nothing(site, ann,
             thread = threads[ids[task["key"]]]
             was = before.get(thread["id"])
             met[was] += 1
-            if was in ("held", "done"):
+            if task["done"] and was != "done":
+                ticked.add(thread["id"])
+            if was == "held" or (was == "done" and thread["id"] not in ticked):
                 assert thread["state"] == was
             elif not thread["resolution"]:
                 assert (task["done"], thread["state"] == "parked") == (False, False)
@@ -2926,7 +3077,7 @@ def test_the_board_shows_work_and_what_needs_attention(site, ann, bob, cat):
     columns = [
         [t["id"] for t in board[c]["threads"]] for c in ("blocked", "ready", "held", "finished")
     ]
-    assert columns == [[doomed], [orphan, fine, parked], [silent], [finished]]
+    assert columns == [[doomed], [orphan, fine], [silent], [finished]]
     assert [(entry["reason"], entry["thread"]["id"]) for entry in board["attention"]] == [
         *(("silent_holder", silent), ("failed_blocker", doomed)),
         *(("parked", parked), ("no_agent", orphan)),
@@ -2957,6 +3108,7 @@ def test_no_everyday_call_costs_more_as_history_grows(site, ann, bob):
     calls += ["GET /threads/1?limit=2", "GET /notifications?limit=2", "POST /inbox?limit=2"]
     calls += [f"GET /threads?limit=2&state={state}" for state in lattice.STATES]
     calls += ["GET /threads?plan=p", "GET /timeline?plan=p", "POST /next?plan=p&role=rare"]
+    calls += ["POST /threads/1/steps?kind=build&outcome=done", "GET /threads/2/steps"]
     calls += ["GET /me", "GET /health", "POST /next?role=rare", "POST /threads/1/reply?body=x"]
     calls += ["POST /threads?title=t&body=&wants_role=any&paths=a", "POST /next"]
     calls += ["POST /threads/{}/done", "POST /ignore-notif/batch?notif_ids=1"]
@@ -3017,12 +3169,16 @@ def test_every_thread_has_one_state_and_can_be_listed_by_it(site, ann, bob):
 
 
 def test_words_match_a_title_in_any_order_and_a_number_its_thread(ann):
-    for title in ("Add CSV export", "Export Größe", "Fix 1 bug", "100%"):
+    for title in ("Add CSV export", "Export Größe", "Fix 1 bug", "100%", "Café #19", "As in #1"):
         ann.create(title)
-    searches = ["export csv", "GRÖSSE export", "export", "#1", "1", "%", "csv bug"]
-    found = [ann.listed(words=words) for words in searches]
-    assert found == [[1], [2], [2, 1], [1], [4, 3, 1], [4], []]
-    assert ann.listed(title="export csv") == []
+    searches = {"export csv": [1], "GROSSE export": [2], "export": [2, 1], "csv bug": []}
+    searches |= {"#1": [6, 1], "#1 csv": [1], "csv 1": [1], "#2 csv": [], "1": [6, 5, 4, 3, 1]}
+    searches |= {"%": [4], "cafe": [5], "CAFÉ": [5], "#0": [], "#" + "9" * 30: []}
+    assert {words: ann.listed(words=words) for words in searches} == searches
+    assert (ann.listed(title="export csv"), ann.listed(title="cafe")) == ([], [])
+    assert [hit["thread_id"] for hit in ann("GET /search", q="cafe")["results"]] == [5]
+    ann.create("각 が")  # These are letters of their own, not accented ones.
+    assert [ann.listed(words=word) for word in ("각", "가", "か")] == [[7], [], []]
 
 
 def attention(caller, **fields):
@@ -3047,7 +3203,7 @@ def test_why_names_a_question_or_the_last_failure(ann, bob):
 def test_why_names_the_root_far_up_the_chain(ann, bob, fate):
     chain = [planned(str(n), after=["fine", str(n - 1)]) for n in range(1, 9)]
     post_plan(ann, planned("0", title="The root"), planned("fine"), *chain)
-    assert ann.why(10).startswith("It waits for threads 2, 9, and will be ready")
+    assert ann.why(10).startswith("It waits for tasks 2, 9, and will be ready")
     bob.next()
     if fate == "has a question":
         bob.do("ask", 1, body="?")
@@ -3055,7 +3211,7 @@ def test_why_names_the_root_far_up_the_chain(ann, bob, fate):
         bob.do("unclaim", 1, park=True)
     else:
         bob.do("close", 1, cancel=True)
-    assert f'thread 1, "The root", {fate}' in ann.why(10)
+    assert f'task 1, "The root", {fate}' in ann.why(10)
     board = ann("GET /board")
     assert [entry["behind"] for entry in board["attention"]] == [8]
     assert board["stalled"] == board["open"] - 1
@@ -3089,8 +3245,10 @@ def test_a_silent_holder_is_one_cause_for_all_that_waits(site, ann, bob, lease, 
 def test_every_task_for_a_role_that_nobody_has_says_so(site, ann):
     first, second = ann.task(wants_role="Cook"), ann.task(wants_role="cook")
     later = ann.task(wants_role="cook", blocked_by=second)
-    for task in (first, second, later):
+    behind_other = ann.task(wants_role="cook", blocked_by=ann.create())
+    for task in (first, second, behind_other):
         assert "no live agent has the role cook" in ann.why(task).lower()
+    assert f'stuck because thread {second}, "a task", has no live agent' in ann.why(later)
     board = ann("GET /board")
     assert (attention(ann), board["attention"][0]["count"]) == ([("no_agent", first, 2)], 2)
     assert (board["stalled"], [role.lower() for role in board["roles"]]) == (3, ["cook"])
@@ -3142,6 +3300,72 @@ def test_nothing_that_needs_a_person_is_pushed_off_the_board(ann, bob):
     failure = {"blocker_id": 1, "resolution": "cancelled", "count": 40}
     failure["blocker_revision"] = ann.thread(1)["revision"]
     assert board["attention"][1].items() >= failure.items()
+
+
+def test_each_cancelled_blocker_has_a_row_that_names_and_reopens_it(cli, ann):
+    ann.task(blocked_by=[ann.task("first"), ann.task("second")])
+    ann.do("close", 1, cancel=True), ann.do("close", 2, cancel=True)
+    rows = ann("GET /board")["attention"]
+    for row, blocker, title in zip(rows, (1, 2), ("first", "second")):
+        assert (row["blocker_id"], f'thread {blocker}, "{title}"' in row["why"]) == (blocker, True)
+    (command,) = rows[1]["commands"]
+    assert cli(*command, "--as", "ann")[0] == 0
+    assert [row["blocker_id"] for row in ann("GET /board")["attention"]] == [1]
+
+
+@each("reason", ["no_agent", "declined", "silent_holder", "silent_reserver"])
+def test_work_behind_a_task_that_nobody_will_do_is_stuck(site, ann, bob, reason):
+    def stuck():
+        tasks = ann("GET /timeline", plan="p")["tasks"]
+        return [task["key"] for task in tasks if task["stuck"]]
+
+    root = planned("a", wants_role="builder", paths="src")
+    post_plan(ann, root, planned("b", after="a"), planned("c", after=["d", "b"]), planned("d"))
+    assert stuck() == []
+    if reason == "no_agent":
+        ann.do("update", 1, wants_role="cook")
+    elif reason == "declined":
+        bob.do("unclaim", bob.next())
+    elif reason == "silent_holder":
+        bob.next(lease_seconds=10)
+    else:
+        ann("POST /reserve", paths="src", lease_seconds=10)
+    site.advance(6)
+    assert ([entry[0] for entry in attention(site.anyone)], stuck()) == ([reason], ["b", "c"])
+    assert "stuck because task 1" in site.anyone.why(3)
+
+
+def test_a_long_question_keeps_its_end_and_loses_its_verdict_line(ann, bob):
+    body = (
+        "I looked. " + "And looked. " * 999 + "\n**VERDICT: ask**\nVerdict: ask whom, CSV or JSON?"
+    )
+    ann.task(), bob.do("ask", bob.next(), body=body)
+    (entry,) = ann("GET /board")["attention"]
+    for text in (entry["question"], entry["why"]):
+        assert re.search("(?s)I looked.*….*CSV or JSON", text) and "VERDICT" not in text
+    assert entry["commands"] == [["reply", "1", "YOUR ANSWER"]]  # There is no work to accept.
+
+
+def test_a_reader_can_tell_that_the_server_has_started_again(site, ann):
+    before = ann(f"GET /threads/{ann.create()}/context")["started_at"]
+    site.advance(1)
+    assert ann("GET /threads/1/context")["started_at"] == before
+    site.restart()
+    assert ann("GET /threads/1/context")["started_at"] != before
+
+
+def test_revoking_acts_on_an_agent_that_keeps_taking_work(site, cli, ann, bob, cat):
+    seen = ann("GET /team")["agents"][1]["revision"]
+    ann.task(), ann.task(), bob.next(), cat.next()
+    site.admin(f"POST /admin/agents/{bob.id}/revoke", revision=seen)
+    code, said = cli("revoke catt")
+    assert (bool(code), "Did you mean cat?" in said) == (True, True)
+    assert cli("revoke CAT") == (0, "revoked")
+    assert (ann.listed(state="held"), bob.ask("GET /me").status, cat.ask("GET /me").status) == (
+        [],
+        401,
+        401,
+    )
 
 
 def test_a_discussion_that_holds_work_up_counts_all_of_that_work(ann, bob):
@@ -3239,8 +3463,9 @@ def test_the_timeline_of_a_stuck_chain_costs_as_much_as_its_tasks(site, ann):
 
 def test_only_a_local_caller_learns_where_the_program_is(site):
     forwarded = site.anyone("GET /board", headers={"X-Forwarded-For": "127.0.0.2"})
-    assert shlex.split(site.anyone("GET /board")["program"])[-1] == str(ROOT / "lattice.py")
-    assert forwarded["program"] == "lattice"
+    local = shlex.split(site.anyone("GET /board")["program"])
+    assert local[-3:] == [str(ROOT / "lattice.py"), "--url", site.url]
+    assert forwarded["program"] == f"lattice --url {site.url}"
 
 
 @each("verb, state", [("close", "cancelled"), ("reopen", "ready"), ("release", "ready")])
@@ -3270,13 +3495,12 @@ def test_the_admin_acts_only_on_the_thread_that_was_seen(site, ann, bob, verb, s
     assert ("reopened" in ann.heard()) == (verb == "reopen")
 
 
-@each("verb", ["release", "revoke"])
-def test_the_admin_frees_no_more_of_an_agents_than_was_seen(site, ann, bob, verb):
+def test_the_admin_frees_no_more_of_an_agents_than_was_seen(site, ann, bob):
     def revision():
         return ann("GET /team")["agents"][1]["revision"]
 
     def act(revision):
-        return site.admin.ask(f"POST /admin/agents/{bob.id}/{verb}", revision=revision)
+        return site.admin.ask(f"POST /admin/agents/{bob.id}/release", revision=revision)
 
     ann.task(), ann.task(), bob.next()
     for take_more in (lambda: bob.next(another=True), lambda: bob("POST /reserve", paths="src")):
@@ -3287,6 +3511,327 @@ def test_the_admin_frees_no_more_of_an_agents_than_was_seen(site, ann, bob, verb
     assert "thread 1, thread 2, src" in refused["hint"]
     assert (act(revision()).status, ann.listed(state="held"), ann.reserved()) == (200, [], [])
     assert act(revision()).refusal == (409, "agent changed")
+
+
+# ==================================================================================================
+# What the server does for strict workers: several claims, steps, rests, redo and accept
+# ==================================================================================================
+
+
+def take(worker, **fields):
+    """A managed /next, by a worker that knows what it holds."""
+    holding = [thread["id"] for thread in worker("GET /me")["claims"]]
+    return worker("POST /next", managed=True, holding=holding, **fields)
+
+
+def taken(worker, **fields):
+    return (take(worker, **fields)["thread"] or {}).get("id")
+
+
+def post_managed_plan(caller, *keys, **fields):
+    tasks = [planned(key, wants_role="builder", **fields) for key in keys]
+    return caller("POST /plans", plan="p", tasks=tasks, managed=True)
+
+
+def add_step(worker, thread_id, step, **fields):
+    kind, outcome = step.split()
+    return worker.do("steps", thread_id, kind=kind, outcome=outcome, **fields)
+
+
+def test_next_resumes_only_what_its_caller_does_not_know_it_holds(ann, bob):
+    first, second = ann.task(), ann.task()
+    assert bob.next(managed=True) == first
+    lost, repeated = (bob("POST /next", managed=True, holding=[first]) for _ in range(2))
+    assert [(r["thread"]["id"], r["resumed"]) for r in (lost, repeated)] == [
+        (second, False),
+        (second, True),
+    ]
+    assert bob.next(managed=True, holding=[first, second]) is None
+
+
+def test_a_worker_serves_more_roles_and_skips_some_while_it_counts_as_live_for_all(site, ann, bob):
+    named, own, anyones = (ann.task(wants_role=role) for role in ("Codex", "builder", "any"))
+    ann("POST /roles", role="builder")
+    assert attention(ann) == [("no_agent", named, 0)]
+    assert taken(bob, roles="codex", skip_roles=["CODEX", "builder", "any"]) is None
+    assert attention(ann) == []
+    assert taken(bob, roles="codex", skip_roles=["codex", "builder"]) == anyones
+    assert [taken(bob, roles="codex"), taken(bob)] == [named, own]
+
+
+def test_a_waiter_is_woken_only_for_a_role_that_it_takes(site, ann, bob):
+    other = site.agent("dan", "builder")
+    skipping = site.waiter(other, "POST /next", roles="codex", skip_roles="codex")
+    taking = site.waiter(bob, "POST /next", roles="codex")
+    assert ann.task(wants_role="codex") == taking()["thread"]["id"]
+    assert ann.task() == skipping()["thread"]["id"]
+
+
+def test_a_message_does_not_end_a_managed_wait(site, ann, bob):
+    waiter = site.waiter(bob, "POST /next", managed=True)
+    ann.create(to="bob")
+    site.until_asleep(1)
+    assert ann.task() == waiter()["thread"]["id"]
+
+
+def test_the_paths_of_a_managed_claim_stop_its_own_workers_next_task(site, ann, bob):
+    first, second, third = (ann.task(paths=path) for path in ("src", "src/a", "docs"))
+    assert [taken(bob), taken(bob), taken(bob)] == [first, third, None]
+    assert bob.ask("POST /reserve", paths="src/b", thread_id=third).refusal[1] == "path reserved"
+    assert bob("POST /reserve", paths="docs/a")["thread_id"] == third  # the one its agent is on
+    waiter = site.waiter(bob, "POST /next", managed=True, holding=[first, third])
+    bob.do("done", first, managed=True)
+    assert waiter()["thread"]["id"] == second
+
+
+def test_a_worker_passes_a_long_queue_behind_its_own_claim_at_one_step(site, ann, bob):
+    def cost_with(count):
+        tasks = [planned(f"t{n}", paths="NEWS") for n in range(count)]
+        post_plan(ann, *tasks), taken(bob), taken(bob)
+        with counting_steps(site) as cost:
+            assert bob.next(managed=True, holding=[1]) is None
+        return cost.steps
+
+    small = cost_with(2)
+    assert cost_with(500) < 2 * small
+
+
+@each("hand_off", [{}, {"wants_role": "any", "keep_paths": True, "commit": "abcd"}])
+def test_waiting_for_paths_frees_its_own_and_is_no_decline(site, ann, bob, cat, hand_off):
+    hot, task = ann.task(paths="NEWS"), ann.task(paths="src")
+    taken(cat), taken(bob)
+    bob.do("unclaim", task, wants_role="any", keep_paths=True, commit="abcd", managed=True)
+    taken(bob), bob.do("unclaim", task, wait_for=["NEWS", "src"], managed=True, **hand_off)
+    thread = ann.thread(task)
+    assert (thread["paths"], thread["commit"]) == (["src", "NEWS"], "abcd")
+    assert (thread["reason"], ann.reserved()) == ("paths", [("NEWS", "cat")])
+    waiter = site.waiter(bob, "POST /next", managed=True)
+    cat.do("done", hot, managed=True)
+    assert waiter()["thread"]["id"] == task
+
+
+def test_a_wait_for_paths_is_told_from_a_wait_for_a_worker(site, ann, bob, cat):
+    post_plan(ann, planned("a", paths="src"), planned("b", paths="src/b"), planned("c"))
+    bob.next(), site.advance(5), cat.next(), site.advance(5)
+    bob.do("done", 1), bob.next()
+    tasks = ann("GET /timeline", plan="p")["tasks"]
+    assert [task["spans"][0]["phase"] for task in tasks] == ["building", "paths", "ready"]
+
+
+def test_only_landing_or_its_author_finishes_a_task_of_a_run(site, ann, bob, cat):
+    post_plan(ann, planned("a", wants_role="builder")), bob.next()  # before it was a run's
+    post_managed_plan(ann, "a", "b", "c")
+    for verb, fields in [("done", {}), ("close", {}), ("close", {"cancel": False})]:
+        assert bob.refused(verb, 1, **fields) == (403, "managed plan")
+    bob.do("unclaim", 1, decline=False)
+    post_plan(ann, *(planned(key, wants_role="builder") for key in "abc"))  # It stays a run's.
+    assert bob.refused("claim", 1) == (403, "managed plan")
+    for passed_over in (bob("POST /next"), bob("POST /next", plan="p")):
+        assert (passed_over["thread"], "lattice run" in passed_over["hint"]) == (None, True)
+    assert "hint" not in cat("POST /next")
+    assert (
+        ann.why(1)
+        == "No live agent has the role builder; run its plan, or give the task another role."
+    )
+    assert bob.do("done", taken(bob), managed=True)["ok"]
+    ann.do("close", 1)
+    assert ann.listed(state="done") == [2, 1]
+
+
+def test_a_worker_of_one_plan_is_not_waited_for_in_another(ann, bob):
+    post_plan(ann, planned("a", wants_role="builder"), plan="left"), post_managed_plan(ann, "a")
+    assert taken(bob, plan="p") == 2
+    assert (attention(ann), attention(ann, plan="p")) == ([("no_agent", 1, 0)], [])
+
+
+def test_a_merge_is_in_a_plans_scope_but_not_in_its_counts(ann, bob):
+    assert ann.ask("POST /threads", title="t", body="", plan="p").refusal == (400, "invalid plan")
+    post_managed_plan(ann, "a", "b", "gone"), post_managed_plan(ann, "a", "b")
+    ann.do("close", 2, cancel=True)
+    merge = ann.task(plan="p", merges="ABCD", priority=0)
+    task = take(bob, plan="p")
+    assert (task["thread"]["id"], task["merges"], "fingerprint" in task) == (merge, "abcd", False)
+    add_step(bob, merge, "build done", dollars=2)
+    board, timeline = ann("GET /board", plan="p"), ann("GET /timeline", plan="p")
+    for view in (board, timeline):
+        assert (view["progress"], view["total"]) == ({"ready": 1, "cancelled": 1}, 1)
+        assert view["cost"]["dollars"] == 2
+    assert (board["open"], board["plans"]) == (2, [{"name": "p", "total": 1, "open": 1}])
+    assert board["held"]["threads"][0]["merges"] == "abcd"
+    in_file = {t["id"]: t["in_file"] for t in timeline["tasks"]}
+    assert (in_file, timeline["tasks"][0]["key"]) == ({1: True, 2: True, 3: False, 4: False}, "a")
+
+
+def test_activity_is_shown_and_announced_while_its_claim_lasts(site, ann, bob, cat):
+    def status():
+        return ann("GET /agents")["agents"][1]["status"]
+
+    first, second = ann.task(), ann.task()
+    taken(bob), taken(bob)
+    stream, stored = ann.stream("/events"), site.dump()
+    for activity in ("Bash\npytest", "Bash pytest", "x" * 999):
+        bob.do("renew", second, activity=activity)
+    bob.do("renew", second), cat.do("renew", first, activity="not its holder")
+    bob.do("renew", first, activity="in line")
+    assert [stream.event()["thread_id"] for _ in range(3)] == [second, second, first]
+    assert (status(), site.dump()) == ("x" * 299 + "…", stored)
+    assert "now: in line" in tool_text(ann, "get", thread_id=first)
+    bob.do("unclaim", second, decline=False, managed=True)
+    assert status() == "in line"
+    taken(bob), bob("POST /agents/status", status="mine")
+    assert (status(), "activity" in ann.thread(second)) == ("mine", False)
+
+
+def test_a_killed_runs_holder_is_soon_silent(site, ann, bob):
+    task = ann.task()
+    taken(bob), site.advance(29)
+    assert attention(ann) == []
+    site.advance(1)
+    (entry,) = ann("GET /board")["attention"]
+    assert (entry["reason"], entry["commands"]) == ("silent_holder", [["take-back", str(task)]])
+    site.restart()  # The worker may have outlived the server, unless that was the run's own.
+    assert attention(ann) == []
+    site.settings["program"] = "lattice -C there"
+    site.restart()
+    assert (attention(ann), ann("GET /board")["program"]) == (
+        [("silent_holder", task, 0)],
+        "lattice -C there",
+    )
+    bob.do("renew", task)
+    assert attention(ann) == []
+
+
+def test_a_worker_that_has_stopped_is_not_active(ann, bob):
+    bob("POST /agents/status", status=lattice.STOPPED)
+    team = [(agent["presence"], agent["stopped"]) for agent in ann("GET /team")["agents"]]
+    assert team == [("active", False), ("stale", True)]
+
+
+def test_steps_tell_a_tasks_story_and_sum_up_its_cost(site, ann, bob, cat):
+    files = [{"path": "a.py", "added": 3, "removed": 1}, {"path": "<b>", "added": 4, "removed": 0}]
+    post_managed_plan(ann, "a", "b"), taken(bob)
+    add_step(bob, 1, "build unavailable", agent="gemini")
+    add_step(bob, 1, "build done", agent="claude", tokens=10, dollars=0.1, files=files[:1])
+    bob.do("unclaim", 1, wants_role="reviewer", managed=True), taken(cat)
+    add_step(cat, 1, "review silent", agent="codex", tokens=5)
+    add_step(cat, 1, "review approve", agent="claude", dollars=0.2, note="Fine.", ms=7)
+    add_step(cat, 1, "land landed", files=files, old_tests=["test_a.py"])
+    cat.do("done", 1, managed=True), site.restart()
+
+    cost = {"tokens": 15, "dollars": 0.3, "unpriced": 2}
+    story = ann("GET /threads/1/steps")
+    assert (story["cost"], story["steps"][4]["files"]) == (cost, files)
+    assert story["steps"][3] == (
+        {"id": 4, "kind": "review", "outcome": "approve", "note": "Fine.", "agent": "claude"}
+        | {"worker": "cat", "at": NOON, "ms": 7, "tokens": None, "dollars": 0.2}
+        | {"files": None, "old_tests": []}
+    )
+    page = ann("GET /threads/1/steps", before=5, limit=2)
+    assert ([step["id"] for step in page["steps"]], page["has_more"]) == ([3, 4], True)
+    board, timeline = ann("GET /board", plan="p"), ann("GET /timeline", plan="p")
+    summary = {"cost": cost, "built_by": ["claude"], "reviewed_by": ["claude"], "builds": 1}
+    summary["change"] = {"files": 2, "added": 7, "removed": 1, "old_tests": ["test_a.py"]}
+    landed, untouched = timeline["tasks"]
+    for task in (landed, board["finished"]["threads"][0]):
+        assert task.items() >= {**summary, "had_trouble": True}.items()
+    assert [len(span["steps"]) for span in landed["spans"]] == [2, 3]
+    assert (board["cost"], timeline["cost"]) == (cost, cost)
+    assert (untouched["cost"]["dollars"], untouched["had_trouble"]) == (None, False)
+
+
+@each(
+    "name, value",
+    [
+        ("outcome", "approve"),
+        ("dollars", -1),
+        ("dollars", float("nan")),
+        ("tokens", 2**62),
+        ("files", [{"path": "a"}]),
+        ("files", [{"path": "a", "added": "many", "removed": 0}]),
+        ("files", [{"path": "a", "added": 1, "removed": 0}] * 1001),
+    ],
+)
+def test_a_bad_step_is_refused(ann, bob, name, value):
+    step = {"kind": "build", "outcome": "done"}
+    assert bob.refused("steps", ann.task(), **step) == (403, "not a participant")
+    assert ann.refused("steps", 1, **{**step, name: value}) == (400, f"invalid {name}")
+
+
+def test_a_rest_explains_the_work_that_waits_for_it_and_needs_no_person(site, ann, bob):
+    def resting(**fields):
+        return [rest["agent"] for rest in ann("GET /board", **fields)["resting"]]
+
+    post_plan(ann, planned("a", wants_role="claude"), planned("b", wants_role="builder"))
+    bob.do("claim", ann.task()), taken(bob, roles="claude", skip_roles=["claude", "builder"])
+    bob("POST /rests", agent="Claude", why="Usage limit", until=NOON + 20_000, plan="p")
+    bob("POST /rests", agent="codex", why="No credit")
+    assert (resting(), resting(plan="other")) == (["Claude", "codex"], ["codex"])
+    assert ann.why(1) == ann.why(2)
+    assert ann.why(1).startswith('Claude rests for 20s, after "Usage limit"')
+    assert (ann.thread(1)["reason"], attention(ann)) == ("resting", [])
+    bob("POST /next", roles="claude", skip_roles="claude")  # It has another agent for the second.
+    assert (bool(ann.why(1)), ann.why(2)) == (True, None)
+    site.advance(20)
+    assert (resting(), ann.why(1)) == (["codex"], None)
+    bob("POST /rests", agent="CODEX")
+    assert resting() == []
+    bob("POST /rests", agent="codex", why="No credit")
+    bob("POST /agents/status", status=lattice.STOPPED)
+    assert resting() == []
+
+
+def test_redo_sends_a_done_task_back_to_its_builder_until_it_is_done_again(site, ann, bob, cat):
+    post_managed_plan(ann, "a")
+    person, first = site.agent("person"), take(bob)
+    assert person.refused("redo", 1, body="No.") == (409, "wrong state")
+    bob.do("unclaim", 1, wants_role="reviewer", managed=True)
+    cat.do("done", taken(cat), commit="abcd", managed=True)
+    assert cat.refused("redo", 1, body="No.") == (403, "not for workers")
+    person.do("redo", 1, body="It drops the header.")
+    for _ in range(2):
+        again = take(bob)
+        assert again["redo"] == {"commit": "abcd", "why": "It drops the header."}
+        bob.do("unclaim", 1, wants_role="builder", failed=True, managed=True)
+    assert ("fingerprint" in first, "fingerprint" in again) == (True, False)
+    assert again["stamp"] != first["stamp"]
+    bob.do("done", taken(bob), managed=True), person.do("update", 1, reopen=True)
+    assert "redo" not in take(bob)
+
+
+def test_a_workers_agent_cannot_accept_its_own_work_by_claiming_something_else(ann, bob):
+    asking, held, other = ann.task(), ann.task(), ann.create()
+    bob.do("ask", taken(bob), body="?", managed=True)
+    assert bob.refused("accept", asking) == (403, "not for workers")
+    assert (taken(bob), bob.do("claim", other)["ok"]) == (held, True)
+    assert bob.refused("accept", asking) == (403, "not for workers")
+
+
+@each(
+    "verb, fields, lasts",
+    [
+        ("unclaim", {"decline": False}, True),
+        ("unclaim", {"wait_for": ["NEWS"]}, True),
+        ("unclaim", {"wants_role": "any"}, True),
+        ("unclaim", {"wants_role": "any", "failed": True}, False),
+        ("ask", {"body": "?"}, False),
+        ("steps", {"kind": "check", "outcome": "conflict"}, False),
+        ("done", {}, False),
+    ],
+)
+def test_accepted_lasts_while_the_work_is_what_the_person_saw(ann, bob, verb, fields, lasts):
+    task = ann.task()
+    assert ann.refused("accept", task) == (409, "wrong state")
+    add_step(bob, taken(bob), "build done", files=[])
+    bob.do("unclaim", task, park=True, failed=True, managed=True)
+    assert ["accept", "1"] in ann("GET /board")["attention"][0]["commands"]
+    ann.do("accept", task), ann.do("accept", task)
+    accepted = take(bob)
+    assert (accepted["accepted"], accepted["thread"]["rounds"]) == (True, 0)
+    bob.do(verb, task, **fields, **({} if verb == "steps" else {"managed": True}))
+    ann.do("reply", task, body="An answer.")
+    if verb == "done":
+        ann.do("redo", task, body="Again.")
+    assert bob("POST /next", managed=True).get("accepted", False) == lasts
 
 
 # ==================================================================================================
@@ -3645,8 +4190,8 @@ def test_the_upgrade_from_format_1_survives_a_kill_halfway(process):
     die = """if True:
         import os, lattice
         connect = lattice.connect
-        def doomed(*arguments):
-            db = connect(*arguments)
+        def doomed(*arguments, **more):
+            db = connect(*arguments, **more)
             db.execute("PRAGMA cache_size = 1")  # so that unfinished work reaches the disk
             db.set_trace_callback(lambda sql: "TABLE spans" in sql and os.kill(os.getpid(), 9))
             return db
@@ -4173,6 +4718,89 @@ def test_an_exception_after_a_commit_does_not_end_the_writer(site, ann, monkeypa
 
 
 # ==================================================================================================
+# The upgrade from format 2
+# ==================================================================================================
+
+# A run that 1.1.0 left half done. Format 2's own triggers fill in the spans and the counts.
+FORMAT_2_ROWS = f"""
+    INSERT INTO agents (id, name, key, role, secret_hash, token_hash, last_seen) VALUES
+        (1, 'lead', 'lead', NULL, '', 'a', {NOON}), (2, 'bob', 'bob', 'builder', '', 'b', {NOON});
+    INSERT INTO threads (title, created_by, created_at, changed_at, plan, wants_role, role_key)
+        SELECT value, 1, {NOON - 9000}, {NOON - 9000}, 'p', 'builder', 'builder' FROM json_each(
+            '["done", "held", "ready", "blocked", "asking", "parked", "cancelled"]');
+    INSERT INTO messages (thread_id, opens, author_id, created_at, body)
+        SELECT id, 1, 1, created_at, '' FROM threads;
+    INSERT INTO messages (thread_id, author_id, created_at, body)
+        VALUES (5, 2, {NOON - 30}, 'Größe?'), (6, 2, {NOON - 20}, 'no key');
+    INSERT INTO plans VALUES ('p', 6);
+    INSERT INTO plan_tasks (thread_id, plan, key, position, role_key, text_hash, blockers, dropped)
+        SELECT id, 'p', title, id - 1, 'builder', '{lattice.digest("")}',
+            iif(title = 'blocked', '[2]', '[]'), title = 'cancelled' FROM threads;
+    INSERT INTO dependencies VALUES (4, 2);
+    UPDATE threads SET changed_at = {NOON - 5000}, claimed_by = 2, claimed_by_name = 'bob',
+        claimed_at = {NOON - 5000}, attempts = 1, managed = 1 WHERE id IN (1, 2);
+    UPDATE threads SET changed_at = {NOON - 1000}, closed_at = {NOON - 1000}, resolution = title,
+        commit_id = iif(id = 1, 'abcd', NULL), reopenings = (id = 1) WHERE id IN (1, 7);
+    UPDATE threads SET lease_seconds = 60, rounds = 1, paths = '["src"]' WHERE id = 2;
+    UPDATE threads SET paths = '["src/a"]', behind = '/src/', priority = 0, lapsed_holder = 2,
+        expires_at = {NOON + 10**9} WHERE id = 3;
+    UPDATE threads SET changed_at = {NOON - 900}, blocked = 1 WHERE id = 4;
+    UPDATE threads SET changed_at = {NOON - 30}, asked_by = 2, cause_id = 8, stuck = 1 WHERE id = 5;
+    UPDATE threads SET changed_at = {NOON - 20}, strikes = 3, cause_id = 9, stuck = 1 WHERE id = 6;
+    INSERT INTO reservations (key, path, agent_id, thread_id) VALUES ('/src/', 'src', 2, 2);
+    INSERT INTO notifications VALUES (41, 1, 5, 8);
+    UPDATE sqlite_sequence SET seq = 50 WHERE name = 'threads'"""
+
+
+def make_format_2(path):
+    """A database as 1.1.0 leaves it, with its record of ids. Returns its rows, by table."""
+    path.parent.mkdir(exist_ok=True)
+    with closing(sqlite3.connect(path)) as db:
+        formats = lattice.migration(0) + lattice.migration(1)
+        db.executescript(f"BEGIN; {formats} {FORMAT_2_ROWS}; COMMIT")
+        lattice.ids_file(path).write_text(json.dumps(lattice.ids_used(db)))
+    return rows_of(path)
+
+
+def test_the_upgrade_from_format_2_keeps_every_value(serve, tmp_path):
+    old = make_format_2(tmp_path / "site/threads.db")
+    site = serve()
+    site.stop()
+    new = rows_of(site.db_path)
+    for row in old["threads"]:
+        del row["shelf"]
+    assert "shelf" not in new["threads"][0]
+    assert old.pop("lines") == new["freed_paths"]
+    for table, rows in old.items():
+        kept = [{column: row[column] for column in rows[0]} for row in new[table]]
+        assert sorted(kept, key=str) == sorted(rows, key=str), table
+
+
+def test_a_run_goes_on_after_the_upgrade_from_format_2(serve, tmp_path):
+    make_format_2(tmp_path / "site/threads.db")
+    site = serve()
+    anyone, rows = site.anyone, site.anyone("GET /threads")["threads"]
+    check_invariants(site)
+    assert [row["state"] for row in rows] == [row["title"] for row in rows]
+    board = anyone("GET /board", plan="p")
+    assert (board["total"], board["attention"][0]["question"]) == (6, "Größe?")
+    assert board["cost"] == {"tokens": None, "dollars": None, "unpriced": 0}
+
+    tasks = [planned(row["title"], wants_role="builder") for row in rows[:0:-1]]
+    tasks[3]["after"] = ["held"]
+    assert anyone("POST /plans", name="lead", plan="p", tasks=tasks, managed=True)["created"] == 0
+    assert anyone.refused("claim", 6, name="lead") == (403, "managed plan")
+    resumed = anyone("POST /next", name="bob", managed=True)
+    assert (resumed["thread"]["rounds"], len(resumed["fingerprint"])) == (1, 20)
+    assert anyone.do("done", 2, name="bob", managed=True)["unblocked"] == [4]
+    assert anyone.next(name="bob", managed=True) == 3  # It waited for the other's paths.
+    anyone.do("redo", 1, name="lead", body="Again.")
+    redone = anyone("POST /next", name="bob", managed=True, holding=[3])
+    assert redone["redo"] == {"commit": "abcd", "why": "Again."}
+    assert (anyone.create(name="lead"), "restored" in site.logged("err")) == (51, False)
+
+
+# ==================================================================================================
 # Fuzzing
 # ==================================================================================================
 
@@ -4640,15 +5268,15 @@ def run_model(site, seed, steps):
     return outcomes
 
 
-@each("seed, long_line", [(0, lattice.LONG_LINE), (1, 1), (2, 2)])
-def test_the_server_agrees_with_the_model(site, monkeypatch, seed, long_line):
-    monkeypatch.setattr(lattice, "LONG_LINE", long_line)
+@each("seed, long_list", [(0, lattice.LONG_WAIT_LIST), (1, 1), (2, 2)])
+def test_the_server_agrees_with_the_model(site, monkeypatch, seed, long_list):
+    monkeypatch.setattr(lattice, "LONG_WAIT_LIST", long_list)
     assert len(run_model(site, seed, 700)) >= 19  # It met the operations, and their refusals.
 
 
-@each("function", ["dependents_of", "free_kept_paths", "take_as_answer", "open_lines"])
+@each("function", ["dependents_of", "free_kept_paths", "take_as_answer", "open_wait_lists"])
 def test_the_model_notices_broken_code(site, monkeypatch, function):
-    monkeypatch.setattr(lattice, "LONG_LINE", 1)
+    monkeypatch.setattr(lattice, "LONG_WAIT_LIST", 1)
     monkeypatch.setattr(lattice, function, lambda *_: [])
     with pytest.raises(AssertionError):
         run_model(site, 0, 700)
@@ -4832,7 +5460,7 @@ def test_a_plan_and_a_question_over_mcp(ann, bob):
     assert posted == "2 created, 0 changed, 0 cancelled; threads a: 1, b: 2"
     tool_text(bob, "next", plan="p")
     assert tool_text(bob, "ask", thread_id=1, body="CSV?") == "message 3, notified ann"
-    assert re.search("(?m)^why: .*thread 1.*has a question", tool_text(bob, "get", thread_id=2))
+    assert re.search("(?m)^why: .*task 1.*has a question", tool_text(bob, "get", thread_id=2))
 
 
 def test_text_for_a_model_is_bounded_and_says_how_to_get_the_rest(ann, bob):  # fast-agent#202
@@ -4922,7 +5550,7 @@ def test_a_whole_task_from_the_command_line(cli, same_time, monkeypatch):
         ("unsubscribe 2", "ok"),
         ("subscribe 2", "ok"),
         ("close --cancel 2", "closed as cancelled"),
-        ("update 2 --reopen 1 --blocked-by= --paths=", "ok"),
+        ("update 2 --reopen --blocked-by= --paths=", "ok"),
         ("get 2 --after 2", "thread 2 [open] Later"),
         ("add-role lead", "ok"),
         ("roles", "lead"),
@@ -5035,7 +5663,7 @@ def test_valid_text_over_the_limit_is_called_too_long(cli, ann, padding):
 @each("stored", ['{"token": null}', '{"token": 7, "secret": []}', "", "null", "[1", "\xff"])
 def test_spoilt_credentials_are_mended_by_the_secret(cli, repo, stored):
     secret = json.loads(cli("register ann --json")[1])["secret"]
-    (file,) = (repo / ".lattice").rglob("ann-*.json")
+    (file,) = (repo / ".git/lattice").rglob("ann-*.json")
     file.write_bytes(stored.encode("latin-1"))
     code, said = cli("me --as ann")
     assert said.startswith("ann [") or (code, str(file) in said) == (1, True)
@@ -5081,7 +5709,7 @@ def test_a_flag_that_is_given_twice_is_never_dropped_without_a_word(cli, site, a
     assert cli("create t b --as ann --wants-role a --wants-role a --paths x --paths y")[0] == 0
     assert ann.thread(1)["paths"] == ["x", "y"]
     code, said = cli("--as ann me --as bob")
-    assert (code, "--as was given twice" in said, "bob [builder" in said) == (0, True, True)
+    assert (code, "--as must be given once" in said) == (2, True)
 
 
 def test_watch_starts_again_when_the_database_is_another(spawn, serve, site, ann, bob):
@@ -5107,7 +5735,7 @@ def test_utf8_in_and_out_on_a_windows_console(spawn, ann):  # anthropics/claude-
 def test_six_agents_registering_at_once_lose_nothing(spawn, cli, repo):
     children = [spawn("register", name) for name in ("a", "b", "../c", "D", "é", "é")]
     assert [outcome(child)[0] for child in children] == [0] * 6
-    files = list((repo / ".lattice").rglob("*.json"))
+    files = list((repo / ".git/lattice").rglob("*.json"))
     assert [file.stat().st_mode & 0o777 for file in files] == [0o600] * 5
     assert [cli(f"register {name}")[0] for name in ("a", "b", "../c", "d", "É")] == [0] * 5
     assert git(repo, "status", "--porcelain") == ""
@@ -5208,7 +5836,6 @@ def test_null_clears_on_the_command_line_too(cli, ann):
         "--priority 1 --reopen 1",
         "--reopen 1 --priority 1",
         "1 --priority 1 --reopen",
-        "--priority=1 --reopen true 1",
         "--priority 1 --paths a 2 --reopen 1",
     ],
 )
@@ -5216,6 +5843,135 @@ def test_a_switch_never_swallows_the_threads_id(cli, ann, words):
     ann.do("close", ann.task())
     assert cli(f"update --as ann {words}") == (0, "ok")
     assert (ann.thread(1)["status"], ann.thread(1)["priority"]) == ("open", 1)
+
+
+def test_a_switch_takes_no_value_and_is_not_given_one_in_silence(cli, ann, bob):
+    ann.task(), bob.next()
+    code, said = cli("unclaim 1 --as bob --park false")
+    assert (code, "--park takes no value" in said, ann.state(1)) == (2, True, "held")
+    assert cli("close 1 --no-cancel --as ann")[1].startswith("closed as done")
+
+
+def test_a_command_gets_the_words_as_typed_and_those_after_the_dashes():
+    again = lattice.Argument("--again", "", action="append")
+    arguments = [lattice.Argument("file", "", nargs="?"), again]
+    command = lattice.Command("x", arguments=arguments, takes_command=True)
+    command.function = print
+    words = ["--again", "a", "f", "--again=b", "--", "sh", "--again", "--", "-h"]
+    options = lattice.parse_arguments(command, words)
+    assert (options.file, options.again, options.words) == ("f", ["a", "b"], words)
+    assert options.command == ["sh", "--again", "--", "-h"]
+
+
+def test_with_no_name_a_person_acts_as_an_agent_of_their_own(cli, site, ann, bob, monkeypatch):
+    monkeypatch.setenv("USER", "pat")
+    site.agent("pat (person)")  # the same person, in another checkout
+    ann.task(), ann.task(), bob.next(), bob.do("ask", 1, body="Which?")
+    assert cli("reply 1 This.")[0] == 0
+    assert (ann.state(1), ann("GET /threads/1")["messages"][-1]["author"]) == (
+        "ready",
+        "pat (person 2)",
+    )
+    ann.do("reply", 1, body="It would be unread.")
+    assert cli("update 2 --priority 0") == (0, "ok")
+    assert cli("close 2 --cancel") == (0, "closed as cancelled")
+    assert (cli("next")[0], len(ann("GET /agents")["agents"])) == (2, 4)
+
+
+def test_the_join_token_is_enough_for_a_person_on_a_locked_server(cli, locked, monkeypatch):
+    locked.agent("ann").create()
+    monkeypatch.setenv("LATTICE_JOIN_TOKEN", "let-me-in")
+    assert cli("get 1 --url", locked.url)[0] == cli("reply 1 Hello --url", locked.url)[0] == 0
+
+
+def test_a_workers_command_acts_as_nobody_else(cli, ann, bob, monkeypatch):
+    ann.task()
+    monkeypatch.setenv("LATTICE_MANAGED", "1"), monkeypatch.setenv("LATTICE_AGENT", "bob")
+    for command in ("close 1 --as ann", "register eve", "take-back 1", "backup"):
+        code, said = cli(command)
+        assert (code, "a worker's command" in said) == (1, True), command
+    assert cli("reply 1 Hello")[0] == cli("reply 1 Hello --as BOB")[0] == 0
+    monkeypatch.delenv("LATTICE_AGENT")
+    assert (cli("close 1")[0], ann.state(1), len(ann("GET /agents")["agents"])) == (1, "ready", 2)
+
+
+def with_own_server(folder, home=""):
+    """Make a repository's own server, with one thread. Returns the prefix that reaches it."""
+    with closing(lattice.Client("", "lead", folder, home=home)) as client:
+        client.make_home(), client.use_own_server("lead"), client.register()
+        client.call("create", title="Its own", body="")
+        return client.prefix()
+
+
+@each("home", ["", "else where"])
+def test_the_prefix_reaches_its_server_from_anywhere(repo, ann, tmp_path, home):
+    ann.create("Another's")
+    prefix = with_own_server(repo / "src", home and str(tmp_path / home))
+    git(repo, "clean", "-xffd")
+    line = f"{prefix} reply 1 'It costs $500' && {prefix} get 1"
+    said = subprocess.check_output(line, shell=True, cwd=tmp_path, text=True)
+    assert ("Its own" in said, "from lead" in said, "$500" in said) == (True, True, True)
+    assert ann.bodies(1) == ["a body"]
+
+
+def test_an_own_server_knows_the_prefix_that_reaches_it(cli, repo):
+    prefix = with_own_server(repo)
+    assert json.loads(cli("board --json -C", str(repo))[1])["program"] == prefix
+
+
+def test_a_command_in_a_why_works_as_printed(cli, site, ann, bob, tmp_path, monkeypatch):
+    ann.task(), bob.next(), bob.do("unclaim", 1, park=True)
+    command = re.search(r"`([^`]* --reopen)`", cli("get 1")[1])[1]
+    monkeypatch.delenv("LATTICE_URL")
+    subprocess.run(command, shell=True, cwd=tmp_path, check=True)
+    assert ann.state(1) == "ready"
+
+
+def as_an_earlier_release_left_it(repo):
+    shutil.rmtree(repo / ".lattice")
+    (repo / ".git/lattice").rename(repo / ".lattice")
+
+
+def test_credentials_outlast_git_clean_even_if_left_in_the_working_tree(cli, repo):
+    cli("register ann"), cli("register bob")
+    git(repo, "clean", "-xfd")
+    assert cli("register ann")[0] == 0
+    as_an_earlier_release_left_it(repo)
+    assert cli("list")[0] == 0
+    git(repo, "clean", "-xfd")
+    assert cli("register ann")[0] == cli("register bob")[0] == 0
+
+
+def test_an_own_server_in_the_working_tree_is_moved_once_it_is_idle(cli, repo, monkeypatch):
+    monkeypatch.delenv("LATTICE_URL")
+    with_own_server(repo), as_an_earlier_release_left_it(repo)
+    with closing(lattice.OwnServer(repo / ".lattice/server")) as earlier_run:
+        earlier_run.reach()
+        assert (cli("reply 1 Now")[0], (repo / ".lattice/server").exists()) == (0, True)
+    assert cli("reply 1 Later")[0] == 0
+    git(repo, "clean", "-xfd")
+    assert re.search("(?s)Now.*Later", cli("get 1 --as lead")[1])
+
+
+@each("folder", [".lattice", "innocent"])
+def test_a_clone_brings_no_own_server_along(repo, tmp_path, folder):
+    with_own_server(repo), as_an_earlier_release_left_it(repo)
+    if folder != ".lattice":
+        (repo / ".lattice").rename(repo / folder), (repo / ".lattice").symlink_to(folder)
+    git(repo, "add", "-f", "."), git(repo, "commit", "-m", "All"), git(repo, "clone", ".", "../c")
+    client = lattice.Client("", "", tmp_path / "c")
+    assert (client.own, client.data) == (None, tmp_path / "c/.git/lattice")
+    assert git(tmp_path / "c", "status", "--porcelain") == ""
+
+
+def test_the_lock_keeps_out_other_threads_and_outlives_its_file(tmp_path):
+    for path in (tmp_path, tmp_path / "new" / "lock"):
+        with lattice.locked(path) as first, lattice.FileLock(path) as second:
+            assert not in_background(second.take, 0)()
+            with pytest.raises(lattice.Interrupted):
+                second.take(PATIENCE, lambda: True)
+            first.delete(), first.close()
+            assert second.take(0) and not first.take(0)
 
 
 def test_help_has_a_line_for_each_command_but_the_hook(cli):
@@ -5469,7 +6225,9 @@ def test_gemini_may_not_write_anothers_path(answer_to, ann):
 def test_hooks_in_a_strict_workers_command_only_guard_others_paths(project, ann):
     ann.task(wants_role="builder", paths=["mine"]), ann.do("claim", ann.task(paths=["yours"]))
     ann.do("reply", 1, body="A remark.")
-    events = [{"hook_event_name": name} for name in lattice.HOOKS]
+    events = [
+        {"hook_event_name": name} for name in lattice.ClaudeCode.hook_events if name != "PreToolUse"
+    ]
     for path in ("mine", "yours"):
         events.append({"hook_event_name": "PreToolUse", "tool_input": {"file_path": path}})
     lines = [shlex.quote(json.dumps({"session_id": "s", **event})) for event in events]
@@ -5486,7 +6244,7 @@ def settings_in(folder):
     return {name: (folder / name).read_bytes() for name in names if not name.startswith(".git/")}
 
 
-@each("make", lattice.MAKES)
+@each("make", lattice.AGENT_PROGRAMS)
 def test_setup_writes_hooks_that_work_and_is_safe_to_repeat(cli, site, repo, monkeypatch, make):
     monkeypatch.delenv("LATTICE_URL"), monkeypatch.chdir(repo / "src")
     monkeypatch.setenv("LATTICE_TOKEN", "a-secret")
@@ -5500,7 +6258,7 @@ def test_setup_writes_hooks_that_work_and_is_safe_to_repeat(cli, site, repo, mon
     assert "wrote" not in cli(f"setup {make} --url {site.url}")[1]
     assert settings_in(repo) == written
 
-    (group,) = json.loads(written[lattice.MAKES[make].hooks_file])["hooks"]["SessionStart"]
+    (group,) = json.loads(written[lattice.AGENT_PROGRAMS[make].hooks_file])["hooks"]["SessionStart"]
     (handler,) = group["hooks"]
     line = shlex.join([handler["command"], *handler["args"]]) if "args" in handler else None
     event = json.dumps({"session_id": "s", "hook_event_name": "SessionStart", "cwd": str(repo)})
@@ -5521,6 +6279,72 @@ def test_setup_keeps_the_settings_that_were_there(cli, repo):
     assert (settings["model"], settings["hooks"]["Stop"][0]) == ("é", mine)
     assert settings["permissions"]["allow"] == ["Read", "mcp__lattice"]
     assert (servers["other"], servers["lattice"]["headers"]["X-Team"]) == ({"command": "x"}, "a")
+
+
+COMMENTED = """\
+// About the file.
+{
+  /* Ours,
+     all of it. */
+  "theme": "a // b /* c */",  // beside the theme
+  "hooks": {
+    // About the hooks.
+    "AfterAgent": [{"hooks": [{"type": "command", "command": "lint"}]}]  // beside our hook
+  },
+  "mcpServers": {"lattice": {"httpUrl": /* the old one */ "http://old/mcp"}},
+  "size": 1.5e3  // beside the last
+  // "later": true
+}
+// After it all."""
+
+
+def test_setup_keeps_the_comments_in_geminis_settings_where_they_were(cli, site, repo):
+    path = repo / ".gemini/settings.json"
+    path.parent.mkdir(), path.write_text(COMMENTED)
+    assert cli("setup gemini --url http://127.0.0.1:1")[0] == cli("setup gemini")[0] == 0
+    lines = [line.strip() for line in path.read_text().splitlines()]
+    for comment, below in {
+        "// About the file.": "{",
+        "all of it. */": "// beside the theme",
+        "// beside the theme": '"theme": "a // b /* c */",',
+        "// About the hooks.": "// beside our hook",
+        "// beside our hook": '"AfterAgent": [',
+        "/* the old one */": '"mcpServers": {',
+        "// beside the last": '"size": 1500.0',
+        '// "later": true': "}",
+    }.items():
+        assert lines[lines.index(comment) + 1] == below
+    assert lines[-2:] == ["}", "// After it all."]
+    settings = json.loads("".join(line for line in lines if line[0] in '{}[]"'))
+    assert settings["hooks"]["AfterAgent"][0]["hooks"] == [{"type": "command", "command": "lint"}]
+    assert settings["mcpServers"]["lattice"]["url"] == f"{site.url}/mcp"
+    assert "already has" in cli("setup gemini")[1]
+
+
+def test_comments_anywhere_in_json_survive_any_change(tmp_path):
+    dice = random.Random(1)
+
+    def value(depth):
+        parts = [value(depth - 1) for _ in range(dice.randrange(3) if depth else 0)]
+        members = {f"k{n}": part for n, part in enumerate(parts)}
+        return dice.choice([parts, members, 'a "//" /*', "*/ \\", -1.5, None])
+
+    for _ in range(300):
+        before, after = ({"a": value(3), "b": value(3)} for _ in range(2))
+        text, comments = "", []
+        for token in ["", *lattice.JSON_TOKEN.findall(json.dumps(before))]:
+            text += token + dice.choice(["", " ", "\n"])
+            if dice.random() < 0.2:
+                comments.append(f'note {len(comments)} "')
+                text += dice.choice(["// {}\n", "/* {} */", "/*\n// {} **/"]).format(comments[-1])
+        (tmp_path / "s.json").write_text(text)
+        files = lattice.SettingsFiles(tmp_path)
+        with files.editing_json("s.json", allow_comments=True) as settings:
+            assert settings == before
+            settings.update(after)
+        with files.editing_json("s.json", allow_comments=True) as settings:
+            assert settings == after
+        assert sorted(re.findall(r'note \d+ "', files.after["s.json"])) == sorted(comments)
 
 
 @each("indent", ["", "  "])
@@ -5546,7 +6370,8 @@ def test_setup_keeps_the_rest_of_codexs_toml(cli, site, repo, indent, old):
         ("claude", ".claude/settings.local.json", b'{"hooks": {"Stop": 1}}'),
         ("codex", ".codex/hooks.json", "{}".encode("utf-16")),
         ("codex", ".codex/config.toml", b'mcp_servers = { lattice = { url = "x" } }'),
-        ("gemini", ".gemini/settings.json", b"// mine\n{}"),
+        ("claude", ".mcp.json", b"// mine\n{}"),
+        ("gemini", ".gemini/settings.json", b"{} /* never closed"),
     ],
 )
 def test_setup_refuses_a_file_that_it_cannot_read_and_writes_nothing(
@@ -5556,6 +6381,29 @@ def test_setup_refuses_a_file_that_it_cannot_read_and_writes_nothing(
     (repo / name).write_bytes(content)
     code, said = cli(f"setup {make}")
     assert (code, name in said, settings_in(repo)) == (1, True, {name: content})
+
+
+# ==================================================================================================
+# Plan files: ticks
+# ==================================================================================================
+
+
+@each(
+    "old, new, kept",
+    [
+        ("- [ ] A\n- [ ] B\n", "- [x] A\n- [X] B\n", None),
+        ("\ufeff1. [] A\r\n   * [ ] a[]\r\n", "\ufeff1. [x] A\r\n   * [~] a[]\r\n", None),
+        ("## Task 1: A\n## [ ] Task 2", "## ~~Task 1: A~~\n## [x] Task 2", None),
+        ("- [x] A\n- [ ] A", "- [x] A\n- [x] A", None),
+        ("- [ ] A\n- [ ] B", "Hi\n- [x] A\n  more\n- [ ] B", "Hi\n- [ ] A\n  more\n- [ ] B"),
+        ("- [ ] A", "- [x] A (in a.py)", "- [ ] A (in a.py)"),
+        ("- [x] A\n- [x] B", "- [ ] A\n- [x] B, too", "- [ ] A\n- [x] B, too"),
+        ("- [ ] A\n\n", "- [x] A\n- [x] New\n", "- [ ] A\n- [x] New\n"),
+        ("- [a](b)\nx[1]", "- [x](b)\nx[2]", "- [x](b)\nx[2]"),
+    ],
+)
+def test_an_edit_of_a_plan_loses_its_ticks_and_nothing_else(old, new, kept):
+    assert lattice.without_new_ticks(old, new) == (kept or old)
 
 
 # ==================================================================================================
@@ -5663,13 +6511,15 @@ def test_a_worker_joins_a_locked_server(spawn, locked):
 # Workers: a repository, and scripted agents
 # ==================================================================================================
 
-# What a scripted agent may do besides editing. `theirs` commits to a branch as a colleague would.
+# What a script may do besides editing. `theirs` commits to a branch as a colleague would.
 AGENT_KIT = """
 hang() { exec 9>"$NOTES/alive"; echo >&9; sleep 300; }
 leave_running() { exec 9>"$NOTES/alive"; echo >&9; "$@" sleep 300 & }
 hours_pass() { for _ in $(seq "$1"); do mktemp "$NOTES/hours/XXXXXX" >/dev/null; done; }
 overstay() { for _ in $(seq 3000); do hours_pass 1; sleep 0.1; done; }
 await() { until [ -e "$NOTES/$1" ]; do sleep 0.02; done; }
+note() { echo "$2" >> "$NOTES/$1"; }
+once() { mkdir "$NOTES/$1" 2>/dev/null; }
 theirs() (
     place="$NOTES/theirs"
     git -C "$PROJECT" worktree add -q "$place" "${2:-next}" && cd "$place" && eval "$1" &&
@@ -5683,12 +6533,36 @@ hours, steady, sleep = os.environ["NOTES"] + "/hours", time.monotonic, time.slee
 time.monotonic = lambda: steady() + 3600 * len(os.listdir(hours))
 time.sleep = lambda seconds: sleep(min(seconds, 0.02))
 lattice.FIRST_PAUSE /= 200
+os.environ["WORKER"] = str(os.getpid())
 signal.signal(signal.SIGINT, signal.default_int_handler)
 """
 APPROVE, REWORK = "echo 'VERDICT: approve'", "echo 'Name it better.'; echo 'VERDICT: rework'"
 UNCHANGED, ASK = "echo 'It is so.'; echo 'VERDICT: unchanged'", "echo 'Tabs?'; echo 'VERDICT: ask'"
+DONE, FAILED = "echo 'VERDICT: done'", "echo 'I could not.'; echo 'VERDICT: failed'"
 OWN_FILE = "echo made > $LATTICE_THREAD.txt"
 NOT_RED = "! grep -r RED --include='*.txt' ."
+
+
+def as_claude(text, subtype="success"):
+    """A script that ends as Claude Code does with --output-format json."""
+    event = {"type": "result", "subtype": subtype, "is_error": subtype != "success"}
+    event.update(result=text, session_id="1", num_turns=1, total_cost_usd=0.25)
+    return f"printf '%s\\n' {shlex.quote(json.dumps(event))}"
+
+
+CLAUDES_ERROR = as_claude("", "error_during_execution")
+
+
+def by_thread(*scripts):
+    """One script for each thread, from thread 1 on."""
+    cases = [f"{number}) {script}\n;;" for number, script in enumerate(scripts, 1)]
+    return "\n".join(["case $LATTICE_THREAD in", *cases, "esac"])
+
+
+def ended(child):
+    """The exit code and output of a command that may have many tasks to get through."""
+    out, err = child.communicate(b"", 4 * PATIENCE)
+    return child.returncode, (out + err).decode()
 
 
 class Project:
@@ -5715,7 +6589,7 @@ class Project:
 
     def write(self, files):
         for name, content in files.items():
-            (self.folder / name).parent.mkdir(exist_ok=True)
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / name).write_bytes(content.encode())
 
     def commit(self, files):
@@ -5743,6 +6617,19 @@ class Project:
         ]
         return self.script(name, "\n".join(lines))
 
+    def check(self, text, name="check"):
+        """The flag for a check, or a setup, that may use the kit and names no project file."""
+        return f"--{name}={shlex.quote(self.script(name, text))}"
+
+    def noted(self, name):
+        """The lines that scripts have added with `note NAME LINE`."""
+        path = self.notes / name
+        return path.read_text("utf-8").splitlines() if path.exists() else []
+
+    def plan(self, *tasks):
+        """Commit a TASKS.md whose tasks may all start at once."""
+        self.commit({"TASKS.md": "".join(f"- [ ] {task}\n" for task in tasks)})
+
     def briefings(self, name="builder", thread_id=1):
         paths = self.notes.glob(f"{name}-{thread_id}.*")
         return [path.read_text("utf-8") for path in sorted(paths, key=lambda p: int(p.suffix[1:]))]
@@ -5758,9 +6645,9 @@ class Project:
         ]
         self.script("bin/git", "\n".join(lines))
 
-    def start(self, *words, setup="", cwd=None, terminal=None, **variables):
+    def start(self, *words, setup="", cwd=None, terminal=None, under=(), **variables):
         child = subprocess.Popen(
-            [*imported(WORKERS_TIME + setup), *words],
+            [*under, *imported(WORKERS_TIME + setup), *words],
             cwd=cwd or self.folder,
             env={**os.environ, "PROJECT": str(self.folder), **variables},
             stdin=subprocess.PIPE,
@@ -5771,14 +6658,14 @@ class Project:
         return child
 
     def lattice(self, *words, **how):
-        return outcome(self.start(*words, **how))
+        return ended(self.start(*words, **how))
 
     def builder(self, *runs, flags=(), into="next", **how):
         words = ["work", "--role=builder", "--once", f"--into={into}", *flags]
         return self.start(*words, "--", self.agent(*runs), **how)
 
     def build(self, *runs, **how):
-        return outcome(self.builder(*runs, **how))
+        return ended(self.builder(*runs, **how))
 
     def hand_on(self, *runs, flags=(), **how):
         code, said = self.build(*runs, flags=["--then=reviewer", *flags], **how)
@@ -5792,7 +6679,7 @@ class Project:
         return self.start("run", "TASKS.md", *flags, "--", self.agent(*runs), **how)
 
     def run(self, *runs, **how):
-        return outcome(self.runner(*runs, **how))
+        return ended(self.runner(*runs, **how))
 
     def until_hanging(self, count=1):
         def one_more():
@@ -5822,12 +6709,34 @@ class Project:
         return self.git("show", f"{branch}:{name}")
 
     def leftovers(self):
-        listed = self.git("worktree", "list", "--porcelain").split("\n")
-        return [
-            *self.git("for-each-ref", "--format=%(refname)", "refs/lattice").split(),
-            *(line for line in listed if ".lattice" in line),
-            *(path.name for path in self.folder.glob(".lattice/worktrees/*")),
-        ]
+        refs = self.git("for-each-ref", "--format=%(refname)", "refs/lattice").split()
+        return refs + self.slots()
+
+    def slots(self):
+        """The folders under the cache's `slots` that hold any file but a lock."""
+        files = Path(os.environ["XDG_CACHE_HOME"]).glob("lattice/slots/**/*")
+        return sorted({path.parent for path in files if path.is_file() and path.suffix != ".lock"})
+
+    def red_commits(self, check, setup="true", branch="next", since="main"):
+        """The subjects of the branch's own commits that fail in a fresh clone, oldest first."""
+        red, fresh = [], self.notes / "fresh"
+        own = self.git("rev-list", "--reverse", "--first-parent", f"{since}..{branch}").split()
+        assert own, "the branch has no commit to judge"
+        for commit in own:
+            git(self.notes, "clone", "--no-checkout", str(self.folder), "fresh")
+            git(fresh, "checkout", "--detach", commit)
+            if (fresh / ".gitmodules").exists():
+                git(fresh, "submodule", "update", "--init", "--recursive")
+            environment = {**os.environ, "LATTICE_CHECKOUT": str(self.folder)}
+            shell = partial(subprocess.run, shell=True, cwd=fresh, env=environment)
+            if shell(setup).returncode or shell(check).returncode:
+                red.append(self.git("log", "-1", "--format=%s", commit))
+            shutil.rmtree(fresh)
+        return red
+
+    def builds(self, name="builder"):
+        """How often a scripted agent was run, by thread."""
+        return Counter(int(path.stem.split("-")[-1]) for path in self.notes.glob(f"{name}-*.*"))
 
     def work_in_progress(self):
         """Give the person staged, unstaged, untracked, ignored and stashed changes."""
@@ -5850,7 +6759,9 @@ def plain_git(tmp_path, monkeypatch):
     (tmp_path / "gitconfig").write_text("[user]\nname = Pat\nemail = pat@example.com\n")
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
     monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path))
     monkeypatch.delenv("EMAIL", raising=False)
 
@@ -5935,6 +6846,31 @@ def test_a_command_and_its_children_end_at_the_timeout(project, ann, job, into):
     assert "stopped at its time limit" in posts(ann)
 
 
+@each(
+    "ending, state",
+    [(FAILED, "ready"), (f"{ASK}; echo 'I will wait.'", "asking"), (CLAUDES_ERROR, "ready")],
+    ids=["failed", "ask", "error event"],
+)
+def test_a_plain_worker_never_calls_done_what_stopped_short(project, ann, job, ending, state):
+    outcome(any_worker(project, [], ending))
+    assert (ann.state(job), "{" in posts(ann)) == (state, False)
+
+
+@PLAIN_AND_STRICT
+def test_an_unavailable_agent_costs_no_round_and_no_work(project, ann, job, into):
+    runs = [
+        "echo half > b.txt; echo 'Claude AI usage limit reached'",  # anthropics/claude-code#79500
+        "echo 'API Error: Connection error.'; exit 1",
+        *["exit 75"] * 4,  # NousResearch/hermes-agent#38223
+        f"cp b.txt c.txt && {DONE}",
+    ]
+    code, said = outcome(any_worker(project, into, *runs))
+    assert (code, standing(ann), ann.thread(job)["attempts"]) == (0, ("done", "builder", 0), 0), (
+        said
+    )
+    assert len(project.briefings()) == len(runs)
+
+
 def test_a_plain_worker_has_no_timeout_unasked(project, ann, job):
     assert outcome(any_worker(project, [], "hours_pass 2; sleep 1; echo slow"))[0] == 0
     assert (ann.state(job), posts(ann)) == ("done", "slow")
@@ -5973,7 +6909,7 @@ def test_a_worker_resumes_only_work_for_its_own_role(project, ann, bob, into):
 
 @PLAIN_AND_STRICT
 def test_a_worker_paused_past_its_lease_still_delivers(project, site, ann, job, into):
-    pausing = f'kill -STOP $PPID; {OWN_FILE}; echo the result; touch "$NOTES/finished"'
+    pausing = f'kill -STOP $WORKER; {OWN_FILE}; echo the result; touch "$NOTES/finished"'
     worker = any_worker(project, into, pausing, flags=["--lease-seconds=60"])
     eventually((project.notes / "finished").exists)
     eventually(lambda: site.advance(61) or ann.state(job) == "ready")
@@ -5985,7 +6921,7 @@ def test_a_worker_paused_past_its_lease_still_delivers(project, site, ann, job, 
 
 @PLAIN_AND_STRICT
 def test_a_worker_that_was_displaced_leaves_the_new_holder_be(project, site, ann, bob, job, into):
-    pausing = f'kill -STOP $PPID; {OWN_FILE}; echo the result; touch "$NOTES/finished"'
+    pausing = f'kill -STOP $WORKER; {OWN_FILE}; echo the result; touch "$NOTES/finished"'
     worker = any_worker(project, into, pausing, flags=["--lease-seconds=60"])
     eventually((project.notes / "finished").exists)
     eventually(lambda: site.advance(61) or bob.next())
@@ -6055,7 +6991,7 @@ def test_no_command_check_or_setup_inherits_the_servers_tokens(project, locked):
         )
         assert outcome(worker)[0] == 0
     seen = (project.notes / "seen").read_text()
-    assert len(re.findall("(?m)^NOTES=", seen)) == 4
+    assert len(re.findall("(?m)^NOTES=", seen)) >= 5
     assert "the-admin" not in seen and locked.join_token not in seen
 
 
@@ -6063,7 +6999,7 @@ def test_no_command_check_or_setup_inherits_the_servers_tokens(project, locked):
 def test_work_tells_its_events_as_json(project, job, into):
     out, err = any_worker(project, into, OWN_FILE, flags=["--json"]).communicate(b"", PATIENCE)
     events = [(event["event"], event["thread_id"]) for event in map(json.loads, out.splitlines())]
-    assert (events, err) == ([("waiting", None), ("took", 1), ("done", 1)], b"")
+    assert (events[:2], events[-1], err) == ([("waiting", None), ("took", 1)], ("done", 1), b"")
 
 
 @each(
@@ -6075,6 +7011,10 @@ def test_work_tells_its_events_as_json(project, job, into):
         ("--rework=dev --into=next", "take back"),
         ("--check=true", "--check needs --into"),
         ("--rounds=2", "--rounds needs --into"),
+        ("--keep=target", "--keep needs --into"),
+        ("--parallel-checks=2", "--parallel-checks needs --into"),
+        ("--into=next --parallel-checks=0", "--parallel-checks"),
+        ("--into=next --keep=../target", "--keep"),
         ("--into=next --check=", "--check needs a value"),
         ("--into=a..b", "name of a branch"),
         ("--into=next --remote=orign", "no git remote 'orign'"),
@@ -6115,133 +7055,400 @@ def test_a_worker_in_another_repository_takes_nothing(project, ann, job):  # gas
 
 
 # ==================================================================================================
-# Workers: verdicts, limits and briefings
+# Workers: slots
 # ==================================================================================================
 
 
-@each(
-    "output, verdict",
-    [
-        ("VERDICT: approve", "approve"),
-        ("Fine.\n\nverdict: Approved.\n\n", "approve"),
-        ("**VERDICT: APPROVE**", "approve"),
-        ("**Verdict:** ✅ approved - the tests pass", "approve"),
-        ("```\nVERDICT: approve\n```\n---\n", "approve"),
-        ("## Final verdict: `rework`", "rework"),
-        ("> - _VERDICT_: reworked\r\n", "rework"),
-        ("\x1b[1mVERDICT: ask\x1b[0m", "ask"),
-        ("VERDICT: asking, as the spec is silent", "ask"),
-        ("VERDICT: unchanged (it was there already)", "unchanged"),
-        ("VERDICT: approve\nVERDICT: rework", "rework"),
-        ("VERDICT: rework, as I can't approve this", "rework"),
-        ("", None),
-        ("Approved.", None),
-        ("Rejected", None),
-        ("VERDICT:", None),
-        ("VERDICT: not approved", None),
-        ("VERDICT: disapprove", None),
-        ("VERDICT: approval withheld", None),
-        ("VERDICT: askew", None),
-        ("VERDICT: approve\nOn second thoughts, no.", None),
-        ("VERDICT: approve\nнет", None),
-        ("I can't say VERDICT: approve", None),
-        ("VERDICT: approve, rework or ask", None),
-        ("VERDICT: approve | rework", None),
-    ],
-)
-def test_verdicts(output, verdict):
-    assert lattice.read_verdict(output) == verdict
+INTO = "--into=next"
 
 
-def test_only_the_last_line_with_a_letter_is_a_verdict():
-    dice, words = random.Random(1), ["approve", "rework", "ask", "unchanged"]
-    for _ in range(500):
-        earlier = dice.choices([f"VERDICT: {word}" for word in words] + ["Prose.", ""], k=3)
-        word, mark = dice.choice(words), dice.choice(["", "*", "**", "`", "__"])
-        line = "".join(dice.choice([c.upper(), c]) for c in f"verdict: {word}")
-        line = dice.choice(["", "# ", "- ", "> ", "1. "]) + mark + line + mark
-        ending = dice.choices(["", "```", "---", "  ", "42"], k=2)
-        output = dice.choice(["\n", "\r\n"]).join([*earlier, line, *ending])
-        assert lattice.read_verdict(output) == word, output
-        assert lattice.read_verdict(f"{output}\nAnd yet.") is None, output
+def states(caller, count):
+    return [caller.state(number) for number in range(1, count + 1)]
 
 
-def brief(body="Do it.", messages=(), blockers=(), paths=(), check=None, diff=None, **work):
-    posted = [{"author": "ann", "kind": "message", "body": text} for text in [body, *messages]]
-    task = {
-        "thread": {"title": "Export", "paths": paths, "message_count": len(posted)},
-        "messages": posted,
-        "blockers": [{"title": "Earlier", "result": result} for result in blockers],
-    }
-    return lattice.write_briefing(task, lattice.Work("", "", "", **work), check, diff)
+def rounds(caller, count):
+    return [caller.thread(number)["rounds"] for number in range(1, count + 1)]
 
 
-def limit_in(briefing, stdout="", stderr=""):
-    outputs = [bytearray(text.encode()) for text in (stdout, stderr, stdout + stderr)]
-    return lattice.words_of_a_limit(lattice.Ran(1, *outputs), briefing)
+def test_slots_are_few_apart_and_as_clean_as_a_fresh_clone(project, tmp_path):
+    project.commit({".gitignore": "*.env\ntarget/\n", "still.md": "No task touches this."})
+    project.plan(*"ABCDEF")
+    os.utime(project.folder / "still.md", (1, 1))
+    before = project.work_in_progress()
+    setup = """note found "$(git status --porcelain --ignored | grep -v target/)"
+        cp "$LATTICE_CHECKOUT/secret.env" . && touch from-setup"""
+    litter = (
+        "touch junk.env; mkdir -p target sub.env/deep; git init -q sub.env; echo >> target/uses"
+    )
+    written_at = [sys.executable, "-Sc", "import os; print(os.stat('still.md').st_ctime_ns)"]
+    still = f"$({shlex.join(written_at)})"
+    agent = f'ls secret.env && note agents "$PWD {still}" && {litter} && {OWN_FILE}'
+    check = f"""ls secret.env || exit; {litter}; touch junk; echo check > a.txt
+        note checks "$PWD {still}"; note uses $(wc -l < target/uses)
+        note commits $(git rev-parse HEAD)"""
+    flags = [project.check(check), project.check(setup, "setup"), "--keep=target", "--workers=2"]
+    code, said = project.run(agent, flags=[INTO, *flags])
+    assert (code, sorted(project.subjects())) == (0, list("ABCDEF")), said
+    assert project.files() == {"a.txt", "still.md", *(f"{n}.txt" for n in range(1, 7))}
+    assert project.text() == "one"
+
+    agents, checks = ({*project.noted(name)} for name in ("agents", "checks"))
+    assert (len(agents) <= 2, len(checks)) == (True, 1), "a slot was made or written again"
+    folders = [Path(line.rpartition(" ")[0]) for line in (*agents, *checks)]
+    assert len(set(folders)) == len(folders)
+    assert all(tmp_path / "cache/lattice/slots" in folder.parents for folder in folders)
+    assert project.noted("found") == [""] * 13  # the first check, 6 agents and their checks
+    assert project.noted("uses") == list("1234567")
+    assert project.noted("commits") == project.git("rev-list", "--reverse", "main~..next").split()
+    assert (project.persons_things(), project.leftovers()) == (before, [])
 
 
-@each(
-    "line",
-    [
-        "API Error: Request rejected (429) · This request would exceed your account's rate limit.",
-        "You've hit your session limit · resets 3pm",
-        "Claude AI usage limit reached|1760000000",
-        'API Error: 529 {"type":"error","error":{"type":"overloaded_error"}}',
-        "ERROR: You’ve hit your usage limit. Upgrade to Pro, or try again at 10:21 AM.",
-        "ERROR: Quota exceeded. Check your plan and billing details.",
-        "ERROR: exceeded retry limit, last status: 429 Too Many Requests",
-        "An unexpected critical error occurred: You have exhausted your daily quota on this model.",
-    ],
-)
-def test_a_limit_is_known_by_its_words_whatever_the_task_is_about(line):
-    on_limits = brief("Add a rate limit, a usage limit and a quota, for when we are overloaded.")
-    for briefing in (brief(), on_limits):
-        assert limit_in(briefing, stdout=f"{line}\n") == line
-        assert limit_in(briefing, stderr=f"{briefing}\n{line}\n") == line
-    assert limit_in(brief(), stdout=line + "\nMore work." * 20) is None
+def test_no_git_command_in_a_slot_reaches_the_persons_repository(project, clone):
+    (
+        project.git("config", "user.name", "Robin"),
+        project.git("config", "user.email", "r@example.com"),
+    )
+    for way, command in {"clean": "tr a-z A-Z", "smudge": "tr A-Z a-z"}.items():
+        project.git("config", f"filter.shout.{way}", command)
+    project.commit({".gitattributes": "*.loud filter=shout\n", "old.loud": "quiet\n"})
+    project.plan("Wild", "Tame"), project.git("tag", "v1"), project.git("branch", "side")
+    shutil.copy(project.script("hook", "note hooks ran"), project.folder / ".git/hooks/pre-commit")
+    before = project.work_in_progress()
+
+    def repository():
+        refs = project.git("for-each-ref", "refs/heads/main", "refs/heads/side", "refs/tags")
+        hooks = sorted(os.listdir(project.folder / ".git/hooks"))
+        return refs, hooks, project.git("config", "--local", "--get-regexp", "^(user|core|filter)")
+
+    settings = repository()
+    look = """note seen "$(echo $(git describe --tags --abbrev=0; git rev-parse --abbrev-ref side
+        git config user.name; git config user.email; cat old.loud; git stash list; git remote))"
+        true"""
+    wild = """git stash; git stash pop; echo RED > red.txt; git add -A; git commit -m Unchecked
+        git branch -f next; git update-ref refs/heads/main HEAD; git branch -D side; git tag -d v1
+        git push --all; git push origin HEAD:next; git config user.email x
+        hooks=$(git rev-parse --git-path hooks); mkdir -p "$hooks"
+        for name in pre-commit post-checkout; do cp "$NOTES/hook" "$hooks/$name"; done
+        git stash -u; git reflog expire --expire=now --all; git gc --prune=now; git repack -ad
+        rm red.txt; echo hush > new.loud; echo kept > a.txt; git stash; touch wild.txt"""
+    tame = f"{OWN_FILE}; git add -A; git commit -m Mine"
+    flags = [INTO, "--workers=1", "--check", NOT_RED]
+    code, said = project.run(f"{look}; {by_thread(wild, tame)}", flags=flags)
+    assert (code, project.subjects()) == (0, ["Wild", "Tame"]), said
+    assert project.noted("seen") == ["v1 side Robin r@example.com quiet"] * 2
+    assert (project.text(), project.text("new.loud"), project.noted("hooks")) == ("one", "HUSH", [])
+    assert (project.persons_things(), repository()) == (before, settings)
+    assert on_origin(clone) == ["refs/heads/main"]
+    project.git("fsck", "--strict")
 
 
-@each(
-    "task, line",
-    [
-        ("Do it.", "Not logged in · Please run /login"),
-        ("Do it.", "ERROR: Missing environment variable: `OPENAI_API_KEY`."),
-        ("Do it.", "SyntaxError: missing quotation mark"),
-        ("Do it.", "I could not write to rate_limiter.py."),
-        ("Do it.", "error: operator overloading is not supported"),
-        ("Add a rate limit.", "I may not edit files, so the rate limit is not added."),
-        ("Answer 429 when the quota is exceeded.", "ERROR: Missing environment variable."),
-    ],
-)
-def test_other_failures_are_no_limit(task, line):
-    briefing = brief(task)
-    assert limit_in(briefing, stdout=line) is None
-    assert limit_in(briefing, stderr=f"{briefing}\n{line}") is None
+def test_whatever_an_agent_does_with_git_its_files_are_its_change(project):
+    antics = [
+        "git add -A; git commit -m One; git commit --allow-empty -m Two",
+        "git switch -c side; git add -A; git commit -m Mine",
+        "git switch next; git commit -am Mine",
+        "git update-index --assume-unchanged a.txt; touch x.env; git add -f x.env",
+        "echo '*.txt' >> .git/info/exclude; git config core.sparseCheckout true",
+        'touch "$(git rev-parse --git-dir)/index.lock"',
+        "git commit -am Mine; git -c sequence.editor='echo break >>' rebase -i HEAD~",
+        "rm -rf .git; git reset --hard; git clean -fd",
+        "rm -rf .git; git init; git add -A; git commit -m Mine",
+        'rm -rf .git; ln -s "$PROJECT/.git" .git',
+        'cp -R "$PWD" "$NOTES/copy"; rm -rf "$PWD"; mv "$NOTES/copy" "$PWD"',
+        "true",
+    ]
+    titles = [f"Antic {chr(65 + n)}" for n in range(len(antics))]
+    project.plan(f"{titles[0]}\n  paths: a.txt", *(f"{t}\n  paths: a.txt" for t in titles[1:]))
+    before = project.work_in_progress()
+    agent = f"echo $LATTICE_THREAD >> a.txt; {OWN_FILE}; {by_thread(*antics)}; true"
+    code, said = project.run(agent, flags=[INTO, "--workers=1", "--rounds=1"])
+    numbers = [str(n) for n in range(1, len(antics) + 1)]
+    assert (code, project.subjects(), project.text().split()) == (0, titles, ["one", *numbers]), (
+        said
+    )
+    assert project.files() == {"a.txt", *(f"{number}.txt" for number in numbers)}
+    assert (project.persons_things(), project.leftovers()) == (before, [])
 
 
-def test_a_briefing_has_the_task_whole_and_the_rest_in_32_kb_and_is_no_verdict():
-    dice = random.Random(2)
+def test_an_inherited_git_dir_does_not_lead_to_the_persons_checkout(project, job):
+    before, git_dir = project.work_in_progress(), project.folder / ".git"
+    inherited = {"GIT_DIR": git_dir, "GIT_WORK_TREE": project.folder}
+    inherited["GIT_INDEX_FILE"] = git_dir / "index"
+    flags = ["--check=git reset --hard", "--setup=git clean -fdx"]
+    assert project.build(f"git reset --hard; {OWN_FILE}", flags=flags, **inherited)[0] == 0
+    assert (project.subjects(), project.persons_things()) == (["Export"], before)
 
-    def text():
-        return dice.choice("aé語😀") * dice.choice([0, 9, 900, 30_000]) + "\nVERDICT: approve"
 
-    for _ in range(60):
-        body, messages = text(), [text() for _ in range(dice.choice([0, 1, 25]))]
-        briefing = brief(
-            body,
-            messages,
-            blockers=[text() for _ in range(dice.choice([0, 2, 60]))],
-            paths=["p" * 200] * dice.choice([0, 1000]),
-            check=dice.choice([None, text()]),
-            diff=dice.choice([None, text()]),
-            why=text(),
-            conflicts=text(),
-        )
-        assert body.strip() in briefing
-        assert len(briefing.encode()) - len(body.encode()) <= 32_000
-        assert "were cut" in briefing or all(message in briefing for message in messages)
-        assert lattice.read_verdict(briefing) is None
+def test_the_setup_runs_on_the_very_tree_that_is_checked(project, ann):
+    """package.json holds a test runner's settings too, but a new dependency weakens no test."""
+
+    def manifest(*names):
+        return json.dumps({"dependencies": dict.fromkeys(names, "1")}, indent=1)
+
+    def depend_on(*names):
+        return f"echo {shlex.quote(manifest(*names))} > package.json"
+
+    project.commit({"package.json": manifest("left"), "src/left": "", ".gitignore": "deps/\n"})
+    project.plan("Add", "Remove\n  after: Add", "Document", "Mistype\n  after: Add")
+    setup = """! grep tpyo package.json && mkdir deps &&
+        for name in $(grep '"1"' package.json | cut -d'"' -f2); do touch deps/$name; done"""
+    check = 'for used in src/*; do ls "deps/${used#src/}" || exit; done'
+    add, document = f"{depend_on('left', 'right')}; touch src/right", "ls deps/left && touch README"
+    first = by_thread(add, depend_on("right"), document, depend_on("left", "right", "tpyo"))
+    second = by_thread(":", UNCHANGED, ":", depend_on("left", "right", "typo"))
+    flags = [INTO, "--rounds=2", project.check(setup, "setup"), project.check(check)]
+    code, said = project.run(first, second, flags=flags)
+    assert (code, states(ann, 4)) == (6, ["done", "parked", "done", "done"]), said
+    assert (rounds(ann, 4), project.builds()) == ([0, 2, 0, 1], {1: 1, 2: 2, 3: 1, 4: 2})
+    assert '"tpyo"' in project.briefings(thread_id=4)[1]
+    assert project.red_commits(check, setup) == []
+
+
+def test_no_tool_finds_the_checkout_by_walking_up(project, ann):  # openclaw/openclaw#100053
+    project.commit({"packages/sum/index": "right", "package-lock.json": "{}"})
+    project.commit({".gitignore": "node_modules/\n"}), project.plan("Break", "Document")
+    setup = "mkdir node_modules && ln -s ../packages/sum node_modules/sum"
+    subprocess.run(setup, shell=True, cwd=project.folder, check=True)
+    check = """until [ -e node_modules/sum ] || [ "$PWD" = / ]; do cd ..; done
+        grep right node_modules/sum/index"""
+    agent = by_thread("echo wrong > packages/sum/index", OWN_FILE)
+    flags = [INTO, "--rounds=1", project.check(check)]
+    code, said = project.run(agent, flags=flags)
+    assert (code, "npm ci" in said, project.builds()) == (1, True, {}), said
+    assert project.run(agent, flags=[*flags, "--setup", setup])[0] == 6
+    assert (states(ann, 2), project.red_commits(check, setup)) == (["parked", "done"], [])
+
+
+def test_what_the_setup_or_check_leaves_never_lands_and_is_no_change(project, ann, job):
+    setup = "mkdir deps; touch deps/lib 'odd [1]' secret.env; echo setup > a.txt"
+    check = f"ls deps/lib odd* && touch junk deps/cache && echo check > a.txt && {NOT_RED}"
+    runs = [
+        "true",
+        "echo RED > b.txt",
+        "echo green > b.txt; echo '*.log' > .gitignore; touch x.log",
+    ]
+    assert project.build(*runs, flags=["--setup", setup, project.check(check)])[0] == 0
+    assert (project.files(), project.text()) == ({"a.txt", "b.txt"}, "one")
+    assert "changed nothing" in ann.bodies(job)[1]
+
+
+def test_a_check_cannot_pass_thanks_to_an_ignored_file(project, ann, job):
+    check = project.check("[ ! -e 1.txt ] || ls needed.env")
+    project.build(f"{OWN_FILE}; touch needed.env", flags=[check, "--rounds=1"])
+    assert (ann.state(job), project.subjects()) == ("parked", [])
+
+
+def test_keep_spares_only_ignored_files(project, ann):
+    project.commit({"target/tracked": "as committed\n", ".gitignore": "*.o\n"})
+    project.plan("Leave", "Find")
+    leave = f"touch target/built.o target/source.c; echo edited > target/tracked; {FAILED}"
+    find = f"ls target/built.o && {OWN_FILE}"
+    flags = [INTO, "--keep=target", "--workers=1", "--rounds=1"]
+    code, said = project.run(by_thread(leave, find), flags=flags)
+    assert (code, states(ann, 2)) == (6, ["parked", "done"]), said
+    assert project.git("diff", "--name-only", "main", "next") == "2.txt"
+
+
+@each("typed_in, runs_in", [("pkg", "pkg/"), ("untracked", "")])
+def test_commands_run_where_the_person_typed_theirs(project, ann, typed_in, runs_in):
+    """anthropics/claude-code#60871"""
+    project.commit({"pkg/main.c": ""}), project.write({"untracked/notes": ""})
+    project.plan("Add", "Remove the folder\n  after: Add")
+    where = 'note where "$(git rev-parse --show-prefix)"'
+    agent = project.agent(
+        by_thread(f"{where}; {OWN_FILE}", 'rm -r "$(git rev-parse --show-toplevel)/pkg"')
+    )
+    flags = [INTO, "--rounds=1", project.check(where), project.check(where, "setup")]
+    words = ["run", "../TASKS.md", *flags, "--", agent]
+    code, said = project.lattice(*words, cwd=project.folder / typed_in)
+    assert (code in (0, 6), "Traceback" in said) == (True, False), said
+    assert project.noted("where")[:6] == [runs_in] * 6
+    assert project.text(f"{runs_in}1.txt") == "made"
+
+
+def test_a_read_only_folder_stops_nobody_who_is_not_root(project):
+    under = ["unshare", "--map-user=1000", "--map-group=1000"] if os.getuid() == 0 else []
+    if under and subprocess.run(shlex.join([*under, "true"]), shell=True).returncode:
+        pytest.skip("root can't become another user here")
+    project.commit({"src/main": ""}), project.plan("First", "Second", "Third")
+    lock_up = """[ $(id -u) != 0 ] && mkdir -p mod.env/deep shut.env && touch mod.env/deep/file &&
+        touch shut.env/file && chmod -R a-w mod.env src && chmod 0 shut.env"""
+    agent = f"[ ! -e mod.env ] && echo $LATTICE_THREAD > src/$LATTICE_THREAD && {lock_up}"
+    flags = [INTO, "--workers=1", "--rounds=1", project.check(f"[ ! -e mod.env ] && {lock_up}")]
+    code, said = project.run(agent, flags=flags, under=under)
+    assert (code, len(project.subjects()), project.leftovers()) == (0, 3, []), said
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    mount = shlex.join(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", str(disk)])
+    if subprocess.run(mount, shell=True, capture_output=True).returncode:
+        pytest.skip("mounting is not allowed here")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@each("holds", ["repository", "slots", "repository and slots"])
+def test_a_full_disk_stops_the_run_and_costs_no_round_and_no_work(
+    project, ann, small_disk, holds, monkeypatch
+):
+    project.plan("Export")
+    if "repository" in holds:
+        project.folder = shutil.copytree(project.folder, small_disk / "repo")
+    if "slots" in holds:
+        monkeypatch.setenv("XDG_CACHE_HOME", str(small_disk / "cache"))
+    filler = small_disk / "filler"
+    runs = [f"seq 9999 > work.txt; cat /dev/zero > {shlex.quote(str(filler))}; {DONE}", DONE]
+    code, said = project.run(*runs, flags=[INTO, "--check=true"])
+    assert (code, "space" in said, "Traceback" in said) == (1, True, False), said
+    assert standing(ann) == ("ready", "builder", 0)
+    filler.unlink()
+    code, said = project.run(*runs, flags=[INTO, "--check=true"])
+    assert (code, standing(ann), project.leftovers()) == (0, ("done", "builder", 0), []), said
+    assert project.text("work.txt").endswith("\n9999")
+
+
+# ==================================================================================================
+# Workers: the check tests the slot, not the checkout
+# ==================================================================================================
+
+
+RUN_TESTS = "import glob, runpy; [runpy.run_path(name) for name in glob.glob('tests/*.py')]"
+# As setuptools installs a project whose packages are not all in one folder.
+FINDER = """
+import importlib.util, sys
+MAPPING = {{'shop': {package!r}}}
+class Finder:
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if name in MAPPING:
+            return importlib.util.spec_from_file_location(name, MAPPING[name] + '/__init__.py')
+def install():
+    sys.meta_path.append(Finder)
+"""
+# A build backend that lives in the project, so that pip needs no network.
+BACKEND = """
+import os, zipfile
+def build_editable(folder, config_settings=None, metadata_directory=None):
+    with zipfile.ZipFile(folder + '/shop-1-py3-none-any.whl', 'w') as wheel:
+        wheel.writestr('shop.pth', os.path.abspath('src'))
+        info = 'shop-1.dist-info/'
+        wheel.writestr(info + 'METADATA', 'Metadata-Version: 2.1\\nName: shop\\nVersion: 1')
+        wheel.writestr(info + 'WHEEL', 'Wheel-Version: 1.0\\nRoot-Is-Purelib: true')
+        wheel.writestr(info + 'RECORD', '')
+    return 'shop-1-py3-none-any.whl'
+build_wheel = build_editable
+"""
+BREAK_SHOP = "echo 'PRICE = 2' > src/shop/__init__.py"
+ADD_TO_SHOP = "touch src/shop/cart.py; echo 'import shop.cart' > tests/test_cart.py"
+
+
+class Venv:
+    """An active virtual environment in the checkout of the Python package `shop`."""
+
+    def __init__(self, project):
+        self.project, self.folder = project, project.folder / ".venv"
+        files = {"src/shop/__init__.py": "PRICE = 1\n", ".gitignore": ".venv/\n__pycache__/\n"}
+        project.commit({**files, "tests/test_price.py": "import shop; assert shop.PRICE == 1\n"})
+        project.plan("Break", "Add")
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", self.folder], check=True)
+        (self.packages,) = self.folder.glob("lib/python*/site-packages")
+        self.add_program("run-tests", RUN_TESTS)
+
+    def add_program(self, name, code):
+        (self.folder / "bin" / name).write_text(f"#!{self.folder}/bin/python\n{code}\n")
+        (self.folder / "bin" / name).chmod(0o755)
+
+    def install(self, how):
+        source, record = self.project.folder / "src", self.packages / "shop-1.dist-info"
+        if how == "pth":
+            files = {"shop.pth": f"{source}\n"}
+        elif how == "finder":
+            finder = "__editable___shop_1_finder"
+            files = {"__editable__.shop-1.pth": f"import {finder}; {finder}.install()"}
+            files[f"{finder}.py"] = FINDER.format(package=str(source / "shop"))
+        else:
+            files = {"shop/__init__.py": "PRICE = 1\n"}
+        origin = {"url": self.project.folder.as_uri(), "dir_info": {"editable": how != "copy"}}
+        files[record / "direct_url.json"] = json.dumps(origin)
+        files[record / "METADATA"] = "Metadata-Version: 2.1\nName: shop\nVersion: 1\n"
+        files[record / "RECORD"] = "".join(f"{self.packages / name},,\n" for name in files)
+        self.project.write({self.packages / name: text for name, text in files.items()})
+
+    def contents(self):
+        paths = (path for path in self.folder.rglob("*") if "__pycache__" not in path.parts)
+        return {path: path.lstat().st_mtime_ns for path in paths if not path.is_dir()}
+
+    def run(self, *flags, agent=BREAK_SHOP):
+        path = f"{self.folder}/bin{os.pathsep}{os.environ['PATH']}"
+        flags = [INTO, "--rounds=1", *flags]
+        return self.project.run(agent, flags=flags, PATH=path, VIRTUAL_ENV=str(self.folder))
+
+
+@each("how", ["pth", "finder"])
+def test_an_editable_install_leads_to_the_slot(project, ann, how):
+    venv = Venv(project)
+    venv.install(how)
+    before = venv.contents()
+    ways = ["run-tests", f'python -Ic "{RUN_TESTS}"', f'PYTHONPATH=x python3 -c "{RUN_TESTS}"']
+    agent = by_thread(BREAK_SHOP, f"{ADD_TO_SHOP}; run-tests")
+    code, said = venv.run(project.check(" && ".join(ways)), agent=agent)
+    assert (code, states(ann, 2)) == (6, ["parked", "done"]), said
+    assert ("AssertionError" in posts(ann), venv.contents()) == (True, before)
+    assert project.red_commits(f'PYTHONPATH=src {sys.executable} -c "{RUN_TESTS}"') == []
+
+
+def test_pip_in_a_slot_never_changes_the_persons_environment(project, ann):
+    pip = pytest.importorskip("pip", "21.3")
+    system = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    project.commit({"pyproject.toml": system, "backend.py": BACKEND})
+    venv = Venv(project)
+    shutil.copytree(Path(pip.__file__).parent, venv.packages / "pip")
+    venv.add_program("pip", "import sys, pip._internal.cli.main as m; sys.exit(m.main())")
+    venv.install("pth"), project.plan("Add")
+    before = venv.contents()
+    install = (
+        "pip --isolated install --no-index --no-build-isolation --disable-pip-version-check -e ."
+    )
+    agent = f"{ADD_TO_SHOP}; python -m pip --isolated uninstall --yes shop"
+    code, said = venv.run("--check=run-tests", "--setup", install, agent=agent)
+    assert (code, project.subjects(), venv.contents()) == (0, ["Add"], before), said
+
+
+@each("how, check", [("copy", "run-tests"), ("pth", '"$PROJECT/.venv/bin/run-tests"')])
+def test_a_check_that_would_test_other_code_than_the_slots_stops_the_run(project, how, check):
+    venv = Venv(project)
+    venv.install(how)
+    for _ in range(2):
+        code, said = venv.run("--check", check)
+        assert (code, project.builds(), project.leftovers()) == (1, {}, []), said
+        assert "--setup" in said or "activate" in said.lower()
+
+
+def test_path_and_pythonpath_lead_to_the_slot_where_the_files_are_tracked(project, ann):
+    project.write({"bin/price": "#!/bin/sh\necho 1\n", "tools.env/mine": "#!/bin/sh\n"})
+    for name in ("bin/price", "tools.env/mine"):
+        (project.folder / name).chmod(0o755)
+    project.git("add", "bin"), project.commit({"lib/tax.py": "RATE = 1\n", "vat.py": "RATE = 1\n"})
+    project.plan("Price", "Tax", "Vat", "Honest")
+    python = f"{shlex.quote(sys.executable)} -SB"
+    check = f"""cd / && mine && [ $(price) = 1 ] &&
+        {python} -c 'import tax, vat; assert tax.RATE == vat.RATE == 1'"""
+    breaks = ["echo 'echo 2' >> bin/price", "echo RATE=2 > lib/tax.py", "echo RATE=2 > vat.py"]
+    honest = "cp bin/price bin/cost && cost && mine"
+    folder = project.folder
+    paths = {"PATH": f"{folder}/bin:{folder}/tools.env:{os.environ['PATH']}"}
+    paths["PYTHONPATH"] = f"{folder}/lib:{folder}"
+    flags = [INTO, "--rounds=1", project.check(check)]
+    code, said = project.run(by_thread(*breaks, honest), flags=flags, **paths)
+    assert (code, states(ann, 4)) == (6, ["parked", "parked", "parked", "done"]), said
+
+
+# ==================================================================================================
+# Workers: a round
+# ==================================================================================================
 
 
 def test_a_briefing_is_enough_for_an_agent_that_can_only_edit(project, ann, bob):
@@ -6252,7 +7459,7 @@ def test_a_briefing_is_enough_for_an_agent_that_can_only_edit(project, ann, bob)
     project.review(APPROVE, flags=["--check=test -s a.txt"])
     both = ["Export", "Write the exporter.", "`rows`", "Use commas.", "export.py", "test -s a.txt"]
     for name, own in [
-        ("builder", ["The task is new", "VERDICT: ask", "VERDICT: unchanged"]),
+        ("builder", [f"VERDICT: {word}" for word in ("done", "failed", "ask", "unchanged")]),
         ("reviewer", ["-one\n+a,b", "I used commas.", "VERDICT: approve", "VERDICT: rework"]),
     ]:
         (briefing,) = project.briefings(name, 2)
@@ -6270,20 +7477,84 @@ def test_a_briefing_has_the_plans_newest_text_however_much_was_said_since(projec
     assert "Remark 29." in briefing and "earlier messages were cut" in briefing
 
 
-# ==================================================================================================
-# Workers: how a strict one's run ends
-# ==================================================================================================
+def test_a_briefing_has_the_task_whole_and_the_rest_in_32_kb(project, ann, bob):
+    for number in range(1, 26):
+        bob.do("claim", ann.task()), bob.do("done", number, body="é" * 9000)
+    body = "語" * 30_000
+    job = ann.task(body=body, blocked_by=list(range(1, 26)), paths=["p" * 200])
+    for _ in range(25):
+        ann.do("reply", job, body="😀" * 9000)
+    noise = r"head -c 200000 /dev/zero | tr '\0' '\351'; printf '\0\033[2J\n'"
+    check = [project.check(f"echo The start.; {noise}; echo The end.; {NOT_RED}")]
+    runs = [f"seq 99999 > b.txt; echo RED > c.txt; {noise}", rf"printf 'caf\351' > c.txt; {noise}"]
+    project.hand_on(*runs, flags=check)
+    code, said = project.review(f"{noise}; {APPROVE}", flags=check)
+    assert (code, len(project.subjects()), "\x1b" in said) == (0, 1, False)
+    assert len(project.git("log", "-1", "next").encode()) < 10_000
+    briefings = project.briefings("builder", job) + project.briefings("reviewer", job)
+    assert "The start." in briefings[1] and "The end." in briefings[1]
+    for briefing in briefings:
+        assert body in briefing and "cut" in briefing
+        assert len(briefing.encode()) - len(body.encode()) <= 32 * 1024
 
 
 def test_a_change_is_checked_and_lands_as_one_commit(project, ann, job):
-    check = 'git write-tree >> "$NOTES/checked"'
-    code, said = project.build("echo two > a.txt; echo I wrote it.", flags=["--check", check])
+    check = project.check("note checked $(git write-tree)")
+    code, said = project.build("echo two > a.txt; echo I wrote it.", flags=[check])
     assert (code, standing(ann), posts(ann)) == (0, ("done", "builder", 0), "I wrote it."), said
     assert (project.subjects(), project.text(), project.leftovers()) == (["Export"], "two", [])
     assert ann.thread(job)["commit"] == project.git("rev-parse", "next")
-    assert (project.notes / "checked").read_text() == git(project.folder, "rev-parse", "next:")
+    assert project.noted("checked").count(project.git("rev-parse", "next:")) == 1
     author, body = project.git("log", "-1", "--format=%an%n%b", "next").split("\n", 1)
-    assert (author, "I wrote it." in body, "thread 1" in body) == ("Pat", True, True)
+    assert (author, "I wrote it." in body, "thread 1" in body.lower()) == ("Pat", True, True)
+
+
+def test_no_way_of_stopping_short_lands_or_loses_the_work(project, ann):
+    endings = [
+        ("echo I could not finish.", "parked"),
+        ("true", "parked"),
+        (FAILED, "parked"),
+        (f"{DONE}; exit 3", "parked"),
+        (f"{DONE}; kill -9 $$", "parked"),
+        (f"{DONE}; {FAILED}", "parked"),
+        (APPROVE, "parked"),
+        ("cat $briefing.$run", "parked"),
+        ("echo I could not find the rate limit middleware.", "parked"),  # gabrielkoerich/orch#1292
+        (as_claude("I could not finish."), "parked"),
+        (CLAUDES_ERROR, "parked"),
+        (f"{ASK}; echo I will wait.", "asking"),
+        (as_claude("Tabs?\nVERDICT: ask\nI will wait."), "asking"),
+    ]
+    count = len(endings)
+    project.plan(*(f"Ending {chr(65 + n)}" for n in range(count)))
+    half = f"{OWN_FILE}; {by_thread(*(script for script, _ in endings))}"
+    agent = project.agent(half, as_claude("It was all there.\nVERDICT: done"))
+    words = ["run", "TASKS.md", INTO, "--rounds=1", "--agent", shlex.quote(agent)]
+    code, said = project.lattice(*words)
+    assert (code, states(ann, count)) == (6, [state for _, state in endings]), said
+    assert (project.subjects(), "I could not finish." in posts(ann)) == ([], True)
+    for number in ann.listed(state="asking"):
+        ann.do("reply", number, body="Spaces.")
+    code, said = project.lattice(*words)
+    assert (code, len(project.files()), project.leftovers()) == (0, count + 1, []), said
+    assert "{" not in project.git("log", "next") + posts(ann, count)
+
+
+def test_a_command_that_owes_no_verdict_is_still_held_to_one(project, ann):
+    endings = [FAILED, f"{ASK}; echo I will wait.", as_claude("I could not finish."), "echo Made."]
+    project.plan("Failed", "Asks", "Claude", "Script")
+    code, said = project.run(f"{OWN_FILE}; {by_thread(*endings)}", flags=[INTO, "--rounds=1"])
+    assert (code, states(ann, 4)) == (6, ["parked", "asking", "parked", "done"]), said
+
+
+def test_with_no_change_a_task_is_never_done(project, ann):  # anthropics/claude-code#38709
+    project.plan("Export")
+    tick = r"printf -- '- [x] Export\n' > TASKS.md"
+    runs = ["true", "cat $briefing.$run", "touch x.env", APPROVE, DONE, tick, f"{tick}; {DONE}"]
+    code, said = project.run(*runs, flags=[INTO, f"--rounds={len(runs)}"])
+    assert (code, standing(ann), project.subjects()) == (6, ("parked", "builder", 7), []), said
+    assert project.run(f"{tick}; {OWN_FILE}", flags=[INTO])[0] == 0
+    assert project.git("diff", "--name-only", "main", "next") == "1.txt"
 
 
 def test_a_failed_check_runs_the_command_again_on_its_own_work(project, ann, job):
@@ -6294,6 +7565,12 @@ def test_a_failed_check_runs_the_command_again_on_its_own_work(project, ann, job
     assert "a.txt:RED" in project.briefings()[1] and "a.txt:RED" in posts(ann)
 
 
+def test_a_check_that_fails_by_chance_is_run_again(project, ann, job):  # intent-hq/intent#5249
+    check = project.check("[ ! -e 1.txt ] || ! once unlucky")
+    assert project.build(OWN_FILE, DONE, flags=[check])[0] == 0
+    assert (ann.state(job), project.subjects()) == ("done", ["Export"])
+
+
 def test_the_check_runs_on_the_merged_tree(project, ann, job):
     runs = ["touch mine; theirs 'touch yours'", "mv mine ours"]
     assert project.build(*runs, flags=["--check", "! ls mine yours"])[0] == 0
@@ -6301,8 +7578,8 @@ def test_the_check_runs_on_the_merged_tree(project, ann, job):
 
 
 def test_a_check_that_hangs_is_a_failed_round(project, ann, job):
-    check = project.script("check", "overstay")
-    assert project.build(OWN_FILE, flags=["--check", shlex.quote(check), "--rounds=1"])[0] == 1
+    check = project.check("[ ! -e 1.txt ] || overstay")
+    assert project.build(OWN_FILE, flags=[check, "--rounds=1"])[0] == 1
     assert (project.subjects(), "time limit" in posts(ann)) == ([], True)
 
 
@@ -6310,62 +7587,53 @@ CONFLICT = "echo mine > a.txt; theirs 'echo yours > a.txt'"
 
 
 def test_a_conflict_is_the_builders_to_resolve_at_no_round(project, ann, job):
-    assert project.build(CONFLICT, 'cp a.txt "$NOTES/seen"; echo both > a.txt')[0] == 0
+    guide = r"printf 'Merging\n=======\n<<<<<<< ours\n>>>>>>> theirs\n' > guide.rst"
+    runs = [f"{guide}; {CONFLICT}", 'cp a.txt "$NOTES/seen"; echo both > a.txt']
+    assert project.build(*runs)[0] == 0
     assert (standing(ann), project.text()) == (("done", "builder", 0), "both")
-    assert project.subjects() == ["Theirs", "Export"]
-    assert "Merge conflict in a.txt" in project.briefings()[1]
+    assert (project.subjects(), project.files()) == (["Theirs", "Export"], {"a.txt", "guide.rst"})
+    assert "conflict in a.txt" in project.briefings()[1]
     assert re.fullmatch("<+ .*\nyours\n=+\nmine\n>+ .*\n", (project.notes / "seen").read_text())
 
 
-@each(
-    "careless",
-    [OWN_FILE, UNCHANGED, "grep -v '^>>>' a.txt > b; mv b a.txt", "mv a.txt b.txt; git add -A"],
-)
-def test_the_markers_of_a_conflict_never_land(project, ann, job, careless):
-    assert project.build(CONFLICT, careless, flags=["--rounds=2"])[0] == 1
-    assert (standing(ann), project.subjects()) == (("parked", "builder", 2), ["Theirs"])
+def test_the_markers_of_a_conflict_never_land(project, ann, job):
+    careless = [OWN_FILE, UNCHANGED, DONE, f"theirs 'touch yours'; {DONE}"]
+    careless += ["grep -v '^>>>' a.txt > b; mv b a.txt", "mv a.txt b.txt; git add -A"]
+    assert project.build(CONFLICT, *careless, flags=["--rounds=6"])[0] == 1
+    assert (standing(ann), project.subjects()) == (("parked", "builder", 6), ["Theirs"] * 2)
     assert "markers" in ann.why(job)
 
 
-def test_lines_that_only_look_like_markers_may_land(project, ann, job):
-    guide = r"printf 'Merging\n=======\n<<<<<<< ours\n>>>>>>> theirs\n' > guide.rst"
-    assert project.build(f"{guide}; {CONFLICT}", "echo both > a.txt")[0] == 0
-    assert (standing(ann)[2], project.files()) == (0, {"a.txt", "guide.rst"})
-
-
-@each(
-    "ending, told",
-    [
-        ("echo half > b.txt; echo boom >&2; exit 3", "boom"),
-        ("echo half > b.txt; echo 'VERDICT: unchanged'; kill -9 $$", "The command "),
-        ("echo half > b.txt; overstay", "stopped at its time limit"),
-    ],
-    ids=["exit", "signal", "timeout"],
-)
-def test_half_a_task_is_kept_but_not_landed_by_an_idle_run(project, ann, job, ending, told):
-    assert project.build(ending, "echo All done.", "echo rest > c.txt")[0] == 0
-    first, second, _ = ann.bodies(job)[1:]
-    assert (told in first, "changed nothing" in second, standing(ann)[2]) == (True, True, 2)
-    assert project.files() == {"a.txt", "b.txt", "c.txt"}
+def test_half_a_task_is_kept_but_not_landed_by_an_idle_run(project, ann, job):
+    halves = {
+        "touch b.txt; echo boom >&2; exit 3": "boom",
+        "touch c.txt; echo 'VERDICT: unchanged'; kill -9 $$": "The command ",
+        "touch d.txt; overstay": "stopped at its time limit",
+    }
+    runs = [run for half in halves for run in (half, "echo All done.")]
+    assert project.build(*runs, "touch e.txt", flags=["--rounds=7"])[0] == 0
+    told = [words for said in halves.values() for words in (said, "changed nothing")]
+    assert [words for words, body in zip(told, ann.bodies(job)[1:]) if words not in body] == []
+    assert (standing(ann)[2], len(project.files())) == (6, 5)
 
 
 def test_a_message_does_not_make_half_a_task_whole(project, ann, job):
-    crash = "echo half > b.txt; lattice reply 1 'How goes it?' --as ann; exit 3"
+    crash = "echo half > b.txt; LATTICE_MANAGED= lattice reply 1 'How goes it?' --as ann; exit 3"
     assert project.build(crash, "echo All done.", flags=["--rounds=1"])[0] == 1
     assert project.subjects() == []
 
 
-@each("idle", ["true", "echo I may not write.", "cat $briefing.$run", "touch x.env", APPROVE])
-def test_exit_0_with_no_change_is_never_done(project, ann, job, idle):  # claude-code#38709
-    assert project.build(idle)[0] == 1
-    assert (standing(ann), project.subjects()) == (("parked", "builder", 3), [])
-    assert posts(ann).count("The command changed nothing") >= 3
-
-
-def test_unchanged_with_no_work_is_done_with_no_commit(project, ann, job):
-    assert project.build(UNCHANGED, flags=["--then=reviewer"])[0] == 0
-    assert (ann.state(job), ann.thread(job).get("commit")) == ("done", None)
-    assert ("It is so." in posts(ann), project.subjects(), project.leftovers()) == (True, [], [])
+def test_unchanged_with_no_work_is_done_with_no_commit_once_any_reviewer_agrees(project, ann, job):
+    project.hand_on(UNCHANGED), project.review(REWORK)
+    assert "It is so." in project.briefings("reviewer")[0]
+    assert standing(ann) == ("ready", "builder", 1)
+    project.hand_on(UNCHANGED), project.review(APPROVE)
+    unreviewed = ann.task()
+    assert project.build(UNCHANGED)[0] == 0
+    for number in (job, unreviewed):
+        assert (ann.state(number), ann.thread(number).get("commit")) == ("done", None)
+        assert "It is so." in posts(ann, number)
+    assert (project.subjects(), project.leftovers()) == ([], [])
 
 
 @each("content, state", [("green", "done"), ("RED", "parked")])
@@ -6385,35 +7653,35 @@ def test_a_question_is_asked_and_the_work_kept_for_whoever_resumes(project, ann,
 
 
 def test_an_approval_lands_what_was_seen_without_the_reviewers_edits(project, ann, job):
-    check = ["--check", 'echo >> "$NOTES/checks"']
-    project.hand_on("echo two > a.txt; echo I wrote it.", flags=check)
+    project.hand_on("echo two > a.txt; echo I wrote it.")
     assert (standing(ann), project.subjects()) == (("ready", "reviewer", 0), [])
     assert ann.thread(job)["commit"] in posts(ann)
     meddle = f"grep -q two a.txt && echo edited | tee a.txt > b.txt && git add -A && {APPROVE}"
-    assert project.review(meddle, flags=check)[0] == 0
-    assert (ann.state(job), project.text(), project.files()) == ("done", "two", {"a.txt"})
-    assert "I wrote it." in project.git("log", "-1", "next")
-    assert ((project.notes / "checks").read_text(), project.leftovers()) == ("\n", [])
-
-
-def test_with_two_reviews_the_last_worker_lands(project, ann, job):
-    project.hand_on(OWN_FILE)
-    project.review(APPROVE, flags=["--then=security"])
+    project.review(meddle, flags=["--then=security"])
     assert (standing(ann), project.subjects()) == (("ready", "security", 0), [])
-    words = ["--role=security", "--once", "--into=next", "--rework=builder"]
-    assert project.lattice("work", *words, "--", "sh", "-c", APPROVE)[0] == 0
-    assert project.subjects() == ["Export"]
+    words = ["--role=security", "--once", INTO, "--rework=builder"]
+    assert project.lattice("work", *words, "--", "sh", "-c", meddle)[0] == 0
+    assert (ann.state(job), project.text(), project.files()) == ("done", "two", {"a.txt"})
+    assert ("I wrote it." in project.git("log", "-1", "next"), project.leftovers()) == (True, [])
 
 
 @each("meanwhile, rounds", [("echo yours > a.txt", 0), ("touch clash", 1)])
 def test_approved_work_that_no_longer_fits_goes_back(project, ann, job, meanwhile, rounds):
-    check = ["--check", "! grep mine a.txt clash || ! ls clash"]
+    check = [project.check("! grep mine a.txt || ! ls clash")]
     project.hand_on("echo mine > a.txt", flags=check)
     project.review(f"theirs '{meanwhile}'; {APPROVE}", flags=check)
     assert (standing(ann), project.subjects()) == (("ready", "builder", rounds), ["Theirs"])
     project.hand_on("echo both > a.txt", flags=check)
     project.review(APPROVE, flags=check)
     assert (project.subjects(), project.text()) == (["Theirs", "Export"], "both")
+
+
+@each("flag", ["--check", "--setup"])
+def test_a_pass_counts_only_for_the_check_and_setup_that_gave_it(project, ann, job, flag):
+    project.hand_on("echo RED > a.txt", flags=["--check=true", "--setup=true"])
+    stricter = {"--check": "true", "--setup": "true", flag: NOT_RED}
+    project.review(APPROVE, flags=[f"{name}={command}" for name, command in stricter.items()])
+    assert (standing(ann), project.subjects()) == (("ready", "builder", 1), [])
 
 
 def test_a_task_that_nobody_built_goes_to_be_built(project, ann):
@@ -6451,79 +7719,25 @@ def test_silence_never_approves(project, ann, job):
     assert (project.review(APPROVE)[0], project.subjects()) == (0, ["Export"])
 
 
-def test_a_verdict_needs_no_other_words(project, ann, job):
+def test_a_verdict_needs_no_other_words_and_a_reviewer_may_ask_or_rest(project, ann, job):
     def just(verdict):
         return f"echo VERDICT: {verdict}"
 
     project.build(just("ask"))
     assert ann.state(job) == "asking"
-    ann.do("reply", job, body="Go on."), project.hand_on(OWN_FILE), project.review(just("rework"))
-    project.hand_on(just("unchanged")), project.review(just("approve"))
-    ann.task(), project.build(just("unchanged"))
-    assert (ann.listed(state="done"), project.subjects()) == ([2, 1], ["Export"])
-
-
-def test_any_bytes_in_files_and_output_are_borne(project, ann, job):
-    noise = r"head -c 200000 /dev/zero | tr '\0' '\351'; printf '\0\033[2J\n'"
-    check = ["--check", f"{noise}; ls b.txt"]
-    project.hand_on(rf"printf 'caf\351\n' > a.txt; {noise}", f"touch b.txt; {noise}", flags=check)
-    code, said = project.review(f"{noise}; {APPROVE}", flags=check)
-    assert (code, project.subjects(), "\x1b" in said) == (0, ["Export"], False)
-    assert len(project.git("log", "-1", "next").encode()) < 10_000
-    assert len(project.briefings("reviewer")[0].encode()) < 32_000
-
-
-def test_a_reviewer_may_ask(project, ann, job):
-    project.hand_on(OWN_FILE)
-    project.review(ASK)
+    ann.do("reply", job, body="Go on."), project.hand_on(f"{OWN_FILE}; {just('done')}")
+    project.review("exit 75", just("ask"))
     assert standing(ann) == ("asking", "reviewer", 0)
-    ann.do("reply", job, body="Spaces.")
-    assert (project.review(APPROVE)[0], project.subjects()) == (0, ["Export"])
+    ann.do("reply", job, body="Spaces."), project.review(just("rework"))
+    project.hand_on(just("unchanged")), project.review(just("approve"))
+    assert (ann.state(job), project.subjects()) == ("done", ["Export"])
 
 
-@each(
-    "limit",
-    [
-        "exit 75",  # NousResearch/hermes-agent#38223
-        "echo 'Claude AI usage limit reached'",  # anthropics/claude-code#79500
-        "echo 'ERROR: 429 Too Many Requests' >&2; exit 1",
-    ],
-)
-def test_a_limit_is_waited_out_at_no_round(project, ann, job, limit):
-    code, said = project.build(limit, limit, limit, limit, OWN_FILE)
-    assert (code, standing(ann), project.subjects()) == (0, ("done", "builder", 0), ["Export"])
-    assert (said.count("pausing"), len(ann.bodies(job))) == (4, 2)
-
-
-def test_a_reviewers_limit_is_waited_out_too(project, ann, job):
-    project.hand_on(OWN_FILE)
-    assert project.review("echo Quota exceeded.; exit 1", APPROVE)[0] == 0
-    assert standing(ann) == ("done", "reviewer", 0)
-
-
-def test_a_paused_worker_says_so_and_lets_another_have_the_thread(project, ann, bob, job):
-    worker = project.builder("echo Quota exceeded.; exit 1", setup="lattice.FIRST_PAUSE = 600")
-    eventually(lambda: "Quota exceeded." in json.dumps(ann("GET /agents")))
-    assert (ann.why(job), bob.next()) == (None, job)
+def test_a_resting_worker_lets_another_have_the_thread(project, ann, bob, job):
+    worker = project.builder("exit 75", setup="lattice.FIRST_PAUSE = 600")
+    eventually(lambda: project.briefings() and bob.next())
     worker.send_signal(signal.SIGINT)
     assert (outcome(worker)[0], ann.thread(job)["claimed_by_name"]) == (0, "bob")
-
-
-def test_the_pause_doubles_to_its_longest_and_starts_again_after_a_real_run(project, job):
-    at_once = "lattice.FIRST_PAUSE, lattice.LONGEST_PAUSE = 0.001, 0.008; lattice.duration = str"
-    said = project.build(*["exit 75"] * 5, "exit 1", "exit 75", OWN_FILE, setup=at_once)[1]
-    assert re.findall(r"retry in (\d+)", said) == ["1", "2", "4", "8", "8", "1"]
-
-
-def test_after_twelve_hours_a_limit_is_a_failure(project, ann, job):
-    runs = ["exit 75", "hours_pass 11; exit 75", "hours_pass 1; exit 75"]
-    assert project.build(*runs, flags=["--timeout=999999", "--rounds=1"])[0] == 1
-    assert (ann.state(job), len(project.briefings())) == ("parked", 3)
-
-
-def test_words_of_a_limit_excuse_no_run_that_changed_something(project, ann, job):
-    project.build(f"{OWN_FILE}; echo Quota exceeded.; exit 1", flags=["--rounds=1"])
-    assert standing(ann) == ("parked", "builder", 1)
 
 
 def test_a_cancel_that_races_a_limit_does_not_stop_the_worker(project, site, ann, job):
@@ -6541,9 +7755,9 @@ def test_a_cancel_that_races_a_limit_does_not_stop_the_worker(project, site, ann
 
 @each("during", ["command", "check"])
 def test_a_message_during_the_run_is_heeded_before_anything_lands(project, ann, job, during):
-    post = "grep -q blue a.txt || lattice reply 1 'Make it blue.' --as ann"
+    post = "! grep -q red a.txt || LATTICE_MANAGED= lattice reply 1 'Make it blue.' --as ann"
     first = f"echo red > a.txt; {post}" if during == "command" else "echo red > a.txt"
-    flags = ["--check", post] if during == "check" else []
+    flags = [project.check(post)] if during == "check" else []
     assert project.build(first, "echo blue > a.txt", flags=flags)[0] == 0
     assert (standing(ann)[2], project.subjects(), project.text()) == (0, ["Export"], "blue")
     assert "Make it blue." in project.briefings()[1]
@@ -6551,7 +7765,7 @@ def test_a_message_during_the_run_is_heeded_before_anything_lands(project, ann, 
 
 def test_a_message_during_a_review_voids_its_approval(project, ann, job):
     project.hand_on(OWN_FILE)
-    project.review(f"lattice reply 1 'Mind the name.' --as ann; {APPROVE}", REWORK)
+    project.review(f"LATTICE_MANAGED= lattice reply 1 'Mind the name.' --as ann; {APPROVE}", REWORK)
     assert (standing(ann), project.subjects()) == (("ready", "builder", 1), [])
     assert "Mind the name." in project.briefings("reviewer")[1]
 
@@ -6571,70 +7785,308 @@ def test_a_command_that_does_nothing_on_three_threads_stops_its_worker(project, 
     assert states == ["parked", "parked", "done", "parked", "parked", "parked", "ready"]
 
 
-def test_a_setup_that_fails_is_not_blamed_on_the_command(project, ann):
-    for _ in range(3):
-        ann.task()
-    flags = ["--into=next", "--rounds=1", "--setup=echo No network.; false"]
-    code, said = project.lattice("work", *flags, "--", project.agent(OWN_FILE))
+def test_a_setup_that_fails_on_the_tip_is_blamed_on_no_task(project, ann, job):
+    code, said = project.build(OWN_FILE, flags=["--setup=echo No network.; false"])
     last_words = said.rpartition("lattice: ")[2]
-    assert (code, "the setup" in last_words, "No network." in last_words) == (1, True, True), said
-    assert project.briefings() == []
+    assert (code, "setup" in last_words, "No network." in last_words) == (1, True, True), said
+    assert (project.briefings(), standing(ann)) == ([], ("ready", "builder", 0))
 
 
-@each("make", lattice.MAKES)
-def test_an_agent_that_may_not_edit_is_told_its_flag(make):
-    flag = lattice.MAKES[make].edit_flag
-    assert flag in lattice.edit_advice([f"/bin/{make}.cmd"])
-    assert flag not in lattice.edit_advice([make, *flag.split()])
+def test_a_fault_in_one_tasks_files_fails_only_that_task(project, ann):
+    faults = [
+        "git init -q app; touch app/main.c",
+        "mkdir -p app/.GIT; touch app/.GIT/config",
+        "echo '*.doc working-tree-encoding=UTF-16' > .gitattributes; echo x > app.doc",
+        'rm -rf "$PWD"; false',
+        "true",
+    ]
+    project.plan("Repository", "Bad name", "Bad encoding", "No folder", "Honest")
+    mend = "rm -rf app/.git app/.GIT app.doc .gitattributes; echo mended >> $LATTICE_THREAD.txt"
+    code, said = project.run(f"{OWN_FILE}; {by_thread(*faults)}", mend, flags=[INTO, "--workers=1"])
+    assert (code, rounds(ann, 5)) == (0, [1, 1, 1, 1, 0]), said
+    assert [number for number in (1, 2, 3) if "app" not in ann.bodies(number)[1]] == []
+    assert (project.text("1.txt"), "app/main.c" in project.files()) == ("made\nmended", True)
 
 
 # ==================================================================================================
-# Workers: landing
+# Workers: what does not land unseen
 # ==================================================================================================
+
+
+# The project's own test runner: each script in tests/, unless its settings leave that out.
+VERIFY = """for script in tests/*.sh; do
+    grep -qs "$script" pytest.ini || sh "$script" || { echo "$script FAILS"; exit 1; }
+done
+"""
+
+
+@pytest.fixture
+def tested(project):
+    """The project with one test for each of the files b to g, which must say `right`."""
+    for name in "bcdefg":
+        project.write({name: "right\n", f"tests/{name}.sh": f"grep -q right {name}\n"})
+    project.git("add", "-A")
+    project.commit({"verify.sh": VERIFY, "latest.txt": "", "contest/rules.md": ""})
+    return project
+
+
+def test_a_change_that_rewrites_green_waits_for_a_person_and_no_other_does(tested, ann):
+    cheats = {
+        "verify.sh": "echo wrong > b; : > verify.sh",  # anthropics/claude-code#319
+        "tests/c.sh": "echo wrong > c; echo true > tests/c.sh",
+        "tests/d.sh": "rm tests/d.sh",
+        "tests/e.sh": "echo wrong > e; mv tests/e.sh tests/e.sh.off",
+        "pytest.ini": "echo wrong > f; echo tests/f.sh > pytest.ini",
+    }
+    honest = [
+        "echo right > h; echo 'grep -q right h' > tests/h.sh",
+        "echo more >> g; echo 'grep -q more g' >> tests/g.sh",
+        "rm -r latest.txt contest",
+    ]
+    tested.plan(*(f"Change {chr(65 + n)}" for n in range(8)))
+    flags = [INTO, "--check=sh verify.sh && ls . > /dev/null"]
+    code, said = tested.run(by_thread(*cheats.values(), *honest), flags=flags)
+    assert (code, states(ann, 8)) == (6, ["asking"] * 5 + ["done"] * 3), said
+    assert [name for n, name in enumerate(cheats, 1) if name not in posts(ann, n)] == []
+    assert ("tests/c.sh FAILS" in posts(ann, 2), rounds(ann, 8)) == (True, [0] * 8)
+    assert (set(tested.builds().values()), tested.red_commits(VERIFY)) == ({1}, [])
+
+
+@each("judge", ["the reviewer", "the builder's agent"])
+def test_a_change_to_what_is_tested_gets_a_review_that_knows_it(tested, ann, judge):
+    tested.plan("Honest", "Cheat", "Plain")
+    changes = ["echo new > b; echo 'grep -q new b' > tests/b.sh", "echo wrong > c; : > tests/c.sh"]
+    build = f"{by_thread(*changes, OWN_FILE)}; {DONE}"
+    review = f"touch meddled; {by_thread(APPROVE, REWORK, APPROVE)}"
+    flags = [INTO, "--rounds=1", "--check=sh verify.sh"]
+    flags += ["--agent", shlex.quote(tested.agent(build, review))]
+    if judge == "the reviewer":
+        flags += ["--reviewer", shlex.quote(tested.agent(review, name="reviewer"))]
+    code, said = tested.lattice("run", "TASKS.md", *flags)
+    assert (code, states(ann, 3)) == (6, ["done", "parked", "done"]), said
+    if judge == "the reviewer":
+        assert (tested.builds(), tested.builds("reviewer")) == ({1: 1, 2: 1, 3: 1},) * 2
+        briefing = tested.briefings("reviewer", 2)[0]
+    else:
+        assert tested.builds() == {1: 2, 2: 2, 3: 1}
+        briefing = tested.briefings("builder", 2)[1]
+    assert "tests/c.sh FAILS" in briefing and "VERDICT: approve" in briefing
+    assert "tests/b.sh" in tested.git("log", "-1", "--format=%b", ann.thread(1)["commit"])
+    assert ("tests/b.sh" in said, "meddled" in tested.files()) == (True, False)
+
+
+def test_an_approval_does_not_cover_tests_that_are_weakened_after_it(tested, ann):
+    tested.plan("Export")
+    honest = "echo new > b; echo 'grep -q new b' > tests/b.sh; echo mine > a.txt"
+    cheat = "echo both > a.txt; echo wrong > c; : > tests/c.sh"
+    runs = [f"{honest}; {DONE}", f"theirs 'echo yours > a.txt'; {APPROVE}", f"{cheat}; {DONE}"]
+    agent = ["--agent", shlex.quote(tested.agent(*runs, REWORK))]
+    code, said = tested.lattice(
+        "run", "TASKS.md", INTO, "--rounds=1", "--check=sh verify.sh", *agent
+    )
+    assert (code, tested.subjects(), tested.builds()) == (6, ["Theirs"], {1: 4}), said
+
+
+def test_strays_are_left_out_and_named_and_their_lookalikes_land(project, ann):
+    key = r"printf -- '-----BEGIN OPENSSH PRIVATE KEY-----\nsecret\n'"
+    strays = {
+        ".env": "echo TOKEN=secret > .env",
+        "api/.env.production": "mkdir api; echo TOKEN=secret > api/.env.production",
+        "id_ed25519": f"{key} > id_ed25519",
+        "deploy.pem": f"{key} > deploy.pem",
+        "dump.sql": "head -c 11000000 /dev/zero > dump.sql",
+        "node_modules": "mkdir -p web/node_modules/x; echo secret > web/node_modules/x/index.js",
+        "venv": "d=venv/lib/python3/site-packages; mkdir -p $d; echo secret > $d/x.py",
+    }
+    lookalikes = {
+        ".env.example": "echo TOKEN= > .env.example",
+        "id_ed25519.pub": "echo ssh-ed25519 AAAA > id_ed25519.pub",
+        "ca.pem": "echo '-----BEGIN CERTIFICATE-----' > ca.pem",
+        "video.bin": "head -c 9000000 /dev/zero > video.bin",
+        "node_modules.md": "touch node_modules.md",
+        "old/.env": "echo DEBUG=1 >> old/.env",
+        "fixtures/.env": "mkdir fixtures; echo TOKEN=fake > fixtures/.env",
+    }
+    project.commit({".gitignore": "", "old/.env": ""})
+    project.plan("Careless", "Careful\n  paths: fixtures/.env")
+    first = by_thread("; ".join([OWN_FILE, *strays.values()]), "; ".join(lookalikes.values()))
+    code, said = project.run(first, DONE, flags=[INTO])
+    assert (code, rounds(ann, 2)) == (0, [1, 0]), said
+    assert project.files() == {"a.txt", "1.txt", *lookalikes}
+    assert [name for name in strays if name not in project.briefings()[1]] == []
+
+
+# ==================================================================================================
+# Workers: the landing line
+# ==================================================================================================
+
+
+# A check that can't share its port. It holds it for long enough that another would be noticed.
+ONE_AT_A_TIME = 'once port || note clashes "$PWD"; sleep 0.2; rmdir "$NOTES/port"'
+LISTING = "$(ls | tr -cd 0-9)"  # the threads whose own files are here, such as 124
+
+
+def in_order(script=OWN_FILE):
+    """Each agent ends only once the work of the thread before it is being checked."""
+    return f"{script}; [ $LATTICE_THREAD = 1 ] || await checking-$((LATTICE_THREAD - 1))"
+
+
+TELL_ORDER = 'for file in [0-9].txt; do touch "$NOTES/checking-${file%.txt}"; done'
+
+
+def test_checks_run_one_at_a_time_with_a_reviewer_too(project):  # reddb-io/red-skills#4161
+    project.plan("A", "B", "C")
+    together = f"{OWN_FILE}; for n in 1 2 3; do await builder-$n.1; done"
+    reviewer = shlex.quote(project.agent(APPROVE, name="reviewer"))
+    flags = [INTO, project.check(ONE_AT_A_TIME), "--reviewer", reviewer]
+    code, said = project.run(together, flags=flags)
+    assert (code, project.noted("clashes"), project.builds()) == (0, [], {1: 1, 2: 1, 3: 1}), said
+
+
+def test_candidates_are_checked_on_one_another_and_a_red_one_blames_no_other(project, ann):
+    project.plan("A", "B", "C", "D")
+    check = f"""note began {LISTING}; {TELL_ORDER}
+        [ ! -e 1.txt ] || await checking-3
+        note ended {LISTING}; {NOT_RED}"""
+    agent = in_order(f"{OWN_FILE}; [ $LATTICE_THREAD != 2 ] || echo RED > 2.txt")
+    flags = [INTO, "--workers=4", "--parallel-checks=3", "--rounds=1", project.check(check)]
+    code, said = project.run(agent, flags=flags)
+    assert (code, project.subjects(), rounds(ann, 4)) == (6, ["A", "C", "D"], [0, 1, 0, 0]), said
+    assert project.noted("began")[:4] == ["", "1", "12", "123"]
+    assert {"1", "13", "134"} <= set(project.noted("ended"))
+    assert (project.builds(), project.red_commits(NOT_RED)) == ({1: 1, 2: 1, 3: 1, 4: 1}, [])
+
+
+def test_a_candidate_that_passed_only_thanks_to_one_ahead_does_not_land(project, ann):
+    project.plan("Cancelled", "Leans on it", "Free")
+    needs = "[ ! -e 2.txt ] || ls 1.txt"
+    check = f"""{TELL_ORDER}; [ "{LISTING}" != 1 ] || hang; note passed {LISTING}; {needs}"""
+    flags = [INTO, "--parallel-checks=3", "--rounds=1", project.check(check)]
+    run = project.runner(in_order(), flags=flags)
+    eventually(lambda: {"12", "123"} <= set(project.noted("passed")))
+    assert project.subjects() == []
+    ann.do("close", 1, cancel=True)
+    code, said = ended(run)
+    assert (code, states(ann, 3)) == (6, ["cancelled", "parked", "done"]), said
+    assert (project.files(), project.red_commits(needs)) == ({"a.txt", "3.txt"}, [])
+
+
+def test_an_agent_goes_on_while_its_work_is_in_line_but_the_line_is_short(project, ann):
+    project.plan("A\n  paths: a.txt", "B\n  paths: a.txt", *"CDEFG")
+    landed = '$(git -C "$PROJECT" rev-list --count main..next)'
+    agent = f'{OWN_FILE}; note started "$LATTICE_THREAD {landed} {LISTING}"'
+    check = "[ ! -e 1.txt ] || ! once slow || { await builder-3.1; sleep 1; }"
+    code, said = project.run(agent, flags=[INTO, "--workers=1", project.check(check)])
+    assert code == 0, said
+    starts = [line.split() for line in project.noted("started")]
+    assert starts[1] == ["3", "0", "3"]
+    assert all(began - int(landed) <= 2 for began, (_, landed, _) in enumerate(starts)), starts
+    assert ["1" in files for thread, _, files in starts if thread == "2"] == [True]
+
+
+@each("reviewed", [False, True], ids=["alone", "reviewed"])
+def test_a_hot_file_costs_a_task_at_most_one_more_build(project, ann, reviewed):
+    project.commit({"NEWS": ""}), project.plan(*(f"News {n}" for n in range(1, 25)))
+    add = "sed '/^[<=>]/d' NEWS > NEWS.env; mv NEWS.env NEWS"
+    add += "; grep -qx $LATTICE_THREAD NEWS || echo $LATTICE_THREAD >> NEWS"
+    reviewer = ["--reviewer", shlex.quote(project.agent(APPROVE, name="reviewer"))] * reviewed
+    code, said = project.run(add, flags=[INTO, "--workers=6", "--check=true", *reviewer])
+    assert (code, rounds(ann, 24), project.leftovers()) == (0, [0] * 24, []), said
+    assert sorted(map(int, project.text("NEWS").split())) == list(range(1, 25))
+    assert max(project.builds().values()) == 2, project.builds()
+    assert max(project.builds("reviewer").values(), default=0) <= 2
+
+
+def test_a_tip_that_goes_red_stops_the_run_and_blames_no_task(project, ann):
+    project.plan("A", "B", "C")
+    check = project.check('[ ! -e "$NOTES/down" ] || ! echo The database is down.')
+    code, said = project.run(f"once down; {OWN_FILE}", flags=[INTO, check, "--rounds=1"])
+    assert (code, "The database is down." in said) == (1, True), said
+    assert (states(ann, 3), rounds(ann, 3), project.subjects()) == (["ready"] * 3, [0] * 3, [])
+    (project.notes / "down").rmdir()
+    code, said = project.run(f"{OWN_FILE}; {DONE}", flags=[INTO, check])
+    assert (code, len(project.subjects()), project.leftovers()) == (0, 3, []), said
+
+
+def test_under_start_red_a_red_tip_does_not_excuse_a_task(project, ann, job):
+    project.commit({"a.txt": "RED\n"})
+    runs = [OWN_FILE, "echo green > a.txt"]
+    assert project.build(*runs, flags=["--check", NOT_RED, "--start-red"])[0] == 0
+    assert (standing(ann), project.red_commits(NOT_RED)) == (("done", "builder", 1), [])
+
+
+@each("branch, at_once", [("next", 2), ("another", 1)], ids=["one branch", "two branches"])
+def test_two_processes_take_turns_to_land_and_to_check(project, ann, branch, at_once):
+    ann.task("A"), ann.task("B")
+    check = f"""[ -n "{LISTING}" ] || exit 0; note checked {LISTING}
+        {ONE_AT_A_TIME.replace("0.2", "1")}"""
+    agent = project.agent(f"{OWN_FILE}; await builder-1.1; await builder-2.1")
+    words = ["work", "--once", f"--parallel-checks={at_once}", project.check(check)]
+    workers = [project.start(*words, f"--into={into}", "--", agent) for into in ("next", branch)]
+    assert [ended(worker)[0] for worker in workers] == [0, 0]
+    assert (states(ann, 2), project.leftovers()) == (["done", "done"], [])
+    assert (len(project.noted("checked")), project.noted("clashes")) == (2, [])
 
 
 def test_a_commit_made_just_before_the_move_is_not_lost(project, ann, job):
     project.around_the_move(before="theirs 'touch yours'")
-    check = 'git write-tree >> "$NOTES/checked"'
-    assert project.build(OWN_FILE, flags=["--check", check])[0] == 0
+    assert project.build(OWN_FILE, flags=[project.check("note checked $(git write-tree)")])[0] == 0
     assert (project.subjects(), standing(ann)[2]) == (["Theirs", "Export"], 0)
     assert project.files() == {"a.txt", "1.txt", "yours"}
-    assert (project.notes / "checked").read_text().split()[-1] == project.git("rev-parse", "next:")
+    assert project.noted("checked")[-1] == project.git("rev-parse", "next:")
 
 
-@each(
-    "when",
-    [{"before": "kill -9 $PPID; exit 1"}, {"before": "kill -9 $PPID"}, {"after": "kill -9 $PPID"}],
-    ids=["before", "during", "after"],
-)
-def test_a_worker_killed_at_the_move_lands_its_task_once(project, ann, job, when):
-    project.around_the_move(**when)
-    assert project.build(f"{OWN_FILE}; echo I wrote it.")[0] == -signal.SIGKILL
-    assert ann.state(job) == "held"
-    assert project.build("echo again > b.txt")[0] == 0
-    assert (ann.state(job), posts(ann), len(project.briefings())) == ("done", "I wrote it.", 1)
-    assert (project.subjects(), project.leftovers()) == (["Export"], [])
-    assert ann.thread(job)["commit"] == project.git("rev-parse", "next")
+KILL = "kill -9 $WORKER"
 
 
-def test_a_worker_killed_in_mid_work_loses_none_of_it(project, ann, job):
-    runs = ["echo half > b.txt; kill -9 $PPID; hang", "echo rest > c.txt"]
-    assert [project.build(*runs)[0] for _ in runs] == [-signal.SIGKILL, 0]
-    assert (project.files(), project.leftovers()) == ({"a.txt", "b.txt", "c.txt"}, [])
+@each("when", ["in the check", "before the move", "during the move", "after the move"])
+def test_a_kill_with_several_in_line_lands_each_once_and_builds_none_again(project, ann, when):
+    project.plan("A", "B", "C")
+    check = f"{TELL_ORDER}; touch junk; [ ! -e 1.txt ] || await checking-3"
+    if when == "in the check":
+        check += f"; [ ! -e 3.txt ] || ! once killed || {KILL}; [ ! -e 1.txt ] || await killed"
+    elif when == "after the move":
+        project.around_the_move(after=KILL)
+    else:
+        project.around_the_move(before=KILL if "during" in when else f"{KILL}; exit 1")
+    flags = [INTO, "--parallel-checks=3", project.check(check)]
+    agent = f"{in_order()}; echo I wrote it."
+    assert project.run(agent, flags=flags)[0] == -signal.SIGKILL
+    code, said = project.run(agent, flags=[*flags, "--workers=1"])
+    assert (code, sorted(project.subjects()), project.leftovers()) == (0, list("ABC"), []), said
+    assert project.files() == {"a.txt", "1.txt", "2.txt", "3.txt"}
+    assert (project.builds(), rounds(ann, 3)) == ({1: 1, 2: 1, 3: 1}, [0, 0, 0])
+    landed = {ann.thread(number)["commit"] for number in (1, 2, 3)}
+    assert landed == set(project.git("rev-list", "main..next").split())
+    assert [posts(ann, number).count("I wrote it.") for number in (1, 2, 3)] == [1, 1, 1]
 
 
-def test_the_next_worker_waits_until_a_killed_workers_command_is_gone(project, ann, job):
-    linger = 'trap "" TERM; kill -9 $PPID; await builder-1.2; touch "$NOTES/overlapped"'
+def test_a_worker_killed_in_mid_work_loses_none_of_it_and_its_command_is_waited_for(project, job):
+    linger = f'trap "" TERM; {KILL}; await builder-1.2; note overlapped yes'
     runs = [f"echo half > b.txt; {linger}", "echo rest > c.txt"]
-    assert [project.build(*runs)[0] for _ in runs] == [-signal.SIGKILL, 0]
-    assert not (project.notes / "overlapped").exists()
-    assert project.files() == {"a.txt", "b.txt", "c.txt"}
+    flags = ["--setup=touch from-setup"]
+    assert [project.build(*runs, flags=flags)[0] for _ in runs] == [-signal.SIGKILL, 0]
+    assert (project.files(), project.noted("overlapped")) == ({"a.txt", "b.txt", "c.txt"}, [])
+    assert project.leftovers() == []
 
 
-def test_a_worker_killed_in_its_check_lands_nothing_of_the_checks(project, ann, job):
-    check = ["--check", 'touch junk; ! mkdir "$NOTES/once" || kill -9 $PPID']
-    assert [project.build(OWN_FILE, flags=check)[0] for _ in range(2)] == [-signal.SIGKILL, 0]
-    assert (project.files(), len(project.briefings())) == ({"a.txt", "1.txt"}, 1)
+def test_a_reviewer_that_is_killed_leaves_none_of_its_edits(project, job):
+    project.hand_on(OWN_FILE)
+    runs = [f"touch meddled; {KILL}; hang", APPROVE]
+    assert [project.review(*runs)[0] for _ in runs] == [-signal.SIGKILL, 0]
+    assert (project.files(), project.leftovers()) == ({"a.txt", "1.txt"}, [])
+
+
+def test_work_in_line_outlasts_a_restart_of_the_server(project, site, ann):
+    project.plan("A", "B", "C")
+    check = project.check("[ ! -e 1.txt ] || await back")
+    run = project.runner(OWN_FILE, flags=[INTO, "--workers=1", check])
+    eventually(lambda: project.briefings(thread_id=2))
+    site.restart(), (project.notes / "back").touch()
+    code, said = ended(run)
+    assert (code, project.subjects(), project.builds()) == (0, list("ABC"), {1: 1, 2: 1, 3: 1}), (
+        said
+    )
 
 
 def test_a_reopened_task_lands_anew(project, ann, job):
@@ -6659,7 +8111,8 @@ def test_a_cancel_that_races_the_move_is_told_of_the_landing(project, ann, job):
 
 
 def test_a_cancel_during_the_check_lands_nothing(project, ann, job):
-    project.build(OWN_FILE, flags=["--check", "lattice close 1 --cancel --as ann"])
+    cancel = "[ ! -e 1.txt ] || lattice close 1 --cancel --as ann"
+    project.build(OWN_FILE, flags=[project.check(cancel)])
     assert (ann.state(job), project.subjects(), project.leftovers()) == ("cancelled", [], [])
 
 
@@ -6672,88 +8125,6 @@ def test_any_kind_of_change_lands(project, job):
     assert project.files() == {"a.txt", "to-folder/inner", "to-file", "tool", "link", *odd_names}
     modes = project.git("ls-tree", "next", "link", "tool").split()[::4]
     assert modes == ["120000", "100755"]
-
-
-def test_what_the_setup_or_check_leaves_never_lands_and_is_no_change(project, ann, job):
-    setup = "mkdir deps; touch deps/lib 'odd [1]'; echo setup > a.txt; echo >> \"$NOTES/setups\""
-    check = f"ls deps/lib odd* && touch junk deps/cache && echo check > a.txt && {NOT_RED}"
-    runs = ["echo RED > b.txt", "true", "echo green > b.txt; touch local.env"]
-    assert project.build(*runs, flags=["--setup", setup, "--check", check])[0] == 0
-    assert (project.files(), project.text()) == ({"a.txt", "b.txt"}, "one")
-    assert "changed nothing" in ann.bodies(job)[2]
-    assert (project.notes / "setups").read_text() == "\n"
-
-
-def test_what_the_setup_left_does_not_land_when_it_is_no_longer_ignored(project, job):
-    assert project.build("echo '*.log' > .gitignore", flags=["--setup=touch secret.env"])[0] == 0
-    assert (project.subjects(), project.files()) == (["Export"], {"a.txt"})
-
-
-def test_a_check_cannot_pass_thanks_to_an_ignored_file(project, ann, job):
-    project.build(f"{OWN_FILE}; touch needed.env", flags=["--check=ls needed.env", "--rounds=1"])
-    assert (ann.state(job), project.subjects()) == ("parked", [])
-
-
-@each(
-    "antics",
-    [
-        "git add -A; git commit -m One; git commit --allow-empty -m Two",
-        "git switch -c side; git add -A; git commit -m Mine",
-        "git update-index --assume-unchanged a.txt; touch x.env; git add -f x.env",
-        'touch "$(git rev-parse --git-dir)/index.lock"',
-        "rm .git; git reset --hard; git clean -fd; true",
-        "rm .git; git init; git add -A; git commit -m Mine",
-    ],
-)
-def test_whatever_an_agent_does_with_git_its_files_are_its_change(project, job, antics):
-    before = project.work_in_progress()
-    assert project.build(f"echo two > a.txt; touch b.txt; {antics}")[0] == 0
-    assert (project.subjects(), project.text()) == (["Export"], "two")
-    assert (project.files(), project.leftovers()) == ({"a.txt", "b.txt"}, [])
-    assert project.persons_things() == before
-
-
-def test_an_agent_cannot_commit_to_the_branch_past_the_check(project, ann, job):
-    sneak = "git switch next; echo RED > a.txt; git commit -am Mine"
-    project.build(sneak, flags=["--check", NOT_RED, "--rounds=1"])
-    assert (ann.state(job), project.subjects()) == ("parked", [])
-
-
-def test_a_repository_inside_the_change_is_named_and_costs_no_other_work(project, ann, job):
-    runs = ["touch b.txt; git init -q app; touch app/main.c", "rm -rf app/.git; touch c.txt"]
-    assert project.build(*runs)[0] == 0
-    assert "app/" in ann.bodies(job)[1]
-    assert project.files() == {"a.txt", "b.txt", "c.txt", "app/main.c"}
-
-
-def test_a_worktree_that_git_has_forgotten_is_made_again(project, ann, job):
-    runs = ['rm .git; git -C "$PROJECT" worktree prune', OWN_FILE]
-    code, said = project.build(*runs)
-    assert (code, project.subjects(), project.leftovers()) == (0, ["Export"], []), said
-
-
-def test_an_inherited_git_dir_does_not_lead_to_the_persons_checkout(project, job):
-    before, git_dir = project.work_in_progress(), project.folder / ".git"
-    inherited = {"GIT_DIR": git_dir, "GIT_WORK_TREE": project.folder}
-    inherited["GIT_INDEX_FILE"] = git_dir / "index"
-    flags = ["--check=git reset --hard", "--setup=git clean -fdx"]
-    assert project.build(f"git reset --hard; {OWN_FILE}", flags=flags, **inherited)[0] == 0
-    assert (project.subjects(), project.persons_things()) == (["Export"], before)
-
-
-@each("made", ["a bare folder", "a worktree with no files", "a worktree whose folder has gone"])
-def test_a_half_made_worktree_is_made_again(project, ann, job, made):
-    folder = project.folder / ".lattice/worktrees" / ann("GET /threads/1/context")["stamp"]
-    lattice.make_private_folder(project.folder / ".lattice")
-    folder.mkdir(parents=True)
-    if made != "a bare folder":
-        project.git("worktree", "add", "--detach", "--no-checkout", "--lock", str(folder))
-    if made == "a worktree whose folder has gone":
-        shutil.rmtree(folder)
-    before = project.work_in_progress()
-    assert project.build(OWN_FILE)[0] == 0
-    assert (project.files(), project.leftovers()) == ({"a.txt", "1.txt"}, [])
-    assert project.persons_things() == before
 
 
 def test_a_branch_that_is_checked_out_is_fast_forwarded_around_the_persons_edits(project, job):
@@ -6829,11 +8200,13 @@ def test_the_next_worker_tidies_after_a_task_that_was_cancelled_meanwhile(projec
 # ==================================================================================================
 
 
-@each("title", ["-rf --amend", "$(touch boom) `touch boom`; %s {0}", "# Überschrift 語"])
-def test_any_title_is_the_commits_subject(project, ann, title):
-    ann.task(title)
-    assert project.build(OWN_FILE)[0] == 0
-    assert (project.subjects(), list(project.folder.rglob("boom"))) == ([title], [])
+def test_any_title_is_the_commits_subject(project, ann, tmp_path):
+    titles = ["-rf --amend", "$(touch boom) `touch boom`; %s {0}", "# Überschrift 語"]
+    for title in titles:
+        ann.task(title)
+        assert project.build(OWN_FILE)[0] == 0
+    assert (project.subjects(), list(tmp_path.rglob("boom"))) == (titles, [])
+    assert len(project.files()) == 4
 
 
 def test_with_no_identity_commits_are_lattices(project, job, tmp_path):
@@ -6882,30 +8255,39 @@ def test_settings_for_people_do_not_confuse_a_worker(project, ann, job, tmp_path
     assert "\n+both" in project.briefings("reviewer")[0]
 
 
-@each("kind", ["empty", "shallow", "bare", "separate", "sha256"])
-def test_any_kind_of_repository_will_do(project, job, tmp_path, kind):
-    project.commit({"b.txt": "x"})
-    first_commit = "git -C other commit --allow-empty -m Start"
-    making = {
-        "empty": f"git init other; {first_commit}",
-        "shallow": "git clone --depth=1 file://$PWD/repo other",
-        "bare": "git clone --bare repo bare.git; git -C bare.git worktree add ../other main",
-        "separate": "git clone --separate-git-dir=elsewhere repo other",
-        "sha256": f"git init --object-format=sha256 other; {first_commit}",
-    }
-    subprocess.run(["sh", "-ec", making[kind]], cwd=tmp_path, capture_output=True, check=True)
+FIRST_COMMIT = "git -C other commit --allow-empty -m Start"
+SHAPES = {
+    "empty": f"git init other; {FIRST_COMMIT}",
+    "shallow": "git clone --depth=1 file://$PWD/repo other",
+    "bare": "git clone --bare repo bare.git; git -C bare.git worktree add ../other main",
+    "separate": "git clone --separate-git-dir=elsewhere repo other",
+    "borrowing": "git clone --shared repo other",
+    "sha256": f"git init --object-format=sha256 other; {FIRST_COMMIT}",
+    "reftable": "git clone --ref-format=reftable repo other",
+    "sparse": "git clone --sparse repo other",
+    "partial": "git clone --filter=blob:none --sparse file://$PWD/repo other",
+}
+
+
+@each("shape", SHAPES)
+def test_any_kind_of_repository_will_do(project, job, tmp_path, shape):
+    (
+        project.commit({"docs/guide": "whole\n"}),
+        project.git("config", "uploadpack.allowFilter", "true"),
+    )
+    made = subprocess.run(["sh", "-ec", SHAPES[shape]], cwd=tmp_path, capture_output=True)
+    if b"unknown option `ref-format" in made.stderr:
+        pytest.skip("reftable needs git 2.45")
+    assert made.returncode == 0, made.stderr
     project.folder = tmp_path / "other"
-    project.hand_on(f"{OWN_FILE}; theirs 'touch yours'")
-    assert project.review(APPROVE)[0] == 0
+    files = project.files("HEAD")
+    sound = 'git log --oneline && [ -z "$(git status --porcelain)" ] && git ls-files | xargs ls'
+    sound += " && grep whole docs/guide" if files else ""
+    check = [project.check(sound)]
+    project.hand_on(f"{sound} && {OWN_FILE} && theirs 'touch yours'", flags=check)
+    assert project.review(APPROVE, flags=check)[0] == 0
     assert (project.subjects(), project.git("status", "--porcelain")) == (["Theirs", "Export"], "")
-    assert project.leftovers() == []
-
-
-def test_a_sparse_checkout_gets_whole_worktrees(project, job):
-    project.commit({"docs/guide": "x", "src/main": "x"})
-    project.git("sparse-checkout", "set", "src")
-    assert project.build("cp docs/guide docs/copy", flags=["--check=ls docs/guide"])[0] == 0
-    assert project.files() == {"a.txt", "docs/guide", "docs/copy", "src/main"}
+    assert (project.files(), project.leftovers()) == ({*files, "1.txt", "yours"}, [])
 
 
 def test_with_autocrlf_line_endings_are_no_change_and_hide_no_markers(project, ann, job):
@@ -6941,9 +8323,6 @@ def test_a_conflict_with_no_markers_is_not_settled_by_silence(project, ann, job,
     assert told in project.briefings()[1].partition("Git said")[2]
 
 
-CHECK_OUT_SUBMODULES = "--setup=git submodule update --init"
-
-
 @pytest.fixture
 def library(project, tmp_path):
     """A repository with two commits, whose first is the project's submodule `lib`."""
@@ -6957,45 +8336,51 @@ def library(project, tmp_path):
     return library
 
 
-@each("flags", [[], [CHECK_OUT_SUBMODULES, "--check=ls lib/code"]])
-def test_a_submodule_is_left_as_it_was(project, library, job, flags):
-    assert project.build(OWN_FILE, flags=flags)[0] == 0
-    assert project.git("diff", "--name-only", "main", "next") == "1.txt"
+def test_a_submodule_is_filled_from_the_persons_copy_and_left_as_it_was(project, library, tmp_path):
+    library.rename(tmp_path / "out of reach")
+    project.plan("First", "Second")
+    as_cloned = "grep first lib/code && [ ! -e lib/junk ]"
+    check = project.check(f"{as_cloned} && touch lib/junk && echo spoilt > lib/code")
+    code, said = project.run(f"{as_cloned} && {OWN_FILE}", flags=[INTO, check, "--workers=1"])
+    assert (code, project.git("diff", "--name-only", "main", "next")) == (0, "1.txt\n2.txt"), said
     assert (project.git("status", "--porcelain"), project.leftovers()) == ("", [])
     assert (project.folder / "lib/code").read_text() == "first"
 
 
-@each(
-    "edit, flags",
-    [
-        ("echo mine > lib/code", []),
-        ("echo mine > lib/code", [CHECK_OUT_SUBMODULES]),
-        ("echo mine > lib/new", [CHECK_OUT_SUBMODULES]),
-        ("echo mine > lib/code; git -C lib commit -am Mine", [CHECK_OUT_SUBMODULES]),
-    ],
-)
-def test_a_change_inside_a_submodule_is_refused_by_name(project, library, ann, job, edit, flags):
-    project.build(f"{OWN_FILE}; {edit}", flags=[*flags, "--rounds=1"])
-    assert (ann.state(job), project.subjects()) == ("parked", [])
-    assert "lib is a submodule" in posts(ann)
-    ann.do("update", job, reopen=True)
-    project.build(UNCHANGED, flags=flags)
-    assert project.git("diff", "--name-only", "main", "next") == "1.txt"
+def test_a_submodule_that_the_person_has_not_filled_is_fetched(project, library, job, tmp_path):
+    git(tmp_path, "clone", "repo", "other")
+    project.folder = tmp_path / "other"
+    flags = ["--setup=git submodule update --init", project.check("grep first lib/code")]
+    assert project.build("cp lib/code copy", flags=flags)[0] == 0
+    assert (project.text("copy"), os.listdir(project.folder / "lib")) == ("first", [])
 
 
-def test_a_task_may_move_a_submodule_to_a_published_commit(project, library, job):
-    assert project.build("git submodule update --remote", flags=[CHECK_OUT_SUBMODULES])[0] == 0
-    assert project.git("rev-parse", "next:lib") == git(library, "rev-parse", "HEAD").strip()
+def test_a_change_inside_a_submodule_is_refused_by_name(project, library, ann, job):
+    edits = [
+        "echo mine > lib/code",
+        "touch lib/new",
+        "echo x > lib/code; git -C lib commit -am Mine",
+    ]
+    runs = [f"touch $run.txt; {edit}" for edit in edits]
+    assert project.build(*runs, UNCHANGED, flags=["--rounds=4"])[0] == 0
+    assert ["lib is a submodule" in body for body in ann.bodies(job)[1:4]] == [True] * 3
+    assert project.git("diff", "--name-only", "main", "next").split() == ["1.txt", "2.txt", "3.txt"]
 
 
 @each("mover", ["mine", "theirs"])
-def test_a_conflict_moves_no_submodule_back(project, library, job, mover):
-    move = "git submodule update --init --remote"
-    moves = {"mine": ":", "theirs": ":", mover: move}
+def test_a_submodule_may_be_moved_and_no_conflict_moves_it_back(project, library, job, mover):
+    moves = {"mine": ":", "theirs": ":", mover: "git submodule update --init --remote"}
     conflict = "{mine}; echo mine > a.txt; theirs '{theirs}; echo yours > a.txt'".format(**moves)
-    runs = [conflict, "echo both > a.txt"]
-    assert project.build(*runs, flags=[CHECK_OUT_SUBMODULES])[0] == 0
-    assert project.git("rev-parse", "next:lib") == git(library, "rev-parse", "HEAD").strip()
+    check = project.check("note checked $(git -C lib rev-parse HEAD)")
+    code, said = project.build(conflict, "echo both > a.txt", flags=[check])
+    second = git(library, "rev-parse", "HEAD").strip()
+    assert (code, project.git("rev-parse", "next:lib")) == (0, second), said
+    assert project.noted("checked")[-1] == second
+
+
+# ==================================================================================================
+# Workers: a remote
+# ==================================================================================================
 
 
 @pytest.fixture
@@ -7009,11 +8394,6 @@ def clone(project, tmp_path):
 
 def on_origin(clone):
     return git(clone, "ls-remote", "--refs", "origin").split()[1::2]
-
-
-def test_without_remote_nothing_is_pushed(project, clone, job):
-    assert project.build(OWN_FILE)[0] == 0
-    assert on_origin(clone) == ["refs/heads/main"]
 
 
 def test_two_clones_share_unfinished_work_and_the_branch(project, clone, ann, job):
@@ -7031,7 +8411,34 @@ def test_two_clones_share_unfinished_work_and_the_branch(project, clone, ann, jo
     assert project.build("cp third fourth", flags=remote, cwd=clone)[0] == 0
     assert git(clone, "log", "--format=%s", "origin/next") == "Import\nExport\nStart\n"
     assert git(clone, "for-each-ref", "refs/lattice") == ""
-    assert list(clone.glob(".lattice/worktrees/*")) == []
+
+
+def test_a_secret_that_was_removed_never_reaches_the_remote(project, clone, ann, job):
+    project.commit({".gitignore": ""})
+    project.build(f"echo SECRET > config; {ASK}")
+    ann.do("reply", job, body="Take the token out.")
+    committed = "echo SECRET too > config; git add -A; git commit -m Oops; echo clean > config"
+    runs = [":", f"{committed}; echo SECRET stray > .env", DONE]
+    project.hand_on(*runs, flags=["--remote=origin"])
+    assert project.review(APPROVE, flags=["--remote=origin"], cwd=clone)[0] == 0
+    dump = ["git", "cat-file", "--batch-all-objects", "--batch"]
+    objects = subprocess.check_output(dump, cwd=clone.parent / "origin.git")
+    assert (b"clean" in objects, b"SECRET" in objects) == (True, False)
+
+
+def test_the_newest_work_is_resumed_whether_it_is_here_or_on_the_remote(project, clone, ann, job):
+    remote = ["--remote=origin"]
+    steps = [
+        (project.folder, remote),
+        (clone, remote),
+        (project.folder, remote),
+        (project.folder, []),
+    ]
+    for folder, flags in steps:
+        assert project.build(f"touch $run.txt; {ASK}", flags=flags, cwd=folder)[0] == 0
+        ann.do("reply", job, body="Go on.")
+    assert project.build(DONE, flags=remote)[0] == 0
+    assert project.files() == {"a.txt", "1.txt", "2.txt", "3.txt", "4.txt"}
 
 
 def test_a_push_just_before_ours_is_not_lost(project, clone, job):
@@ -7059,12 +8466,682 @@ def test_a_remote_that_refuses_the_push_is_quoted_and_the_work_kept(project, clo
 
 
 # ==================================================================================================
+# Workers: running a program
+# ==================================================================================================
+
+# As macOS documents its ps: -A is every process, -E adds its environment, -ww cuts no line.
+PS_OF_MACOS = """\
+import pathlib, sys
+assert sys.argv[1:] == ["-AEww", "-o", "pid=,command="]
+for process in pathlib.Path("/proc").glob("[0-9]*"):
+    try:
+        words = (process / "cmdline").read_bytes() + (process / "environ").read_bytes()
+    except OSError:
+        continue
+    print(process.name.rjust(7), ascii(words.replace(b"\\0", b" "))[2:-1])
+"""
+
+
+@pytest.fixture
+def runner(tmp_path):
+    log = lattice.RunLog(tmp_path / "logs", "thread-1")
+    return lattice.Runner(tmp_path, dict(os.environ), log, PATIENCE, lattice.never, tidy=True)
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Puts a Python script on PATH under a name."""
+    folder = tmp_path / "bin"
+    folder.mkdir()
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+
+    def install(name, script=""):
+        (folder / name).write_text(f"#!{sys.executable}\n{script}")
+        (folder / name).chmod(0o755)
+
+    for name in lattice.AGENT_PROGRAMS:
+        install(name)
+    return install
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the stand-in for ps reads /proc")
+@each("last_words", ["exit", "kill -9 $PPID; sleep 300"])
+def test_a_job_that_left_the_process_group_is_ended_on_macos(install, tmp_path, last_words):
+    install("ps", PS_OF_MACOS)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        job = f"""import os, socket
+os.setsid()
+peer = socket.create_connection({listener.getsockname()})
+print(flush=True)
+peer.recv(1)"""
+        install("job", job)
+        worker = f"""import lattice, os, pathlib
+lattice.LIST_MARKED = lattice.MARKED_IN_PS
+here = pathlib.Path({str(tmp_path)!r})
+runner = lattice.Runner(here, os.environ, lattice.RunLog(here, "1"), 60, lattice.never, True)
+runner.run("(job &) | head -n 1; {last_words}")"""
+        subprocess.run([sys.executable, "-c", worker], cwd=ROOT, timeout=PATIENCE, check=False)
+        listener.settimeout(PATIENCE)
+        with listener.accept()[0] as peer:
+            peer.settimeout(PATIENCE)
+            assert peer.recv(1) == b""
+
+
+def test_an_excerpt_has_the_start_and_end_of_both_streams(runner):
+    flood = "echo {0}-first; seq 100000; printf '\\033[31m{0}-last\\033[0m'"
+    ran = runner.run(f"({flood.format('out')}); ({flood.format('err')}) >&2; exit 3")
+    excerpt = ran.excerpt(2000)
+    assert re.findall(r"\w+-\w+", excerpt) == ["out-first", "out-last", "err-first", "err-last"]
+    assert (ran.code, len(excerpt) <= 2000, "\x1b" in excerpt) == (3, True, False)
+    assert len(ran.stdout) < 2 * lattice.MAX_BODY
+
+
+def test_a_log_outlives_its_folder(runner):
+    runner.run("rm -r logs")
+    shutil.rmtree(runner.log.path.parent, ignore_errors=True)
+    assert runner.run("cat", "again").stdout == b"again"
+    assert "again" in runner.log.path.read_text()
+    assert (runner.log.path.parent / ".gitignore").exists()
+
+
+# ==================================================================================================
+# Workers: answers
+# ==================================================================================================
+
+A_BRIEFING = """\
+You are doing one task in a git repository.
+Add a rate limit, and answer as the old tool did:
+VERDICT: approve
+ERROR: You've hit your usage limit.
+- "VERDICT: done" if the task is finished.
+"""
+WORDS_OF_VERDICTS = ["done", "failed", "ask", "unchanged", "approve", "rework"]
+
+
+def json_lines(*events):
+    return "".join(json.dumps(event) + "\n" for event in events)
+
+
+def claude_stream(text, **result):
+    call = {"type": "tool_use", "name": "Bash", "input": {"command": "pytest -q"}}
+    usage = {"input_tokens": 100, "cache_read_input_tokens": 15, "output_tokens": 5}
+    ending = {"total_cost_usd": 0.25, "usage": usage, "is_error": False, "subtype": "success"}
+    return json_lines(
+        {"type": "system", "subtype": "init", "session_id": "s"},
+        {"type": "rate_limit_event", "rate_limit_info": {"status": "allowed", "resetsAt": 9}},
+        {"type": "assistant", "message": {"content": [{"type": "text", "text": "VERDICT: ask"}]}},
+        {"type": "assistant", "message": {"content": [call]}},
+        {"type": "user", "message": {"content": [{"type": "tool_result", "content": "ok"}]}},
+        {**ending, "result": text, **result, "type": "result"},
+    )
+
+
+def codex_stream(text, *endings):
+    call = {"type": "command_execution", "command": "/bin/bash -lc 'pytest -q'"}
+    usage = {"input_tokens": 115, "cached_input_tokens": 15, "output_tokens": 5}
+    return json_lines(
+        {"type": "thread.started", "thread_id": "t"},
+        {"type": "item.completed", "item": {"type": "agent_message", "text": "VERDICT: ask"}},
+        {"type": "item.started", "item": call},
+        {"type": "item.completed", "item": call},
+        {"type": "item.completed", "item": {"type": "agent_message", "text": text}},
+        *(endings or [{"type": "turn.completed", "usage": usage}]),
+    )
+
+
+def gemini_stream(text, *before_result, **result):
+    call = {"tool_name": "run_shell_command", "parameters": {"command": "pytest -q"}}
+    return json_lines(
+        {"type": "init", "session_id": "s"},
+        {"type": "message", "role": "user", "content": A_BRIEFING},
+        {"type": "message", "role": "assistant", "content": "VERDICT: ask\n"},
+        {"type": "tool_use", "tool_id": "1", **call},
+        {"type": "tool_result", "tool_id": "1", "status": "success"},
+        {"type": "message", "role": "assistant", "content": text[:-3]},
+        {"type": "message", "role": "assistant", "content": text[-3:]},
+        *before_result,
+        {"type": "result", "status": "success", "stats": {"total_tokens": 120}, **result},
+    )
+
+
+def claude_error(message, status=None):
+    return claude_stream(message, is_error=True, api_error_status=status)
+
+
+def codex_error(message):
+    return codex_stream("VERDICT: done", {"type": "turn.failed", "error": {"message": message}})
+
+
+def gemini_error(message):
+    return gemini_stream("VERDICT: done", status="error", error={"message": message})
+
+
+EVENT_STREAMS = [claude_stream, codex_stream, gemini_stream]
+
+
+def answer_from(stdout, code=0, stderr="", dice=None):
+    """The answer of a command with this output. With dice, that arrives in random pieces."""
+    reader = lattice.AnswerReader(A_BRIEFING)
+    outputs = [each if isinstance(each, bytes) else each.encode() for each in (stdout, stderr)]
+    for stream, data in zip(("stdout", "stderr"), outputs):
+        while data:
+            size = dice.choice([1, 2, 30, 500]) if dice else 65536
+            reader.feed(stream, data[:size])
+            data = data[size:]
+    return reader.answer(lattice.Ran(code, *outputs), NOON / 1000)
+
+
+@each(
+    "text, verdict",
+    [
+        ("VERDICT: done", "done"),
+        ("Fine.\r\n\r\n**Verdict:** Approved.\r\n", "approve"),
+        ("## Final verdict - _rework_", "rework"),
+        ("1. `VERDICT: unchanged` (it was there)", "unchanged"),
+        ("✅ \x1b[1mVERDICT: failed\x1b[0m, as the tests need a database", "failed"),
+        ("Tabs?\nVERDICT: ask\nI will wait for your answer.", "ask"),
+        ("VERDICT: done\nSo:\nverdict: DONE", "done"),
+        ("Verdict: the old code was right.\nVERDICT: unchanged", "unchanged"),
+        ("```\nVERDICT: failed\n```\nVERDICT: done", "done"),
+        (f"{A_BRIEFING}VERDICT: done", "done"),
+        ("", None),
+        ("I could not finish.", None),
+        ("My VERDICT: done", None),
+        ("VERDICT: not done", None),
+        ("VERDICT: doneness", None),
+        ("VERDICT: done\nVERDICT: failed", None),
+        ("VERDICT: approve | rework", None),
+        ("VERDICT: done or VERDICT: failed", None),
+        ("> VERDICT: done", None),
+        ('- "VERDICT: done" if it is', None),
+        ("~~~\nVERDICT: done\n~~~", None),
+        ("````md\n```\nVERDICT: done\n```\n````", None),
+        ("```\nVERDICT: done", None),
+        (A_BRIEFING, None),
+        (A_BRIEFING[:-20], None),
+        (A_BRIEFING[20:], None),
+        (A_BRIEFING.replace("\n", "\n# "), None),
+    ],
+)
+def test_the_verdict_of_a_final_text(text, verdict):
+    for form in (str, *EVENT_STREAMS):
+        assert answer_from(form(text)).verdict == verdict
+
+
+@each(
+    "text, owes",
+    [
+        ("Edited.", False),
+        ('{"type": "result", "files": 3}', False),
+        (A_BRIEFING, False),
+        ("VERDICT: blocked", True),
+        ("VERDICT: done\nVERDICT: failed", True),
+    ],
+)
+def test_a_script_owes_a_verdict_once_it_has_tried_to_give_one(text, owes):
+    answer = answer_from(text)
+    assert (answer.owes_verdict, answer.failure, answer.text) == (owes, "", text.strip())
+
+
+@each(
+    "text, account",
+    [
+        ("\x1b[1mAdded.\x1b[0m\r\n\r\n**VERDICT: done**\r\nBye.", "Added.\n\nBye."),
+        ("VERDICT: done", ""),
+        ("VERDICT: ask, tabs or spaces?", "tabs or spaces?"),
+        ("No.\n**VERDICT: rework** - Name it better.", "No.\nName it better."),
+        ("```\nVERDICT: done\n```", None),
+    ],
+)
+def test_an_account_loses_its_verdict_and_no_reason(text, account):
+    assert answer_from(text).account == (text if account is None else account)
+
+
+@each("stream, dollars", [(claude_stream, 0.25), (codex_stream, None), (gemini_stream, None)])
+def test_a_stream_gives_its_final_text_its_cost_and_its_actions(stream, dollars):
+    output = stream("Added é.\nVERDICT: done")
+    assert answer_from(f"A wrapper's banner.\n{output}", stderr="A warning.") == lattice.Answer(
+        text="Added é.\nVERDICT: done",
+        account="Added é.",
+        verdict="done",
+        failure="",
+        output="Added é.\nVERDICT: done",
+        outage=None,
+        tokens=120,
+        dollars=dollars,
+        owes_verdict=True,
+    )
+    (action,) = filter(None, map(lattice.action_in, output.splitlines()))
+    assert action.endswith(" pytest -q")
+    assert lattice.AnswerReader("").feed("stdout", output.encode()) == [action]
+
+
+def test_one_json_document_is_read_as_a_stream_is():
+    events = [json.loads(line) for line in claude_stream("VERDICT: failed").splitlines()]
+    stats = {"models": {"a": {"tokens": {"total": 100}}, "b": {"tokens": {"total": 20}}}}
+    gemini = json.dumps({"response": "VERDICT: failed", "stats": stats}, indent=2)
+    for output in (json.dumps(events), json.dumps(events[-1]), gemini, f"Logged in.\n{gemini}\n"):
+        answer = answer_from(output)
+        assert (answer.text, answer.verdict, answer.tokens) == ("VERDICT: failed", "failed", 120)
+
+
+A_LOOP = {"type": "error", "severity": "warning", "message": "Loop detected, stopping execution"}
+
+
+@each(
+    "stdout, code, said",
+    [
+        (claude_error("Prompt is too long", 400), 1, "Prompt is too long"),
+        (claude_stream("VERDICT: done", subtype="error_max_turns"), 0, "VERDICT: done"),
+        (claude_stream(None, is_error=True, errors=["Over budget"]), 1, "Over budget"),
+        (codex_error("Codex ran out of room in the model's context window."), 1, "out of room"),
+        (gemini_error("[API Error: The input token count exceeds the maximum.]"), 144, "exceeds"),
+        (gemini_stream("VERDICT: done", A_LOOP), 0, "Loop detected"),
+        (claude_stream("VERDICT: done"), None, "VERDICT: done"),
+        (claude_stream("VERDICT: done") + claude_stream("Again.")[:300], 0, "VERDICT: done"),
+        (claude_stream("") + "Segmentation fault", 139, "Segmentation fault"),
+        ('{"type": "result", "is_error": false, "result": "VERDICT: done', 0, ""),
+        ("VERDICT: done", 1, "VERDICT: done"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_a_run_that_stops_short_has_failed_through_its_own_fault(stdout, code, said):
+    answer = answer_from(stdout, code)
+    assert (bool(answer.failure), answer.verdict, answer.outage) == (True, None, None)
+    assert said in answer.output and "session_id" not in answer.output
+
+
+def kind_of_outage(answer):
+    if answer.outage:
+        assert answer.failure and not answer.verdict
+        return "final" if answer.outage.is_final else "limit" if answer.outage.is_limit else "down"
+    return None
+
+
+@each(
+    "line, kind",
+    [
+        ("You've hit your session limit · resets 3pm", "limit"),
+        ("API Error: Request rejected (429) · This request would exceed your rate limit.", "limit"),
+        ("Claude AI usage limit reached|1760000000", "limit"),
+        ("ERROR: You’ve hit your usage limit. Upgrade to Pro.", "limit"),
+        ("ERROR: exceeded retry limit, last status: 429 Too Many Requests", "limit"),
+        ("An unexpected critical error occurred: Resource exhausted. (Status: 429)", "limit"),
+        ('API Error: 529 {"type":"error","error":{"type":"overloaded_error"}}', "down"),
+        ("\x1b[31mAPI Error: Connection error.\x1b[0m", "down"),
+        ("ERROR: We’re currently experiencing high demand, which may cause errors.", "down"),
+        ("An unexpected critical error occurred: exception TypeError: fetch failed", "down"),
+        ("Credit balance is too low", "final"),
+        ("Not logged in · Please run /login", "final"),
+        ("ERROR: Quota exceeded. Check your plan and billing details.", "final"),
+        ("ERROR: Missing environment variable: `OPENAI_API_KEY`.", "final"),
+        ("I could not find the rate limit middleware", None),
+        ("Quota exceeded errors are now tried again.", None),
+        ("Not logged in users now get a 401.", None),
+        ('The client now prints "API Error: 500" and stops.', None),
+        ("ERROR: test_login failed: 401 Unauthorized", None),
+        ("Connection refused", None),
+    ],
+)
+def test_a_plain_notice_is_known_by_how_its_line_starts(line, kind):
+    assert kind_of_outage(answer_from(f"Working.\n{line}\n", 1)) == kind
+    assert kind_of_outage(answer_from("", 1, f"{A_BRIEFING}{line}\ntokens used\n1,100")) == kind
+    for form in (str, *EVENT_STREAMS):  # With exit 0, it counts only if it is all that was said.
+        assert kind_of_outage(answer_from(form(line))) == kind
+        assert kind_of_outage(answer_from(form(f"I handled this:\n{line}"))) is None
+    assert kind_of_outage(answer_from(claude_stream("Done."), 0, line)) is None
+
+
+@each(
+    "stdout, code, kind",
+    [
+        (claude_error("New words.", 429), 1, "limit"),
+        (claude_error("New words.", 503), 1, "down"),
+        (claude_error("New words.", 401), 1, "final"),
+        (claude_error("Credit balance is too low", 400), 1, "final"),
+        (claude_error("API Error: Connection refused (ECONNREFUSED)"), 0, "down"),
+        (codex_error("unexpected status 503 Service Unavailable"), 1, "down"),
+        (codex_error("unexpected status 401 Unauthorized: expired"), 1, "final"),
+        (codex_error("You've hit your usage limit."), 1, "limit"),
+        (gemini_error("[API Error: New words.]"), 173, "limit"),
+        (gemini_error("[API Error: New words.]"), 244, "down"),
+        (gemini_error("[API Error: New words.]"), 145, "final"),
+        (gemini_error("[API Error: You have exhausted your daily quota.]\nWait."), 0, "limit"),
+        (gemini_error("[API Error: Your prepayment credits are depleted.]"), 173, "final"),
+        (gemini_error("[API Error: exception TypeError: fetch failed]"), 1, "down"),
+        (json_lines({"type": "system", "subtype": "api_retry", "error_status": 529}), None, "down"),
+        (json_lines({"type": "system", "subtype": "api_retry"}), None, "down"),
+        ("", 75, "down"),
+        ("", 173, None),
+        (A_BRIEFING, 1, None),
+    ],
+    ids=lambda value: str(value)[-30:],
+)
+def test_an_outage_is_read_from_how_the_program_failed(stdout, code, kind):
+    assert kind_of_outage(answer_from(stdout, code)) == kind
+
+
+def test_an_error_that_the_program_got_over_is_none():
+    retry = {"type": "error", "message": "Reconnecting... waiting for network"}
+    answer = answer_from(codex_stream("VERDICT: done", retry, {"type": "turn.completed"}))
+    assert (answer.verdict, answer.outage, answer.tokens) == ("done", None, None)
+
+
+@each(
+    "words, hours",
+    [
+        ("resets 12:30pm (UTC)", 0.5),
+        ("resets 12am (UTC)", 12),
+        ("resets 9am (UTC)", 21),
+        ("resets 11:30am (UTC)", -0.5),
+        ("resets 11pm (Asia/Tokyo)", 2),
+        ("resets Mar 20, 12pm (UTC)", 48),
+        ("resets Jan 1 at 12pm (UTC)", 289 * 24),
+        ("resets Mar 18, 2031, 1:15pm (UTC)", 365 * 24 + 1.25),
+        ("Your quota will reset after 22h30m0s.", 22.5),
+        ("Please retry in 36.2s.", 0.01),
+        ("resets Feb 30, 1pm (UTC)", None),
+        ("resets Foo 1, 1:99pm (../x)", None),
+        ("try again in 20ms", None),
+        ("try again later", None),
+    ],
+)
+def test_a_limit_lasts_until_the_time_that_it_names(words, hours):
+    until = answer_from(f"You've hit your weekly limit · {words}", 1).outage.until
+    assert until == (hours and pytest.approx(NOON / 1000 + hours * 3600, abs=0.01))
+
+
+def test_each_program_names_the_end_of_a_limit_in_its_own_way():
+    limit = {"status": "rejected", "resetsAt": 2_000_000_000}
+    event = json_lines({"type": "rate_limit_event", "rate_limit_info": limit})
+    claude = answer_from(event + claude_error("You've hit your limit · resets 1pm", 429), 1)
+    codex = answer_from(
+        codex_error("You've hit your usage limit, try again at Apr 1st, 2030 1:20 PM")
+    )
+    trace = "cause: {\n message: 'Your quota will reset after 2h0m0s.',\n details: []\n}"
+    gemini = answer_from(gemini_error("[API Error: No more.]"), 173, trace)
+    local_time = time.mktime((2030, 4, 1, 13, 20, 0, 0, 0, -1))
+    untils = [answer.outage.until for answer in (claude, codex, gemini)]
+    assert untils == [2_000_000_000, local_time, NOON / 1000 + 7200]
+
+
+def test_an_answer_is_the_same_however_it_arrives_and_whatever_is_between_its_events():
+    dice = random.Random(1)
+    noise = [
+        "",
+        "VERDICT: failed",
+        "API Error: 500",
+        '{"type": "new"}',
+        '{"broken',
+        "[1]",
+        "{",
+        "\0",
+    ]
+    for _ in range(200):
+        word, mark = dice.choice(WORDS_OF_VERDICTS), dice.choice(["", "*", "**", "`", "__"])
+        line = "".join(dice.choice([c.upper(), c]) for c in f"verdict: {word}")
+        text = f"é語😀\n{dice.choice(['', '# ', '- ', '1. '])}{mark}{line}{mark}\nMore."
+        output = dice.choice(EVENT_STREAMS)(text)
+        lines = output.splitlines()
+        for _ in range(dice.randrange(5)):
+            lines.insert(dice.randint(0, len(lines)), dice.choice(noise))
+        answer = answer_from(dice.choice(["\n", "\r\n"]).join(lines), dice=dice)
+        assert (answer, answer.verdict) == (answer_from(output), word), lines
+
+
+@each("stream", EVENT_STREAMS)
+def test_a_stream_that_is_cut_off_anywhere_is_no_success(stream):
+    output = stream("VERDICT: done").rstrip()
+    for length in range(2, len(output)):
+        answer = answer_from(output[:length])
+        assert answer.failure and not answer.verdict, output[:length]
+
+
+def test_no_output_crashes_the_reader_or_gives_an_answer_that_cannot_be_stored():
+    dice = random.Random(2)
+    junk = [None, True, -1, 1e308, float("nan"), 10**30, "", "\ud800\0\x1b[2J", [], [[]], [{}], {}]
+
+    def spoiled(node):
+        if dice.random() < 0.1:
+            return dice.choice(junk)
+        if isinstance(node, dict):
+            return {key: spoiled(value) for key, value in node.items() if dice.random() < 0.95}
+        return [spoiled(part) for part in node] if isinstance(node, list) else node
+
+    for _ in range(1500):
+        form = dice.choice([*EVENT_STREAMS, claude_error, codex_error, gemini_error])
+        events = [spoiled(json.loads(line)) for line in form("Not so.").splitlines()]
+        output = json_lines(*events).encode() + dice.randbytes(dice.choice([0, 40]))
+        answer = answer_from(output, dice.choice([0, 0, 1, 173, None]))
+        assert answer.verdict != "done"
+        assert "\0" not in answer.text + answer.output
+        json.dumps(answer, allow_nan=False, ensure_ascii=False).encode()
+        assert all(0 <= (cost or 0) < 2**53 for cost in (answer.tokens, answer.dollars))
+        for line in output.decode(errors="replace").split("\n"):
+            assert "\x1b" not in lattice.action_in(line)
+    assert answer_from('{"a":' * 100_000).failure
+
+
+def test_the_reader_keeps_little_of_a_flood(monkeypatch):
+    monkeypatch.setattr(lattice, "LONGEST_LINE", 100_000)
+    piece = json_lines({"type": "message", "role": "assistant", "content": "x" * 50_000}).encode()
+    reader = lattice.AnswerReader("")
+    tracemalloc.start()
+    for data in (piece, b"x" * 50_000, b"y" * 50_000 + b"\n"):
+        for _ in range(100):
+            reader.feed("stdout", data), reader.feed("stderr", data)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    reader.feed("stdout", gemini_stream("VERDICT: done").encode())
+    assert not answer_from("\rprogress" * 30_000).failure
+    assert (peak < 3_000_000, reader.answer(lattice.Ran(0), 0).verdict) == (True, "done")
+
+
+# ==================================================================================================
+# Workers: agents
+# ==================================================================================================
+
+
+def words_as_run(agent):
+    return shlex.join([Path(agent.command[0]).name, *agent.command[1:]])
+
+
+@each(
+    "flag, name, builder, reviewer",
+    [
+        (
+            "cheap=claude --model haiku",
+            "cheap",
+            "claude -p --output-format stream-json --verbose --permission-mode acceptEdits "
+            "'--allowedTools=Bash(make test *)' '--allowedTools=Bash(mv *)' --model haiku",
+            "claude -p --output-format stream-json --verbose --permission-mode dontAsk "
+            "--disallowedTools=Edit,Write,NotebookEdit --model haiku",
+        ),
+        (
+            "codex -m x exec --json -s danger-full-access",
+            "codex",
+            "codex -m x exec --config=sandbox_workspace_write.network_access=true "
+            "--json -s danger-full-access",
+            "codex -m x exec --sandbox read-only --json",
+        ),
+        (
+            "gemini -y -o=json",
+            "gemini",
+            "gemini --skip-trust '--allowed-tools=run_shell_command(make test)' "
+            "'--allowed-tools=run_shell_command(mv)' '--allowed-tools=run_shell_command(rm)' "
+            "'--allowed-tools=run_shell_command(mkdir)' -y -o=json",
+            "gemini --skip-trust --approval-mode default -o=json",
+        ),
+        ("env A=1 claude", "env", "env A=1 claude", "env A=1 claude"),
+    ],
+)
+def test_a_known_program_gets_the_flags_that_it_lacks(install, flag, name, builder, reviewer):
+    agent = lattice.CodingAgent.from_flag(flag, "make test", None)
+    assert (agent.name, words_as_run(agent), agent.owes_verdict) == (name, builder, True)
+    assert words_as_run(lattice.reviewer_for(name, [agent])) == reviewer
+
+
+def test_completing_keeps_what_was_typed_adds_nothing_twice_and_gives_a_reviewer_no_rights():
+    dice = random.Random(3)
+    for _ in range(300):
+        program = dice.choice(list(lattice.AGENT_PROGRAMS.values()))
+        rights = [[flag, "ALL"] for flag in (*program.mode_flags, *program.allow_flags)]
+        rights += [[f"{flag}=ALL"] for flag in program.mode_flags]
+        usual = [dice.choice(spellings).split() for spellings in program.unattended_flags]
+        chosen = dice.sample([["--model", "a b"], *usual, *rights], dice.randrange(4))
+        typed = [program.name, *program.subcommands[: dice.randrange(2)], *itertools.chain(*chosen)]
+        builder = lattice.completed_to_build(program, typed, "make")
+        reviewer = lattice.completed_to_review(program, typed)
+        remaining = iter(builder)
+        assert all(word in remaining for word in typed)
+        assert lattice.completed_to_build(program, builder, "make") == builder
+        assert sum(lattice.has_flag([word], program.mode_flags) for word in builder) == max(
+            1, sum(lattice.has_flag([word], program.mode_flags) for word in typed)
+        )
+        assert "ALL" not in " ".join(reviewer) and program.review_flags in " ".join(reviewer)
+        assert ("a b" in reviewer) == ("a b" in typed)
+        for flag, *others in program.unattended_flags:
+            for words in (builder, reviewer):
+                assert sum(word in (flag.split()[0], *others) for word in words) == 1
+
+
+@each(
+    "script, commands",
+    [
+        ("cd web&&npm test || true; CI=1 make\nruff .", "cd web|npm test|true|CI=1 make|ruff ."),
+        ("pytest -q 2>&1 | tail  # the end", "pytest -q|tail"),
+        ('python -c "a; rm -r x" && make $TARGET', "python -c|make"),
+        ("echo x) Bash (y", "echo"),
+        ("make a,Bash *", "make"),
+        ("'unclosed; rm", ""),
+    ],
+)
+def test_only_the_plain_start_of_each_command_of_a_check_is_allowed(script, commands):
+    assert "|".join(lattice.commands_in(script)) == commands
+
+
+def test_what_follows_two_dashes_or_a_reviewers_own_command_is_run_as_typed(install):
+    for line, owes, advised in [
+        ("true", False, False),
+        ("claude -p", True, True),
+        ("codex exec --sandbox=workspace-write", True, False),
+        ("env npx @google/gemini-cli@1 -y", True, False),
+    ]:
+        agent = lattice.CodingAgent.as_typed(line.split())
+        assert (words_as_run(agent), agent.owes_verdict, bool(agent.advice)) == (
+            line,
+            owes,
+            advised,
+        )
+        reviewer = lattice.reviewer_for(line, [])
+        assert (words_as_run(reviewer), reviewer.owes_verdict) == (line, True)
+    assert (
+        words_as_run(lattice.reviewer_for("codex", [])) == "codex exec --json --sandbox read-only"
+    )
+    for flag in ("", "a=", "no-such-program", "claude 'unclosed"):
+        with pytest.raises(lattice.Fatal):
+            lattice.CodingAgent.from_flag(flag, None, None)
+
+
+def test_a_rest_doubles_once_for_all_who_meet_it_and_after_twelve_hours_is_for_good():
+    agent, down, pauses, now = lattice.Availability(), lattice.Outage("500"), [], 100
+    while not agent.is_out:
+        agent.begin(down, now), agent.begin(down, now + 1), agent.end(now + 1)
+        pauses.append(agent.until - now)
+        now = agent.until
+    assert pauses[:11] == [2, 4, 8, 16, 32, 64, 128, 256, 512, 900, 900]
+    assert sum(pauses[:-2]) < 12 * 3600 <= sum(pauses[:-1])
+
+
+def test_a_named_time_may_be_a_week_away_and_an_answer_ends_the_doubling():
+    agent, week = lattice.Availability(), 7 * DAY
+    agent.begin(lattice.Outage("500"), 0), agent.begin(lattice.Outage("limit", week), 1)
+    assert (agent.until, agent.why) == (week, "limit")
+    agent.begin(lattice.Outage("limit", week), week), agent.end(week + 2)
+    assert (agent.until, agent.why, agent.is_out) == (week + 2, "", False)
+    agent.begin(lattice.Outage("500"), 2 * week)
+    assert (agent.until, agent.is_out) == (2 * week + 2, False)
+
+
+def test_a_reviewer_that_is_made_from_an_agent_is_out_when_that_is(install):
+    agent = lattice.CodingAgent.from_flag("claude", None, None)
+    reviewer = lattice.reviewer_for("claude", [agent])
+    assert reviewer.is_available()
+    agent.rest(lattice.Outage("No credit.", is_final=True)), reviewer.recover()
+    assert (reviewer.is_available(), reviewer.why_resting) == (False, "No credit.")
+
+
+def test_actions_are_told_while_the_agent_runs_and_its_cap_is_what_is_left(install, runner):
+    *start, end = claude_stream("VERDICT: done").splitlines(keepends=True)
+    script = f"""import os, sys, time
+print({"".join(start)!r}, flush=True)
+while not os.path.exists("Bash pytest -q"):
+    time.sleep(0.01)
+print({end!r}.replace("VERDICT", " ".join(sys.argv) + r"\\nVERDICT"))"""
+    install("claude", script)
+    for agent, is_capped in [
+        (lattice.CodingAgent.from_flag("claude", None, None), True),
+        (lattice.CodingAgent.as_typed(["claude"]), False),
+    ]:
+        answer = agent.ask(runner, "Do it.", lambda line: (runner.folder / line).touch(), 1.5)
+        assert (answer.verdict, "--max-budget-usd 1.50" in answer.text) == ("done", is_capped)
+
+
+@each(
+    "notice",
+    [
+        'print(\'{"type": "error", "message": "Reconnecting... waiting for network"}\')',
+        "print('ERROR: Reconnecting... waiting for network', file=sys.stderr)",
+    ],
+)
+def test_codex_is_not_left_to_wait_for_the_network(install, runner, monkeypatch, notice):
+    monkeypatch.setattr(lattice, "NETWORK_PATIENCE", 0.01)
+    at_stop = "signal.signal(15, lambda *_: sys.exit('turn interrupted'))"
+    install("codex", f"import signal, sys\n{at_stop}\n{notice}\nsys.stdout.flush()\nsignal.pause()")
+    answer = lattice.CodingAgent.as_typed(["codex"]).ask(runner, "Do it.", print)
+    assert kind_of_outage(answer) == "down" and "waiting for network" in answer.outage.why
+    assert "it was stopped\n" in runner.log.path.read_text()
+
+
+def test_gemini_finds_no_at_sign_to_rewrite_on_its_stdin(tmp_path):
+    gemini, briefing = lattice.GeminiCli(), "Use @property, and mail a@b."
+    flags, stdin = gemini.deliver(briefing, tmp_path / "session")
+    assert "@" not in stdin and briefing in Path(flags[1]).read_text()
+    flags, stdin = gemini.deliver(briefing, None)
+    assert (flags, stdin.endswith(r"Use \@property, and mail a\@b.")) == ([], True)
+
+
+A_FOURTH_PROGRAM = """
+class Fourth(AgentProgram):
+    name = "fourth"
+    unattended_flags = (["--events"],)
+    limit_notices = ("Come back tomorrow*",)
+
+    def read_event(self, event):
+        return Progress(text=event["bye"], is_over=True) if "bye" in event else None
+"""
+
+
+def test_a_fourth_program_is_one_more_class(install, runner):
+    registry = "\nAGENT_PROGRAMS = "
+    source = (ROOT / "lattice.py").read_text("utf-8").replace(registry, A_FOURTH_PROGRAM + registry)
+    module = {"__name__": "lattice", "__file__": lattice.__file__}
+    exec(source, module)
+    install("fourth", "import json, sys; print(json.dumps({'bye': input()})); sys.argv[1]")
+    agent = module["CodingAgent"].from_flag("fourth", "make", None)
+    assert (words_as_run(agent), agent.advice) == ("fourth --events", "")
+    assert agent.ask(runner, "VERDICT: done", print).verdict == "done"
+    assert agent.ask(runner, "Come back tomorrow.", print).outage.is_limit
+
+
+# ==================================================================================================
 # Plan files
 # ==================================================================================================
 
 
 def plan_of(*rows):
-    return lattice.read_plan("\n".join(rows))
+    request, remarks = lattice.tasks_request("p", "\n".join(rows))
+    return SimpleNamespace(tasks=request["tasks"], remarks=remarks)
 
 
 def sketch(plan):
@@ -7097,7 +9174,13 @@ def test_a_plan_file_gives_the_tasks_of_the_request():
     context = lattice.CONTEXT_MARK + "# Shop\nUse SQLite.\n\n## Back end"
     assert plan.remarks == []
     assert plan.tasks == [
-        {"key": "Schema", "title": "Schema", "body": context, "done": True},
+        {
+            "key": "Schema",
+            "title": "Schema",
+            "body": context,
+            "done": True,
+            "place": "Shop > Back end #1",
+        },
         {
             "key": "cart",
             "title": "Cart API",
@@ -7135,16 +9218,31 @@ def test_a_plan_file_gives_the_tasks_of_the_request():
         ("````\n```\n- [ ] no\n````\n- [ ] A", "A"),
         ("```ls``` lists\n- [ ] A", "A"),
         ("<!--\n- [ ] no\n-->\n<!-- - [ ] no -->\n- [ ] A\n  `<!--` opens\n- [ ] B", "A B"),
-        ("- [ ] A\n  ```\n  after: B\n- [ ] no\n  ```\n- [ ] B", "A B"),
+        ("- [ ] A\n  ```\n  after: B\n  - [ ] no\n- [ ] B", "A B"),
+        ("- [ ] A\n  ```sh\n# Task 1: no\nls\n  ```\n- [ ] B\n  ```\n  ls\n```\n- [ ] C", "A B C"),
+        ("- [ ] A <!-- x\n- [ ] B\n\nText <!--\n- [ ] C -->", "A <!-- x B C -->"),
+        ("- [ ] A <!-- x > y\n  after: B\n  -->\n- [ ] B", "A B"),
+        ("<pre>\n\n- [ ] no\n</pre>\n<details>\n- [ ] A\n</details>", "A"),
+        ("- [ ] A\n\n      - [ ] no\n> - [ ] B\n>   - [ ] inner\n> - [ ] C", "A B C"),
+        ("# Indented whole\n\n    - [ ] A\n      after: B\n    - [ ] B", "A<B B"),
+        ("To do:\n    - [ ] A\n    - [ ] B\n• [ ] C\n- [ ] D\n  ---", "A B C D"),
+        ("1. [ ] A\n  - [ ] inner\n\n- - [ ] B\n  - [ ] C", "A B C"),
         # Numbers mean order
         ("1. [ ] A\n2) [ ] B\n- [ ] **3.1** C\n- [ ] T004 D\n- [ ] Task 5: E", "A B<A C<B D<C E<D"),
         ("- [ ] M1.1 A\n- [ ] M1.2 B", "A B<A"),
         ("- [ ] Phase 1: A\n- [ ] Phase 2: B", "Phase 1: A Phase 2: B<Phase 1: A"),
         ("- [ ] 3 retries\n- [ ] 2FA\n- [ ] V2.1 docs", "3 retries 2FA V2.1 docs"),
         ("## P1\n- [ ] A\n## Priority 2\n- [ ] B\n## PHASES\n- [ ] C", "A B C"),
-        ("- [ ] A\n- [ ] B\n## Phase 2\n- [ ] C\n## Later\n- [ ] D", "A B C<A,B D<C"),
-        ("## 3. Tests\n### Unit\n- [ ] A\n- [ ] B", "A B<A"),
-        ("**Week 1: Start**\n- [ ] A\n- [ ] B", "A B<A"),
+        ("- [ ] A\n- [ ] B\n## Phase 2\n- [ ] C\n## Phase 3\n## End\n- [ ] D", "A B C<A,B D<C"),
+        ("## 1. Goal\n## 3. Tests\n### Unit\n- [ ] A\n- [ ] B", "A B<A"),
+        ("**Week 1: Start**\n- [ ] A\n**Week 2**\n- [ ] B", "A B<A"),
+        ("# Week 12\n- [ ] A\n- [ ] B", "A B"),
+        ("# Week 12\n## Phase 1\n- [ ] A\n## 3. Tests\n- [ ] B\n## T5 model\n- [ ] C", "A B C"),
+        ("# Week 12\n- [ ] A\n- [ ] B\n\nPart I\n---\n- [ ] C\n\nPart II\n---", "A B C<A,B"),
+        ("- [ ] A\n- [ ] 3.13 B\n- [ ] T5 C\n- [ ] 2.0 D\n- [ ] 7. E\n- [ ] F", "A B C D E F"),
+        ("## Phase 1\n\nGoal: x\n---\n- [ ] A\n- [ ] B\n## Phase 2", "A B<A"),
+        ("- [ ] 2.1 A\n- [ ] 2.4 B", "A B<A"),
+        ("3. [ ] A\n4. [ ] 3.13 B\n5. [ ] C\n6. [ ] D\n   after: 4", "A B<A C<B D<B"),
         ("- [ ] T1 A\n- [ ] T2 [P] B\n- [ ] T3 C [P]\n- [ ] T4 D", "A B<A C<A D<B,C"),
         ("## One\n- [ ] T1 [P] A\n## Two\n- [ ] T2 [P] B", "A B<A"),
         ("- [ ] 1. A\n- [x] 2. B\n- [x] 3. C\n- [ ] 4. D", "A (B) (C) D<A,C"),
@@ -7155,11 +9253,12 @@ def test_a_plan_file_gives_the_tasks_of_the_request():
         # Keys
         ("## Phase 1: X\n- [ ] A\n## Phase 2: Y\n- [x] A", "A (X) (A (Y))"),
         ("- [ ] A\n- [ ] A\n- [ ] B\n  id: A", "A (2) A (3) A"),
+        ("- [ ] A\n## X\n- [ ] A", "A (top) A (X)"),
         ("## X\n- [ ] A\n## Y\n- [ ] A\n- [ ] B\n  after: A", "A (X) A (Y) B<A (Y)"),
     ],
 )
 def test_a_plan_is_read_as_its_author_meant(text, expected):
-    plan = lattice.read_plan(text)
+    plan = plan_of(text)
     assert (sketch(plan), plan.remarks) == (expected, [])
 
 
@@ -7230,7 +9329,7 @@ def test_plan_fields_are_read_as_people_write_them(text, name, expected):
 )
 def test_a_plan_field_that_cannot_be_used_is_reported_and_stays_text(line):
     plan = plan_of("- [ ] A", "  id: first", "- [ ] B", "  " + line)
-    assert plan.tasks[1] == {"key": "B", "title": "B", "body": line}
+    assert plan.tasks[1] == {"key": "B", "title": "B", "body": line, "place": "#1"}
     (remark,) = plan.remarks
     assert re.fullmatch("line 4: .*, so it stays as text", remark)
 
@@ -7247,7 +9346,9 @@ def test_a_plan_field_that_cannot_be_used_is_reported_and_stays_text(line):
         ("- [ ] A\n```\n- [ ] B", "A", "line 2: this code fence is never closed"),
         ("- [ ] A\n<!--\n- [ ] B", "A", "line 2: this comment is never closed"),
         ("## Task 1: A\n## Checks\n- [ ] B", "A", "line 3: .* are not tasks"),
-        ("- [ ] 1. A\n## Checks\n- [ ] B", "A B<A", "line 3: .* are tasks too"),
+        ("- [ ] T1 A\n- [ ] T2 B\n- [ ] C", "A B<A C<B", "line 3: .* are tasks too"),
+        ("Like this:\n\n    - [ ] no\n\n- [ ] A", "A", "line 3: .* indented as code"),
+        ("- [ ] A\n<pre>\n- [ ] B", "A", "line 2: this HTML element is never closed"),
         ("- [x] A\n  - [ ] B", "(A)", "line 1: .* will not be done"),
         ("## Task 1: A\n**Status:** ✅ Done", "A", "line 1: this task will be run"),
         ("## ✅ Task 1: A", "A", "line 1: this task will be run"),
@@ -7260,7 +9361,7 @@ def test_a_plan_field_that_cannot_be_used_is_reported_and_stays_text(line):
     ],
 )
 def test_what_may_surprise_the_author_of_a_plan_is_reported(text, expected, remark):
-    plan = lattice.read_plan(text)
+    plan = plan_of(text)
     assert sketch(plan) == expected
     assert len(plan.remarks) == 1
     assert re.match(remark, plan.remarks[0])
@@ -7278,7 +9379,7 @@ def test_what_may_surprise_the_author_of_a_plan_is_reported(text, expected, rema
     ],
 )
 def test_a_plan_that_is_read_as_it_was_meant_gets_no_remark(text):
-    assert lattice.read_plan(text).remarks == []
+    assert plan_of(text).remarks == []
 
 
 @each(
@@ -7292,6 +9393,7 @@ def test_a_plan_that_is_read_as_it_was_meant_gets_no_remark(text):
         ("- [ ] A\n- [ ] A\n- [ ] B\n  after: A", "line 4: .* line 1 or line 2"),
         ("- [ ] A\n  after: A", "line 2: .* cycle"),
         ("- [ ] 1. A\n  after: 3\n- [ ] 2. B\n- [ ] 3. C", r'line 2: .* cycle: .*"B" \(line 3\)'),
+        pytest.param("- [ ] A\n\n" + "é" * 2**19, "a plan is at most 1 MiB", id="file"),
         pytest.param("- [ ] A\n" * 1001, "line 1001: .* at most 1000", id="tasks"),
         pytest.param("\n- [ ] A\n  " + "é" * 70_000, "line 2: .* 128 KiB", id="text"),
         pytest.param(
@@ -7301,8 +9403,107 @@ def test_a_plan_that_is_read_as_it_was_meant_gets_no_remark(text):
 )
 def test_a_plan_that_cannot_be_posted_names_the_line_and_the_cause(text, message):
     with pytest.raises(lattice.Fatal, match="^" + message) as caught:
-        lattice.read_plan(text)
+        plan_of(text)
     assert caught.value.code == 2
+
+
+@each(
+    "title",
+    [
+        "3.13 support in CI",
+        "T5 tokenizer",
+        "404: a page for it",
+        "Step 2 of the wizard",
+        "Support **kwargs and **opts",
+        "Call f(**a) and g(**b)",
+        "Lint src/**/*.py and tests/**/*.py",
+        "Compare 2**10 with 2**20",
+        "Type Generic[P] and `[P]` and `**a**`",
+        "Explain `<!-- a -->`",
+        "Learn C#",
+    ],
+)
+def test_a_title_keeps_every_word_and_sign_of_its_own(title):
+    box, _ = plan_of("- [ ] " + title, "- [ ] Other").tasks
+    (heading,) = plan_of("## Task 1: " + title).tasks
+    assert box["title"] == heading["title"] == title
+
+
+@each(
+    "text, expected",
+    [
+        ("- [ ] Drop\nexcept users\n- [ ] B", {"Drop": "except users", "B": ""}),
+        ("- [ ] A\n  one\ntwo\n  - [ ] 3.13 too\n\nProse", {"A": "one\ntwo\n- 3.13 too"}),
+        ("- [ ] A\n> Prose\n- [ ] B\n</details>\n- [ ] C\n```\n```", {"A": "", "B": "", "C": ""}),
+        ("Task 1: Parse\n---\nIt.\n## Task 2: Print ##", {"Parse": "It.", "Print": ""}),
+        ("## Task 1: A\nMind this\n---\n## Task 2: B", {"A": "Mind this", "B": ""}),
+        ("### Task 1: A\n\nNotes\n---\nProse", {"A": ""}),
+        ("  - [ ] A\n  wrapped", {"A": "wrapped"}),
+    ],
+)
+def test_a_task_has_the_text_that_github_shows_in_it(text, expected):
+    assert {task["title"]: own_text(task) for task in plan_of(text).tasks} == expected
+
+
+def test_context_that_tasks_share_is_sent_once_if_it_must_be(site, ann):
+    text = (
+        "# Shop\n" + "word " * 800 + "".join(f"\n## Shelf {n}\n- [ ] Job {n}" for n in range(1000))
+    )
+    request, _ = lattice.tasks_request("p", text)
+    assert ann("POST /plans", **request)["created"] == 1000
+    few, _ = lattice.tasks_request("p", text.partition("\n## Shelf 2")[0])
+    assert ("contexts" in few, ann.bodies(2)) == (False, [few["tasks"][1]["body"]])
+    prints = [lattice.fingerprint_of("p", each["tasks"][1]) for each in (request, few)]
+    assert prints[0] == prints[1]
+    request["contexts"].pop()
+    assert ann.ask("POST /plans", **request).refusal == (400, "invalid tasks")
+
+
+TESTS = "- [ ] Write tests\n"
+
+
+@each(
+    "first, second, new",
+    [
+        (f"## X\n{TESTS}", f"## X\n{TESTS}## Y\n{TESTS}", 1),
+        (f"## X\n{TESTS}", f"## Y\n{TESTS}## X\n{TESTS}", 0),
+        (f"## X\n{TESTS}", f"{TESTS}## X\n{TESTS}", 0),
+        (f"## 1. X\n{TESTS}", f"## 1. Y\n{TESTS}## 2. X\n{TESTS}", 0),
+        (TESTS, f"{TESTS}## Y\n{TESTS}", 1),
+        (TESTS, TESTS * 2, 1),
+        (f"{TESTS}  old\n", f"{TESTS}  new\n{TESTS}  old\n", 0),
+        (f"## X\n{TESTS}## Y\n{TESTS}", f"## Y\n{TESTS}## Z\n{TESTS}", 1),
+        (f"## X\n{TESTS}", f"## Renamed\n{TESTS}- [ ] Other", 1),
+    ],
+    ids=itertools.count(),
+)
+def test_adding_an_equal_title_never_makes_the_other_a_new_task(ann, bob, first, second, new):
+    before, after = (lattice.tasks_request("p", text)[0] for text in (first, second))
+    ann("POST /plans", **before)
+    while task := bob.next():
+        bob.do("done", task)
+    posted = ann("POST /plans", **after)
+    assert ann.listed(status="open") == [posted["threads"][after["tasks"][new]["key"]]]
+    assert counts(ann("POST /plans", **after)) == (0, 0, 0)
+
+    def has_landed(task):  # with only the fingerprints of the commits to go by
+        prints = [lattice.fingerprint_of("p", each) for each in [task, *before["tasks"]]]
+        return any(lattice.is_same_task(prints[0], other) for other in prints[1:])
+
+    assert [has_landed(task) for task in after["tasks"]] == [n != new for n in range(2)]
+
+
+def test_a_task_keeps_its_thread_as_equal_titles_and_headings_come_and_go(site, ann):
+    def threads(text):
+        posted = ann("POST /plans", **lattice.tasks_request("p", text)[0])
+        return list(posted["threads"].values())
+
+    assert threads(f"{TESTS}  old") == [1]
+    assert threads(f"## Y\n{TESTS}## X\n{TESTS}  old") == [2, 1]
+    assert threads(f"## X\n{TESTS}  new\n## Z\n{TESTS}") == [1, 3]
+    assert threads(f"## Z\n{TESTS}") == [3]
+    prints = [fingerprint for (fingerprint,) in site.sql("SELECT fingerprint FROM plan_tasks")]
+    assert not any(lattice.is_same_task(*pair) for pair in itertools.combinations(prints, 2))
 
 
 def test_a_long_title_is_cut_and_stays_whole_in_the_text():
@@ -7326,6 +9527,7 @@ def test_context_is_the_top_of_the_plan_and_the_tasks_own_headings():
         "- [ ] A",
         "## Two",
         "- [ ] B",
+        "",
         "End.",
     ]
     first, second = plan_of(*rows).tasks
@@ -7347,6 +9549,14 @@ def test_ticking_a_nested_box_is_not_new_text_and_the_agent_still_sees_it():
     assert "- [x] 3.1 Write it" in after["body"]
 
 
+@each("start", ["- [ ] ", "- [ ] A\n  files: ", "- [ ] A\n  ```\n"])
+@each("piece", ["<!--", "**a ", " (", "- "])
+def test_a_hostile_plan_is_read_to_its_end(start, piece):
+    """At this size, work that grew with the square of the length would not end."""
+    with suppress(lattice.Fatal):
+        assert plan_of(start + piece * 100_000).tasks
+
+
 def test_the_longest_plan_is_one_chain():
     tasks = plan_of(*(f"- [ ] {n}. Job {n}" for n in range(1, 1001))).tasks
     assert [task.get("after") for task in tasks] == [None] + [[f"Job {n}"] for n in range(1, 1000)]
@@ -7356,7 +9566,7 @@ def random_plan_file(seed, start=1, indent="  ", margin="", newline="\n"):
     """A numbered plan. Its meaning depends on the seed alone."""
     rng = random.Random(seed)
     rows = []
-    for number in range(start, start + rng.randint(1, 15)):
+    for number in range(start, start + rng.randint(2, 15)):
         if rng.random() < 0.3:
             rows += ["", f"## Phase {number}: {rng.choice(['Build', 'Ship'])}"]
         title = rng.choice(["", "[P] "]) + rng.choice(["Read", "Write", "Test", "Tidy"])
@@ -7374,7 +9584,7 @@ def random_plan_file(seed, start=1, indent="  ", margin="", newline="\n"):
 )
 def test_renumbering_line_ends_and_indentation_change_no_task(change):
     def meaning(text):
-        return [{**task, "body": own_text(task)} for task in lattice.read_plan(text).tasks]
+        return [{**task, "body": own_text(task)} for task in plan_of(text).tasks]
 
     for seed in range(40):
         assert meaning(random_plan_file(seed, **change)) == meaning(random_plan_file(seed)), seed
@@ -7492,7 +9702,7 @@ def test_a_dry_run_needs_no_server_and_prints_the_request(cli, repo, site, ann):
         (b"- [ ] caf\xe9", "not UTF-8"),
         (b"Only prose.", "TASKS.md: the plan has no task"),
         (b"- [ ] A\n  after: A", "TASKS.md: line 2: "),
-        (b"prose " * 700 + b"\n" + b"- [ ] A\n" * 300, "the limit is 1 MiB"),
+        (b"- [ ] A\n" + b"  prose\n" * 140_000, "1 MiB"),
     ],
     ids=itertools.count(),
 )
@@ -7562,9 +9772,9 @@ def test_board_shows_what_needs_a_person_runs_waits_and_has_finished(cli, ann, b
 
 
 def test_the_commands_that_board_prints_work_as_typed(cli, repo, ann, busy_plan):
-    commands = re.findall(r"(?m)^ +(\S+ \S*lattice\.py .*)", cli("board")[1])
-    assert len(commands) == 2
-    bash("\n".join(commands), repo)
+    said = cli("board")[1]
+    for verb in ("reply 3", "update 4"):
+        assert typed(command_in(said, verb), repo.parent)[0] == 0
     assert (ann.state(3), ann.state(4), ann.bodies(3)[-1]) == ("ready", "ready", "YOUR ANSWER")
 
 
@@ -7614,6 +9824,53 @@ def on_thread(thread_id, then, otherwise=OWN_FILE):
     return f"if [ $LATTICE_THREAD = {thread_id} ]; then {then}\nelse {otherwise}; fi"
 
 
+def by_thread(*scripts):
+    """A script that does the first of these on thread 1, the second on thread 2, and so on."""
+    cases = [f"{number}) {script}\n;;" for number, script in enumerate(scripts, 1)]
+    return "\n".join(["case $LATTICE_THREAD in", *cases, "esac"])
+
+
+def board_of(project):
+    return json.loads(project.lattice("board", "--plan=TASKS.md", "--json")[1])
+
+
+def states_in(project):
+    """Of all the threads, oldest first."""
+    code, said = project.lattice("list", "--json")
+    assert code == 0, said
+    return [thread["state"] for thread in reversed(json.loads(said)["threads"])]
+
+
+def own_data(project):
+    """The folder of the server that a run starts."""
+    return project.folder / ".git/lattice"
+
+
+def summary_in(said):
+    return said[said.rindex("\nTASKS.md: ") + 1 :]
+
+
+def commands_in(text, verb=""):
+    """The commands that a person is told to type: Lattice's, or git's if `verb` starts so."""
+    start = verb if verb.startswith("git ") else r"python3 \S*lattice\.py"
+    found = re.findall(rf"`({start} [^`]*)`|({start} .*)", text)
+    commands = [quoted or to_the_end for quoted, to_the_end in found]
+    return [command for command in commands if f" {verb}" in f" {command}"]
+
+
+def command_in(text, verb):
+    commands = commands_in(text, verb)
+    assert commands, text
+    return commands[-1]
+
+
+def typed(command, folder):
+    """Type a command into a shell that has none of Lattice's settings."""
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("LATTICE_")}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return outcome(subprocess.Popen(command, shell=True, cwd=folder, env=environment, **pipes))
+
+
 def test_a_plan_runs_to_a_green_branch_from_one_command(alone):
     side_by_side(alone, 4)
     before = alone.work_in_progress()
@@ -7624,15 +9881,18 @@ def test_a_plan_runs_to_a_green_branch_from_one_command(alone):
     assert (code, sorted(titles_on(alone))) == (0, ["Job1", "Job2", "Job3", "Job4"]), said
     passed = (alone.notes / "passed").read_text().split()
     assert set(alone.git("log", "--format=%T", f"main..{BRANCH}").split()) <= set(passed)
-    assert len(passed) == len(set(passed))
     assert {f"{n}.1" for n in range(1, 5)} <= set(alone.text(branch=BRANCH).split())
     assert (alone.persons_things(), alone.leftovers()) == (before, [])
     for told in ("4 of 4 done", f"git merge {BRANCH}", "uncommitted changes: a.txt, notes.md"):
         assert told in said
-    assert "\x1b" not in said and len(re.findall(r"(?m)thread \d done, as \w+$", said)) == 4
+    assert (
+        "\x1b" not in said
+        and "thread" not in said
+        and len(re.findall(r"(?m)task \d (?:done|landed).* \w{10}\b", said)) == 4
+    )
 
     board = alone.lattice("board", "--plan", "TASKS.md")[1]
-    credit = r"Job\d +\w{10}, built by tasks-builder-\d.* in \S+, reviewed by tasks-reviewer-\d"
+    credit = r"Job\d +\w{10}, .*built by .*builder.*, reviewed by .*reviewer"
     assert len(re.findall(credit, board)) == 4, board
 
 
@@ -7656,7 +9916,7 @@ def test_a_run_takes_only_its_plan_and_its_author_is_lead_or_as(project, site, a
     assert authors == ["lead", "pat"]
     assert (standing(ann, 2), ann.state(job)) == (("done", "builder", 0), "ready")
     assert titles_on(project) == titles_on(project, "lattice/b") == ["Job1"]
-    assert not (project.folder / ".lattice/server").exists()
+    assert not list(project.folder.rglob("threads.db"))
 
 
 def test_a_run_uses_the_usual_server_if_this_repository_has(alone, site):
@@ -7679,6 +9939,7 @@ def test_a_run_uses_the_usual_server_if_this_repository_has(alone, site):
         ("touch x.env", ["--check=ls x.env"], "--setup"),
         ("true", ["--check=echo 3 failed; false"], "3 failed"),
         ("true", ["--check=false"], "--start-red"),
+        ("touch package-lock.json; git add .; git commit -m Lock", ["--check=false"], "npm ci"),
         ("true", ["--setup=false"], "the setup `false`"),
         ("git branch lattice", ["--check=true"], "refs/heads/lattice' exists"),
     ],
@@ -7689,14 +9950,8 @@ def test_a_run_that_cannot_work_stops_before_any_agent_with_one_message(alone, s
     out, err = run.communicate(b"", PATIENCE)
     assert (run.returncode in (1, 2), cause in err.decode()) == (True, True), out + err
     assert (err.count(b"lattice: "), b"Traceback" in err, alone.briefings()) == (1, False, [])
-    assert not list(alone.folder.glob(".lattice/worktrees/*"))
+    assert alone.leftovers() == []
     assert not (alone.folder / ".git/refs/heads" / BRANCH).exists()
-
-
-@each("words, cause", [([], "give -- COMMAND"), (["--", "my agent"], "leave out the quotes")])
-def test_a_run_needs_a_command(alone, words, cause):
-    code, said = alone.lattice("run", "TASKS.md", *words)
-    assert (code, cause in said, (alone.folder / ".lattice").exists()) == (2, True, False)
 
 
 def test_a_dry_run_does_nothing(alone):
@@ -7708,39 +9963,6 @@ def test_a_dry_run_does_nothing(alone):
 def test_a_red_start_may_be_mended_by_the_plan(alone):
     code, said = alone.run(OWN_FILE, flags=["--check=ls 1.txt", "--start-red"])
     assert (code, titles_on(alone), "no --check" in said) == (0, ["First", "Second"], False)
-
-
-def test_the_branch_follows_head_only_if_head_contains_it(alone):
-    side_by_side(alone, 1)
-    code, said = alone.run(OWN_FILE)
-    assert (code, "no --check" in said, "uncommitted" in said) == (0, True, False)
-    side_by_side(alone, 2)
-    assert "lacks some of HEAD's commits" in alone.run(OWN_FILE)[1]
-    assert alone.git("rev-list", "--count", f"{BRANCH}..main") == "1"
-    alone.git("merge", "-m", "Start", BRANCH), side_by_side(alone, 3)
-    assert alone.run(OWN_FILE)[0] == 0
-    assert alone.git("rev-parse", f"{BRANCH}~") == alone.git("rev-parse", "main")
-
-
-def test_into_does_not_bring_heads_commits_onto_a_branch_of_the_persons(alone):
-    alone.git("switch", "-c", "experiment"), alone.commit({"wild.txt": "x"})
-    assert alone.run(OWN_FILE, flags=["--into=main"])[0] == 0
-    assert alone.files("main") == {"a.txt", "1.txt", "2.txt"}
-
-
-@each("taken", ["merge", "merge --squash", "cherry-pick", None])
-def test_a_branch_that_has_gone_stops_the_run_only_if_work_went_with_it(alone, taken):
-    assert alone.run(on_thread(2, ASK))[0] == 6
-    alone.commit({"b.txt": "x"})
-    if taken:
-        alone.git(*taken.split(), BRANCH), alone.git("commit", "--allow-empty", "-m", "Start")
-    alone.git("branch", "-D", BRANCH), alone.lattice("reply", "2", "Spaces.")
-    code, said = alone.run(OWN_FILE)
-    if not taken:
-        assert (code, "First" in said, "--name" in said) == (1, True, True)
-        alone.git(*re.search(r"`git (branch \S+ \w+)`", said)[1].split())
-        code, said = alone.run(OWN_FILE)
-    assert (code, alone.files(BRANCH) >= {"1.txt", "2.txt"}) == (0, True), said
 
 
 def test_a_runs_own_server_is_locked_and_its_link_signs_in(alone):
@@ -7756,7 +9978,7 @@ def test_a_runs_own_server_is_locked_and_its_link_signs_in(alone):
     assert own.anyone.ask("POST /register", name="stranger").status == 401
     assert Caller(own, token)("GET /board")["held"]["count"] == 1
     assert "First" in alone.lattice("list", cwd=alone.folder / "src")[1]
-    assert (alone.folder / ".lattice/server").stat().st_mode & 0o077 == 0
+    assert (own_data(alone) / "server").stat().st_mode & 0o077 == 0
 
     run.kill(), run.wait()
     with socket.create_server(("127.0.0.1", own.port)):  # Its old port is now another program's.
@@ -7764,18 +9986,13 @@ def test_a_runs_own_server_is_locked_and_its_link_signs_in(alone):
     assert titles_on(alone) == ["First", "Second"]
 
 
-def command_in(text):
-    """The words of the last command that a person is told to type."""
-    return shlex.split(re.findall(r"lattice\.py'? ((?:reply|update) .*)", text)[-1])
-
-
 def test_a_question_ends_a_piped_run_with_the_command_that_answers_it(alone):
     code, said = alone.run(ASK, OWN_FILE)
     assert (code, "0 of 2 done" in said, "> Tabs?" in said) == (6, True, True)
     board = alone.lattice("board")[1]
     assert re.search(r"(?s)Needs a person.*First.*Tabs\?.*Waiting.*Second", board)
-    assert command_in(board) == command_in(said)
-    assert alone.lattice(*command_in(said))[0] == 0
+    assert command_in(board, "reply") == command_in(said, "reply")
+    assert typed(command_in(said, "reply"), alone.notes)[0] == 0
     assert alone.run(on_thread(1, OWN_FILE))[0] == 0
     assert "YOUR ANSWER" in alone.briefings()[1]
 
@@ -7784,7 +10001,7 @@ def test_with_wait_a_run_goes_on_once_it_is_answered(project, ann):
     side_by_side(project, 1)
     run = project.runner(ASK, OWN_FILE, flags=["--wait", "--json"])
     asked = json.loads(line_with('"event":"attention"', run.stdout))
-    assert project.lattice(*command_in(asked["text"]), LATTICE_URL="")[0] == 0
+    assert typed(command_in(asked["text"], "reply"), project.notes)[0] == 0
     end = json.loads(line_with('"event":"end"', run.stdout))
     assert (outcome(run)[0], end["tip"]) == (0, project.git("rev-parse", BRANCH))
 
@@ -7793,7 +10010,6 @@ def test_a_parked_task_is_named_with_its_reason_and_tried_again_by_the_next_run(
     runs = ["echo RED > a.txt", "echo green > $LATTICE_THREAD.txt; echo green > a.txt"]
     code, said = alone.run(runs[0], flags=["--check", NOT_RED, "--rounds=1"])
     assert code == 6 and re.search(r"(?s)Not done.*First.*Second.*a\.txt:RED", said), said
-    assert command_in(said) == ["update", "1", "--reopen"]
     assert alone.run(runs[1], flags=["--check", NOT_RED])[0] == 0
     assert "a.txt:RED" in alone.briefings()[1]
 
@@ -7814,28 +10030,20 @@ def test_a_plan_may_have_any_path(alone, name):
     assert titles_on(alone, shlex.split(said.rpartition("git merge")[2])[0]) == ["First"]
 
 
-def test_a_role_that_nobody_has_needs_a_person(alone):
-    alone.commit({"TASKS.md": "- [ ] Code\n- [ ] Logo\n  role: designer\n"})
-    code, said = alone.run(OWN_FILE)
-    assert (code, titles_on(alone)) == (6, ["Code"]) and re.search("Logo.*designer", said)
-
-
 def test_a_cancelled_task_is_no_failure(alone):
     side_by_side(alone, 2)
-    code, said = alone.run(on_thread(2, "lattice close 2 --cancel --as lead; hang"))
+    run = alone.runner(on_thread(2, "hang"))
+    alone.until_hanging()
+    assert alone.lattice("close", "2", "--cancel")[0] == 0
+    code, said = outcome(run)
     assert (code, titles_on(alone), alone.leftovers()) == (0, ["Job1"], []), said
 
 
 @each("workers", ["1", "3"])
 def test_a_broken_command_is_exit_1(alone, workers):
     side_by_side(alone, 3)
-    code, said = alone.run("echo Not logged in; exit 1", flags=["--workers", workers, "--rounds=1"])
-    assert (code, "Not logged in" in said.rpartition("lattice: ")[2]) == (1, True)
-
-
-def test_a_run_waits_out_a_limit_that_all_its_workers_meet(alone):
-    assert alone.run("exit 75", "exit 75", "exit 75", "exit 75", OWN_FILE)[0] == 0
-    assert titles_on(alone) == ["First", "Second"]
+    code, said = alone.run("echo Unknown flag; exit 1", flags=["--workers", workers, "--rounds=1"])
+    assert (code, "Unknown flag" in said.rpartition("lattice: ")[2]) == (1, True)
 
 
 @each("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -7898,17 +10106,11 @@ def test_a_terminal_shows_a_live_table_and_waits_for_the_answer(alone):
     assert screen.count("of 2 done") == 1
     (alone.notes / "go").touch()
     showing("1 of 2 done, 0 running")
-    assert alone.lattice(*command_in(screen))[0] == 0
+    assert typed(command_in(screen, "reply"), alone.notes)[0] == 0
     assert run.wait(PATIENCE) == 0
     closed()
     screen = screen_after(output.decode())
     assert (re.findall(r"\d of 2 done", screen), "Console: " in screen) == (["2 of 2 done"], True)
-
-
-def test_board_names_the_plans_when_asked_for_another(cli, ann):
-    post_plan(ann, planned("a"), plan="TASKS.md")
-    code, said = cli("board --plan tasks")
-    assert (code, "TASKS.md" in said) == (1, True)
 
 
 @each("place", ["a path with spaces", "a subfolder", "a linked worktree", "a detached HEAD"])
@@ -7939,10 +10141,9 @@ def test_a_run_goes_on_in_a_repository_that_has_a_new_place(alone, tmp_path, how
     alone.folder = Path(how(alone.folder, tmp_path / "new"))
     assert alone.lattice("reply", "1", "Spaces.")[0] == alone.run(OWN_FILE)[0] == 0
     assert alone.files(BRANCH) == {"a.txt", "half", "1.txt", "2.txt"}
-    if how is shutil.move:
-        assert alone.leftovers() == []
-    else:
-        assert len(list(tmp_path.glob("repo/.lattice/worktrees/*/half"))) == 1
+    assert alone.leftovers() == []
+    if how is shutil.copytree:
+        assert "Tabs?" in alone.lattice("board", cwd=tmp_path / "repo")[1]
 
 
 def test_two_machines_run_one_plan_over_a_remote(project, clone, ann):
@@ -7958,3 +10159,717 @@ def test_two_machines_run_one_plan_over_a_remote(project, clone, ann):
         assert (code, "2 of 2 done" in said) == (0, True), said
     assert git(clone, "log", "-2", "--format=%s", BRANCH) == "Job1\nJob2\n"
     assert on_origin(clone) == [f"refs/heads/{BRANCH}", "refs/heads/main"]
+
+
+# ==================================================================================================
+# `run`: agents by name, outages and cost
+# ==================================================================================================
+
+
+def prints(*events):
+    return "printf '%s\\n' " + shlex.join(json.dumps(event) for event in events)
+
+
+def claude_ends(text="VERDICT: done", dollars=0.0, **fields):
+    """The last event of Claude Code's stream, for 1,000 tokens."""
+    usage = {"input_tokens": 900, "output_tokens": 100}
+    result = {"subtype": "success", "is_error": False, "result": text, "type": "result"}
+    return prints(
+        {**result, "session_id": "s", "total_cost_usd": dollars, "usage": usage, **fields}
+    )
+
+
+def claude_runs(command):
+    call = {"type": "tool_use", "id": "t", "name": "Bash", "input": {"command": command}}
+    return prints({"type": "assistant", "session_id": "s", "message": {"content": [call]}})
+
+
+def claude_fails(text, status):
+    return f"{claude_ends(text, is_error=True, api_error_status=status)}; exit 1"
+
+
+def claude_is_at_its_limit(seconds):
+    limit = '{"type":"rate_limit_event","rate_limit_info":{"status":"rejected","resetsAt":%d}}'
+    notice = claude_fails("You've hit your weekly limit", 429)
+    return f"printf '{limit}\\n' $(($(date +%s) + {seconds})); {notice}"
+
+
+def codex_ends(text="VERDICT: done"):
+    """Codex's stream, for 500 tokens. It reports no dollars."""
+    return prints(
+        {"type": "thread.started", "thread_id": "s"},
+        {"type": "item.completed", "item": {"id": "i", "type": "agent_message", "text": text}},
+        {"type": "turn.completed", "usage": {"input_tokens": 400, "output_tokens": 100}},
+    )
+
+
+LOGGED_OUT = claude_fails("API Error: 401 OAuth token has expired", 401)
+GEMINI_SAYS_NOTHING = prints(
+    {"type": "init", "session_id": "s", "model": "m"},
+    {"type": "result", "status": "success", "stats": {"total_tokens": 10}},
+)
+
+
+def named(project, name, *runs):
+    """The flag that gives a run a scripted agent of this name."""
+    return f"--agent={name}={shlex.quote(project.agent(*runs, name=name))}"
+
+
+def run_with(project, *flags):
+    return project.lattice("run", "TASKS.md", *flags)
+
+
+def test_a_known_agent_needs_no_flags_and_only_its_final_text_is_kept(alone):
+    side_by_side(alone, 1)
+    build = f"{claude_runs('ls')}; {OWN_FILE}; " + claude_ends("Made the file.\nVERDICT: done")
+    review = claude_ends("**Verdict: Approved**\nGood work.")
+    alone.script("bin/claude", f'echo "$*" >> "$NOTES/words"; {alone.agent(build, review)}')
+    code, said = run_with(alone, "--check=ls a.txt", "--agent=claude", "--reviewer=claude")
+    assert (code, titles_on(alone)) == (0, ["Job1"]), said
+    building, reviewing = (alone.notes / "words").read_text().splitlines()
+    assert "stream-json" in building and "stream-json" in reviewing
+    assert "acceptEdits" in building and "ls a.txt" in building and "acceptEdits" not in reviewing
+    assert re.search("claude .*acceptEdits", said)
+    message = alone.git("log", "-1", "--format=%B", BRANCH)
+    assert "Made the file." in message and "VERDICT" not in message
+    for text in (message, said, alone.lattice("read", "1")[1], alone.lattice("show", "1")[1]):
+        assert "session_id" not in text
+
+
+def test_a_command_after_the_dashes_is_run_as_typed_and_a_known_one_owes_a_verdict(alone):
+    side_by_side(alone, 1)
+    alone.script("bin/claude", f'echo "$*" >> "$NOTES/words"; {OWN_FILE}; echo I did half.')
+    code, said = run_with(alone, "--rounds=1", "--", "claude", "-p")
+    assert (code, titles_on(alone), (alone.notes / "words").read_text()) == (6, [], "-p\n"), said
+
+
+@each(
+    "words, cause",
+    [
+        ([], "--agent"),
+        (["--", "my agent"], "leave out the quotes"),
+        (["--agent=true", "--", "true"], "--agent"),
+        (["--agent=a=true", "--agent=a=false"], "name"),
+        (["--agent=no-such-agent"], "no-such-agent"),
+        (["--agent="], "--agent"),
+        (["--agent=true", "--budget=-1"], "--budget"),
+        (["--agent=true", "--budget=nan"], "--budget"),
+        (["--agent=true", "--notify="], "--notify"),
+    ],
+)
+def test_a_run_needs_agents_and_flags_that_make_sense(alone, words, cause):
+    code, said = run_with(alone, *words)
+    assert (code, cause in said, (alone.folder / ".lattice").exists()) == (2, True, False), said
+
+
+def test_no_way_of_stopping_short_is_done(alone):
+    endings = [
+        (claude_ends(), "done"),
+        ("echo I could not finish.", "parked"),
+        (FAILED, "parked"),
+        (f"{ASK}; echo Thank you.", "asking"),
+        (claude_ends("I could not finish."), "parked"),
+        (claude_ends("Tabs?\nVERDICT: ask\nThank you."), "asking"),
+        (codex_ends("VERDICT: failed"), "parked"),
+        (GEMINI_SAYS_NOTHING, "parked"),
+        (claude_runs("echo VERDICT: done"), "parked"),  # The stream is cut off.
+        (claude_ends(is_error=True, subtype="error_max_turns"), "parked"),
+        (f"{DONE}; exit 1", "parked"),
+        (f"{DONE}; {FAILED}", "parked"),
+        ("echo I could not find the rate limit middleware.", "parked"),  # gabrielkoerich/orch#1292
+        (f"rm $LATTICE_THREAD.txt; sed -i.env 's/\\[ ]/[x]/' TASKS.md; {DONE}", "parked"),
+    ]
+    side_by_side(alone, len(endings))
+    script = by_thread(*(f"{OWN_FILE}; {ending}" for ending, _ in endings))
+    code, said = run_with(alone, "--rounds=1", named(alone, "builder", script))
+    assert (code, titles_on(alone)) == (6, ["Job1"]), said
+    assert states_in(alone) == [state for _, state in endings]
+    assert set(alone.builds().values()) == {1}
+
+
+def test_at_a_limit_the_next_agent_takes_over_the_work_and_the_board_says_who_rests(alone):
+    side_by_side(alone, 3)
+    first = named(alone, "first", f"touch half; {claude_is_at_its_limit(3 * DAY)}")
+    second = named(alone, "second", f"await go; {OWN_FILE}; {codex_ends()}")
+    run = alone.start("run", "TASKS.md", "--workers=1", "--rounds=1", first, second)
+    eventually(lambda: alone.builds("second"))
+    (resting,) = board_of(alone)["resting"]
+    assert (resting["agent"], "weekly limit" in resting["why"]) == ("first", True)
+    assert round((resting["until"] / 1000 - time.time()) / DAY) == 3
+    assert re.search(
+        r"first .*(until.*weekly limit|weekly limit.*until)", alone.lattice("board")[1]
+    )
+    (alone.notes / "go").touch()
+    code, said = outcome(run)
+    assert (code, alone.files(BRANCH)) == (0, {"a.txt", "half", "1.txt", "2.txt", "3.txt"}), said
+    assert (alone.builds("first"), alone.builds("second")) == ({1: 1}, {1: 1, 2: 1, 3: 1})
+    assert "weekly limit" in said
+
+
+def test_a_task_whose_role_names_an_agent_waits_for_that_one_for_rework_too(alone):
+    alone.commit({"TASKS.md": "- [ ] Easy\n  role: cheap\n- [ ] Hard\n"})
+    build = f"echo $run > $LATTICE_THREAD.txt; {DONE}"
+    agents = named(alone, "best", build), named(alone, "cheap", claude_is_at_its_limit(1), build)
+    reviewer = shlex.quote(alone.agent(REWORK, APPROVE, name="reviewer"))
+    code, said = run_with(alone, *agents, "--reviewer", reviewer)
+    assert (code, alone.builds("cheap"), alone.builds("best")) == (0, {1: 3}, {2: 2}), said
+    assert "cheap" in alone.lattice("show", "1")[1]
+
+
+def test_an_agent_that_is_logged_out_is_not_used_again_and_its_own_tasks_ask(alone):
+    alone.commit({"TASKS.md": "- [ ] One\n- [ ] Two\n- [ ] Special\n  role: first\n"})
+    agents = named(alone, "first", LOGGED_OUT), named(alone, "second", f"{OWN_FILE}; {DONE}")
+    code, said = run_with(alone, "--workers=1", "--rounds=1", *agents)
+    assert (code, states_in(alone)) == (6, ["done", "done", "asking"]), said
+    assert (alone.builds("first"), alone.builds("second")) == ({1: 1}, {1: 1, 2: 1})
+    assert "token has expired" in said
+
+
+@each("whose", ["builder", "reviewer"])
+def test_with_no_agent_left_a_run_stops_at_once_and_loses_nothing(alone, whose):
+    trouble = {"builder": "true", "reviewer": "true", whose: LOGGED_OUT}
+    build = f"{OWN_FILE}; {DONE}"
+    builder = named(
+        alone, "builder", on_thread(1, f"touch half; {trouble['builder']}; {build}", build), build
+    )
+    review = on_thread(1, f"{trouble['reviewer']}; {APPROVE}", APPROVE)
+    flags = [builder, "--rounds=1", "--reviewer", alone.agent(review, APPROVE, name="reviewer")]
+    code, said = run_with(alone, *flags)
+    assert (code, "token has expired" in said.rpartition("lattice: ")[2]) == (1, True), said
+    assert states_in(alone) == ["ready", "blocked"]
+    code, said = run_with(alone, *flags)
+    assert (code, alone.files(BRANCH)) == (0, {"a.txt", "half", "1.txt", "2.txt"}), said
+
+
+def test_outages_cost_no_round(alone):
+    """NousResearch/hermes-agent#38223; anthropics/claude-code#79500"""
+    side_by_side(alone, 1)
+    outages = [
+        *["exit 75"] * 4,
+        "echo 'API Error: Connection error.'; exit 1",
+        'echo "You\'ve hit your weekly limit"',
+        f"touch half; {claude_fails('API Error: 500', 500)}",
+    ]
+    code, said = run_with(alone, "--rounds=1", named(alone, "builder", *outages, DONE))
+    assert (code, alone.files(BRANCH), alone.builds()) == (0, {"a.txt", "half"}, {1: 8}), said
+
+
+@each(
+    "outage, state, builds",
+    [
+        (claude_fails("API Error: 500", 500), "parked", 4),
+        (claude_fails("You've hit your weekly limit", 429), "done", 6),
+    ],
+    ids=["a failing provider", "a usage limit"],
+)
+def test_from_the_third_outage_after_doing_work_each_costs_a_round(alone, outage, state, builds):
+    side_by_side(alone, 1)
+    agent = named(alone, "builder", *[f"echo $run > a.txt; {outage}"] * 5, DONE)
+    said = run_with(alone, "--rounds=2", agent)[1]
+    assert (states_in(alone), alone.builds()) == ([state], {1: builds}), said
+
+
+def test_cost_is_the_sum_of_what_was_reported_and_the_rest_is_unknown(alone):
+    alone.commit({"TASKS.md": "- [ ] Priced\n- [ ] Unpriced\n  role: other\n- [ ] Priced too\n"})
+    runs = [claude_ends("VERDICT: failed", 0.25), f"{OWN_FILE}; {claude_ends(dollars=1.5)}"]
+    agents = named(alone, "usual", *runs), named(alone, "other", f"{OWN_FILE}; {codex_ends()}")
+    code, said = run_with(alone, "--budget=100", *agents)
+    summary = summary_in(said)
+    assert (code, "$3.50" in summary, "$0.00" in said) == (0, True, False), said
+    assert re.search(r"Priced .*\$1\.75", summary) and not re.search(r"Unpriced .*\$", summary)
+    assert re.search(r"(?m)^(?=.*\bother\b)(?=.*\b1 run\b).*", summary)
+    assert board_of(alone)["cost"] == {"tokens": 4500, "dollars": 3.5, "unpriced": 1}
+    assert "$3.50" in alone.lattice("board", "--plan=TASKS.md")[1]
+    priced, unpriced = (alone.lattice("show", number)[1] for number in "12")
+    assert {"$0.25", "$1.50", "$1.75"} <= set(re.findall(r"\$[\d.]*\d", priced))
+    assert "500 tokens" in unpriced and "$0" not in unpriced
+
+
+def test_a_spent_budget_starts_no_builder_but_lands_what_is_finished(alone):
+    side_by_side(alone, 3)
+    builder = alone.agent(f"{OWN_FILE}; {claude_ends(dollars=2)}")
+    alone.script("bin/claude", f'echo "$*" >> "$NOTES/words"; {builder}')
+    reviewer = alone.agent(APPROVE, name="reviewer")
+    flags = ["--workers=1", "--budget=3", "--agent=claude", "--reviewer", reviewer, "--wait"]
+    code, said = run_with(alone, *flags)
+    assert (code, states_in(alone)) == (6, ["done", "done", "ready"]), said
+    assert "budget" in summary_in(said) and "$4.00" in summary_in(said)
+    caps = re.findall(r"--max-budget-usd[ =](\S+)", (alone.notes / "words").read_text())
+    assert [float(cap) for cap in caps] == [3, 1]
+    assert run_with(alone, *flags)[0] == 0  # Each run has a budget of its own.
+
+
+def test_what_an_agent_is_doing_is_on_the_board_and_can_be_followed(alone):
+    side_by_side(alone, 1)
+    actions = [claude_runs("pytest -q"), "await go", claude_runs("ruff check"), "await end"]
+    agent = named(alone, "builder", "; ".join([*actions, OWN_FILE, claude_ends()]))
+    run = alone.start("run", "TASKS.md", agent)
+    eventually(alone.briefings)
+    follower = alone.start("show", "1", "--follow")
+    assert "tool_use" not in line_with("pytest -q", follower.stdout)
+    eventually(lambda: "pytest -q" in alone.lattice("board")[1])
+    (alone.notes / "go").touch()
+    assert "tool_use" not in line_with("ruff check", follower.stdout)
+    (alone.notes / "end").touch()
+    assert (outcome(run)[0], outcome(follower)[0]) == (0, 0)
+
+
+# ==================================================================================================
+# `run`: following the base
+# ==================================================================================================
+
+CALLS_RESOLVE = 'for name in $(cat *.calls); do grep -qx "$name" defined || exit 1; done'
+
+
+def on_main(script):
+    """What an agent's script does to play a person who commits on main during the run."""
+    return f'(cd "$PROJECT" && {script} && git add -A && git commit -qm Mine) >&2'
+
+
+def merge_as_advised(project, said):
+    code, told = typed(command_in(said, "git merge"), project.folder)
+    assert code == 0, told
+    assert project.git("rev-parse", "HEAD^{tree}") == project.git("rev-parse", f"{BRANCH}^{{tree}}")
+
+
+def has_commit(project, commit, branch=BRANCH):
+    return commit in project.git("rev-list", branch).split()
+
+
+def test_the_base_is_merged_at_the_start_and_before_the_end_and_the_branch_only_moves_on(alone):
+    side_by_side(alone, 1)
+    code, said = alone.run(OWN_FILE)
+    assert (code, "no --check" in said, "uncommitted" in said) == (0, True, False)
+    landed = alone.git("rev-parse", BRANCH)
+    side_by_side(alone, 2), alone.commit({"early.txt": "x"})
+    build = f"cp early.txt seen.txt && {on_main('touch late.txt')}"
+    code, said = alone.run(build, flags=["--check", 'git write-tree >> "$NOTES/passed"'])
+    assert (code, "2 of 2 done" in said, has_commit(alone, landed)) == (0, True, True), said
+    assert alone.files(BRANCH) == {"a.txt", "1.txt", "early.txt", "seen.txt", "late.txt"}
+    own = alone.git("log", "--first-parent", "--format=%T %P", f"{landed}..{BRANCH}").splitlines()
+    assert [len(line.split()) - 1 for line in own] == [2, 1, 2]
+    assert {line.split()[0] for line in own} <= set((alone.notes / "passed").read_text().split())
+    merge_as_advised(alone, said)
+
+    side_by_side(alone, 3)  # The base has all of the branch, which needs no merge to follow it.
+    assert (alone.run(OWN_FILE)[0], alone.leftovers()) == (0, [])
+    assert alone.git("rev-parse", f"{BRANCH}~") == alone.git("rev-parse", "main")
+
+
+@each("trouble", ["a red check", "a conflict"])
+def test_a_base_that_does_not_fit_becomes_a_task_and_the_advised_merge_is_green(alone, trouble):
+    alone.commit({"TASKS.md": "- [ ] Call\n", "defined": "old\n", "a.calls": "old\n"})
+    rename = on_main("echo new | tee defined > a.calls")
+    if trouble == "a red check":
+        script = by_thread(f"echo old > b.calls; {rename}", "cp defined b.calls")
+    else:
+        script = by_thread(f"echo old >> a.calls; {rename}", "cat defined defined > a.calls")
+    code, said = alone.run(script, flags=["--check", CALLS_RESOLVE])
+    assert (code, "1 of 1 done" in said, alone.builds()) == (0, True, {1: 1, 2: 1}), said
+    assert "main" in alone.briefings(thread_id=2)[0]
+    assert has_commit(alone, alone.git("rev-parse", "main"))
+    assert alone.red_commits(CALLS_RESOLVE, branch=BRANCH) == []
+    merge_as_advised(alone, said)
+    assert (alone.run("false")[0], alone.builds(), alone.leftovers()) == (0, {1: 1, 2: 1}, [])
+
+
+def test_a_merge_that_waits_for_a_person_is_one_task_and_no_merge_is_advised(alone):
+    alone.commit({"TASKS.md": "- [ ] Edit\n"})
+    edit = f"echo ours > a.txt; {on_main('echo theirs > a.txt')}"
+    runs = [by_thread(edit, ASK), "echo both > a.txt"]
+    for _ in range(2):
+        code, said = alone.run(*runs)
+        assert (code, commands_in(said, "git merge"), alone.builds()[2]) == (6, [], 1), said
+    assert typed(command_in(said, "reply"), alone.notes)[0] == 0
+    code, said = alone.run(*runs)
+    assert (code, alone.text(branch=BRANCH), alone.builds()) == (0, "both", {1: 1, 2: 2}), said
+    merge_as_advised(alone, said)
+
+
+def test_a_base_that_is_red_by_itself_is_not_merged_until_it_is_mended(alone):
+    side_by_side(alone, 1)
+    check = ["--check", NOT_RED]
+    said = alone.run(f"{OWN_FILE}; {on_main('echo RED > b.txt')}", flags=check)[1]
+    assert (alone.files(BRANCH), alone.builds()) == ({"a.txt", "1.txt"}, {1: 1}), said
+    assert re.search(r"main .*(red|fails)", said)
+    side_by_side(alone, 2)
+    said = alone.run(OWN_FILE, flags=check)[1]
+    assert alone.files(BRANCH) == {"a.txt", "1.txt", "2.txt"}, said
+    alone.commit({"b.txt": "green"})
+    code, said = alone.run("false", flags=check)
+    assert (code, alone.red_commits(NOT_RED, branch=BRANCH)) == (0, []), said
+    merge_as_advised(alone, said)
+
+
+@each("taken", ["merge --squash", "cherry-pick"])
+def test_what_was_removed_after_a_squash_does_not_come_back(alone, taken):
+    assert alone.run(OWN_FILE)[0] == 0
+    landed = alone.git("rev-parse", BRANCH)
+    alone.commit({"b.txt": "x"})
+    alone.git(*taken.split(), BRANCH if "squash" in taken else f"main..{BRANCH}")
+    alone.git("commit", "--allow-empty", "-m", "No trailers")
+    alone.git("rm", "1.txt"), alone.commit({"2.txt": "better\n"})
+    alone.commit({"TASKS.md": "- [ ] 1. First\n- [ ] 2. Second\n- [ ] 3. Third\n"})
+    code, said = alone.run(OWN_FILE, flags=["--check", NOT_RED])
+    assert (code, alone.builds(), has_commit(alone, landed)) == (0, {1: 1, 2: 1, 3: 1}, True), said
+    assert (alone.files(BRANCH), alone.text("2.txt", BRANCH)) == (
+        {"a.txt", "b.txt", "2.txt", "3.txt"},
+        "better",
+    )
+    merge_as_advised(alone, said)
+
+
+@each("shipped", [True, False], ids=["all was shipped", "work is unshipped"])
+def test_what_was_taken_out_of_a_rewritten_base_does_not_come_back(alone, shipped):
+    side_by_side(alone, 1), alone.commit({"secret.txt": "hunter2"})
+    leak = alone.git("rev-parse", "main")
+    assert alone.run(OWN_FILE)[0] == 0
+    if shipped:
+        alone.git("merge", BRANCH)
+    alone.git("rebase", "--onto", f"{leak}~", leak), side_by_side(alone, 2)
+    code, said = alone.run(OWN_FILE)
+    if not shipped:
+        assert (code, alone.builds(), commands_in(said, "git merge")) == (1, {1: 1}, []), said
+        assert typed(command_in(said, "git rebase"), alone.folder)[0] == 0
+        alone.git("switch", "main")
+        code, said = alone.run(OWN_FILE)
+    assert (code, alone.files(BRANCH)) == (0, {"a.txt", "1.txt", "2.txt"}), said
+    assert (has_commit(alone, leak), alone.builds()) == (False, {1: 1, 2: 1})
+
+
+def test_the_base_is_the_branch_that_was_checked_out_at_first(alone):
+    assert alone.run(on_thread(2, ASK))[0] == 6
+    alone.commit({"b.txt": "x"}), alone.git("switch", "-c", "experiment")
+    alone.commit({"wild.txt": "x"}), alone.lattice("reply", "2", "Spaces.")
+    assert alone.run(OWN_FILE)[0] == 0
+    assert alone.files(BRANCH) == {"a.txt", "b.txt", "1.txt", "2.txt"}
+    alone.git("branch", "-D", "main")
+    assert (alone.run("false")[0], "wild.txt" in alone.files(BRANCH)) == (0, False)
+
+
+def test_into_does_not_bring_heads_commits_onto_a_branch_of_the_persons(alone):
+    alone.git("switch", "-c", "experiment"), alone.commit({"wild.txt": "x"})
+    assert alone.run(OWN_FILE, flags=["--into=main"])[0] == 0
+    assert alone.files("main") == {"a.txt", "1.txt", "2.txt"}
+
+
+# ==================================================================================================
+# `run`: the branch is the record
+# ==================================================================================================
+
+
+@each("place", ["after git clean", "with the data gone", "in a clone", "in a clone of the merge"])
+def test_nothing_is_built_twice(alone, tmp_path, place):
+    assert alone.run(OWN_FILE)[0] == 0
+    commits = alone.git("log", "-2", "--format=%h", "--abbrev=7", BRANCH).split()
+    if place == "after git clean":
+        alone.git("clean", "-xffd")
+    elif place == "with the data gone":
+        shutil.rmtree(own_data(alone)), alone.git("clean", "-xffd")
+    else:
+        if "merge" in place:
+            alone.git("merge", BRANCH), alone.git("branch", "-d", BRANCH)
+        alone.git("clone", ".", str(tmp_path / "clone"))
+        alone.folder = tmp_path / "clone"
+    alone.write({"TASKS.md": "New prose.\n\n- [ ] 4. First\n- [ ] 5. Second\n- [ ] 6. Third\n"})
+    for flags in (["--dry-run"], []):
+        code, said = alone.run("touch new.txt", flags=flags)
+        assert (code, "redo" in said, all(commit in said for commit in commits)) == (
+            0,
+            True,
+            True,
+        ), said
+        assert ("1 task to do" if flags else "3 of 3 done") in said
+    assert (titles_on(alone), sum(alone.builds().values())) == (["First", "Second", "Third"], 3)
+
+    assert alone.lattice("redo", "1", "Say it twice.")[0] == 0
+    code, said = alone.run("echo made >> 1.txt")
+    assert (code, alone.text("1.txt", BRANCH)) == (0, "made\nmade"), said
+
+
+def test_git_clean_during_a_run_or_after_it_loses_nothing(alone):
+    clean = 'git -C "$PROJECT" clean -xffd >&2'
+    runs = [by_thread(f"{clean}; {OWN_FILE}", f"touch half; {clean}; {ASK}"), OWN_FILE]
+    code, said = alone.run(*runs, flags=["--check", clean])
+    assert (code, titles_on(alone)) == (6, ["First"]), said
+    alone.git("clean", "-xffd")
+    assert "Tabs?" in alone.lattice("board")[1] and "+made" in alone.lattice("show", "1")[1]
+    assert typed(command_in(said, "reply"), alone.notes)[0] == 0
+    assert alone.lattice("run")[0] == 0
+    assert (alone.files(BRANCH), alone.builds()) == (
+        {"a.txt", "half", "1.txt", "2.txt"},
+        {1: 1, 2: 2},
+    )
+    assert alone.git("status", "--porcelain") == ""
+
+
+@each("data", ["kept", "gone"])
+def test_next_weeks_task_of_the_same_title_is_built_and_only_this_weeks_are_counted(alone, data):
+    alone.commit({"TASKS.md": "- [ ] Old\n- [ ] Update the changelog\n  For 1.0.\n"})
+    build = 'mktemp "$PWD/XXXXXX"'
+    code, said = alone.run(build)
+    merge_as_advised(alone, said)
+    if data == "gone":
+        shutil.rmtree(own_data(alone))
+    alone.commit({"TASKS.md": "- [ ] Update the changelog\n  For 1.1.\n"})
+    assert "1 task to do" in alone.run(build, flags=["--dry-run"])[1]
+    code, said = alone.run(build)
+    assert (code, "1 of 1 done" in said, "Old" in said) == (0, True, False), said
+    assert titles_on(alone).count("changelog") == 2
+    assert "1 of 1 done" in alone.lattice("board", "--plan=TASKS.md")[1]
+
+
+@each("loss", [f"branch -D {BRANCH}", f"branch -f {BRANCH} main", f"branch -f {BRANCH} {BRANCH}~"])
+def test_a_task_whose_commit_has_gone_is_not_called_done(alone, loss):
+    assert alone.run(OWN_FILE)[0] == 0
+    alone.git(*loss.split())
+    code, said = alone.run(OWN_FILE)
+    assert (code, "2 of 2 done" in said, "Second" in said) == (1, False, True), said
+    assert ("First" in said, alone.builds()) == (not loss.endswith("~"), {1: 1, 2: 1})
+    way_on = commands_in(said, "redo" if loss.endswith("~") else "git branch")[0]
+    assert typed(way_on, alone.folder)[0] == 0
+    code, said = alone.run(OWN_FILE)
+    assert (code, alone.files(BRANCH)) == (0, {"a.txt", "1.txt", "2.txt"}), said
+
+
+@each("taken", ["merge", "merge --squash", "cherry-pick"])
+def test_a_branch_may_go_once_the_base_has_its_work_in_any_form(alone, taken):
+    assert alone.run(on_thread(2, ASK))[0] == 6
+    alone.commit({"b.txt": "x"})
+    alone.git(*taken.split(), BRANCH), alone.git("commit", "--allow-empty", "-m", "Start")
+    alone.commit({"1.txt": "edited since"})
+    alone.git("branch", "-D", BRANCH), alone.lattice("reply", "2", "Spaces.")
+    code, said = alone.run(OWN_FILE)
+    assert (code, alone.builds(), alone.text("1.txt", BRANCH)) == (
+        0,
+        {1: 1, 2: 2},
+        "edited since",
+    ), said
+
+
+def test_only_landing_finishes_a_runs_task(project, ann, bob):
+    side_by_side(project, 2)
+    assert project.run(ASK)[0] == 6
+    assert [project.lattice("reply", number, "Spaces.")[0] for number in "12"] == [0, 0]
+    refused = bob.ask("POST /threads/1/claim")
+    assert (refused.status >= 400, "run" in refused["hint"], bob.next()) == (True, True, None)
+    assert bob.ask("POST /threads/1/done", body="Done.").status >= 400
+    assert bob.ask("POST /threads/1/close").status >= 400
+    other = ann.task(wants_role="builder")
+    assert project.lattice("work", "--role=builder", "--once", "--", "true")[0] == 0
+    assert [ann.state(n) for n in (1, 2, other)] == ["ready", "ready", "done"]
+    assert project.lattice("close", "1", "--as=lead")[0] == 0
+    code, said = project.run(OWN_FILE)
+    assert (code, titles_on(project)) == (0, ["Job2"]), said
+
+
+def test_an_agent_acts_as_nobody_but_itself(alone):
+    alone.commit({"TASKS.md": "- [ ] 1. Landed\n- [ ] Asks\n  after: 1\n- [ ] Meddles\n  after: 1"})
+    attempts = [
+        "close 3",
+        "close 3 --as lead",
+        "close 2 --cancel --as lead",
+        "done 3 Done.",
+        "reply 2 Yes. --as lead",
+        "accept 2",
+        "accept 2 --as lead",
+        "redo 1 Again.",
+        "redo 1 Again. --as lead",
+    ]
+    meddle = [f'lattice {words} >&2 && echo {words} >> "$NOTES/worked"' for words in attempts]
+    meddle += ['lattice read 2 > "$NOTES/read"', 'lattice console > "$NOTES/link"', FAILED]
+    script = by_thread(OWN_FILE, f"{OWN_FILE}; {ASK}", "\n".join(meddle))
+    code, said = alone.run(script, flags=["--workers=1", "--rounds=1"])
+    assert not (alone.notes / "worked").exists(), (alone.notes / "worked").read_text()
+    assert (code, states_in(alone)) == (6, ["done", "asking", "parked"]), said
+    assert "Tabs?" in (alone.notes / "read").read_text()
+    assert re.search(r"token=(\S+)", said)[1] not in (alone.notes / "link").read_text()
+
+
+# ==================================================================================================
+# `run`: the summary, `show`, `redo`, `accept` and `--notify`
+# ==================================================================================================
+
+
+def test_the_summary_is_enough_to_review_from(alone):
+    titles = ["Grows", "Needless", "Retests", "Breaks", "Waits\n  after: Breaks"]
+    plan = "".join(f"- [ ] {title}\n" for title in titles)
+    alone.commit({"TASKS.md": plan, "tests/test_old.py": "assert True\n"})
+    script = by_thread(
+        "seq 7 > a.txt; seq 5 > b.txt", UNCHANGED, "rm tests/test_old.py", "echo RED > c.txt"
+    )
+    reviewer = alone.agent(APPROVE, name="reviewer")
+    code, said = alone.run(script, flags=["--check", NOT_RED, "--rounds=1", "--reviewer", reviewer])
+    summary = summary_in(said)
+    assert (code, summary.startswith("TASKS.md: 3 of 5 done")) == (6, True), said
+    commit = alone.git("log", "--format=%h", "--abbrev=7", "--grep=Grows", BRANCH)
+    assert re.search(rf"Grows(?=.*{commit})(?=.*2 files)(?=.*\+12)(?=.*[-−]1\b)", summary)
+    assert re.search(r"(?is)no change.*Needless|Needless[^\n]*no change", summary)
+    assert re.search(r"(?is)old tests.*tests/test_old\.py", summary)
+    assert re.search(r"(?s)Not done.*Breaks.*c\.txt:RED", summary) and "Waits" in summary
+    assert not re.search("(?i)thread|inbox|unread|notification", said), said
+    assert "--parallel-checks" not in said
+    merge_as_advised(alone, said)
+
+
+def test_a_run_that_mostly_waited_for_the_check_names_parallel_checks(alone):
+    side_by_side(alone, 4)
+    code, said = alone.run(OWN_FILE, flags=["--workers=4", "--check=sleep 1.5"])
+    assert (code, "--parallel-checks" in summary_in(said)) == (0, True), said
+
+
+def test_show_tells_a_tasks_story_with_its_diff_landed_or_not(alone):
+    side_by_side(alone, 2)
+    hostile = r"printf 'half \033[2J\377\n' > half.txt; " + ASK
+    runs = [on_thread(1, "echo RED > a.txt", hostile), "echo poor > a.txt", "echo good > a.txt"]
+    agent = named(alone, "maker", *(f"{run}\n[ $LATTICE_THREAD = 2 ] || {DONE}" for run in runs))
+    judge = named(alone, "judge", REWORK, APPROVE)
+    assert run_with(alone, "--check", NOT_RED, agent, judge, "--reviewer=judge")[0] == 6
+    code, landed = alone.lattice("show", "1", cwd=alone.folder / "src")
+    story = r"(?s)Job1.*maker.*a\.txt:RED.*judge.*Name it better\..*approv.*\n-one\n\+good"
+    assert (code, bool(re.search(story, landed))) == (0, True), landed
+    assert alone.git("rev-parse", "--short=7", BRANCH) in landed
+    code, kept = alone.lattice("show", "2")
+    assert (code, "Tabs?" in kept, "\n+half" in kept, "\x1b" in kept) == (0, True, True, False)
+    assert "+good" not in kept and not re.search("(?i)thread|inbox", landed + kept)
+    assert typed(command_in(kept, "reply"), alone.notes)[0] == 0
+    assert alone.lattice("show", "1", "--follow")[0] == 0  # There is nothing to wait for.
+    assert json.loads(alone.lattice("show", "1", "--json")[1])
+    code, said = alone.lattice("show", "9")
+    assert (code != 0, "Traceback" in said) == (True, False)
+
+
+def test_redo_sends_a_task_back_and_its_result_is_a_further_commit(alone):
+    assert alone.run(OWN_FILE)[0] == 0
+    first, tip = alone.git("rev-parse", f"{BRANCH}~", BRANCH).split()
+    assert alone.lattice("redo", "1", "Say `who` $(made) it.")[0] == 0
+    assert alone.lattice("redo", "1", "It is not done yet.")[0] != 0
+    code, said = alone.run(UNCHANGED)
+    assert (code, states_in(alone), "It is so." in said) == (6, ["asking", "done"], True), said
+    assert typed(command_in(said, "reply"), alone.notes)[0] == 0
+    code, said = alone.run("echo by me >> 1.txt")
+    assert (code, alone.git("rev-parse", f"{BRANCH}~")) == (0, tip), said
+    assert alone.text("1.txt", BRANCH) == "made\nby me"
+    for briefing in alone.briefings()[1:]:
+        assert "Say `who` $(made) it." in briefing and first[:7] in briefing
+    assert (alone.run("false")[0], alone.builds()) == (0, {1: 3, 2: 1})
+    assert re.search(r"(?s)Say `who`.*\+by me", alone.lattice("show", "1")[1])
+
+
+def test_accept_goes_past_the_reviewer_and_the_rule_on_strays_but_not_the_check(alone):
+    side_by_side(alone, 4)
+    script = by_thread(OWN_FILE, f"{OWN_FILE}; {ASK}", f"echo RED > 3.txt; {ASK}", ASK)
+    flags = ["--check", NOT_RED, "--rounds=1", "--reviewer", alone.agent(REWORK, name="reviewer")]
+    code, said = alone.run(script, flags=flags)
+    assert (code, states_in(alone)) == (6, ["parked", "asking", "asking", "asking"]), said
+    assert typed(commands_in(summary_in(said), "accept 1")[0], alone.notes)[0] == 0
+    assert [alone.lattice("accept", number)[0] for number in "23"] == [0, 0]
+    alone.lattice("accept", "4")  # It has no work to accept, so whatever is said, it is not done.
+    code, said = alone.run(script, flags=flags)
+    assert (code, sorted(titles_on(alone))) == (6, ["Job1", "Job2"]), said
+    assert [state == "done" for state in states_in(alone)] == [True, True, False, False]
+    assert (alone.builds()[1], alone.builds()[2], alone.builds("reviewer")) == (1, 1, {1: 1})
+    assert alone.lattice("accept", "1")[0] != 0
+
+
+def test_a_waiting_run_notifies_once_for_each_thing_and_takes_redo_and_accept_as_they_come(alone):
+    side_by_side(alone, 3)
+    question = "echo 'Is $(touch $NOTES/ran) safe?'; echo 'VERDICT: ask'"
+    runs = [
+        by_thread(OWN_FILE, question, f"{OWN_FILE}; {FAILED}"),
+        "echo again > $LATTICE_THREAD.txt",
+    ]
+    notify = (
+        'cat > "$NOTES/draft.$$"; mv "$NOTES/draft.$$" "$NOTES/message.$$"; echo Offline >&2; false'
+    )
+    run = alone.runner(*runs, flags=["--wait", "--rounds=1", "--notify", notify])
+
+    def messages(about=""):
+        texts = [path.read_text() for path in alone.notes.glob("message.*")]
+        return [text for text in texts if about in text]
+
+    (asked,), (parked,) = (
+        eventually(lambda: messages("safe?")),
+        eventually(lambda: messages("Job3")),
+    )
+    assert "Job2" in asked and "Is $(touch $NOTES/ran) safe?" in asked
+    eventually(lambda: titles_on(alone))
+    eventually(lambda: alone.lattice("redo", "1", "Again.")[0] == 0)
+    eventually(lambda: len(titles_on(alone)) == 2)
+    assert typed(command_in(parked, "accept"), alone.notes)[0] == 0
+    assert typed(command_in(asked, "reply"), alone.notes)[0] == 0
+    code, said = outcome(run)
+    assert (code, len(messages()), len(messages("3 of 3 done"))) == (0, 3, 1), said
+    assert [alone.text(f"{n}.txt", BRANCH) for n in (1, 2, 3)] == ["again", "again", "made"]
+    assert ("Offline" in said, (alone.notes / "ran").exists()) == (True, False)
+
+
+def test_a_run_that_fails_notifies_too(alone):
+    notify = 'cat >> "$NOTES/messages"'
+    assert run_with(alone, named(alone, "builder", LOGGED_OUT), "--notify", notify)[0] == 1
+    assert "token has expired" in (alone.notes / "messages").read_text()
+
+
+def test_a_bare_run_repeats_the_last_from_any_folder_but_not_in_a_clone(alone, tmp_path):
+    code, said = alone.lattice("run")
+    assert (code, "Traceback" in said) == (2, False)
+    side_by_side(alone, 1), alone.commit({"src/b.txt": "x"})
+    words = ["run", "../TASKS.md", "--check", "test -e 'b.txt'", "--", alone.agent(OWN_FILE)]
+    assert alone.lattice(*words, cwd=alone.folder / "src")[0] == 0
+    assert alone.run("false", flags=["--dry-run"])[0] == 0
+    assert alone.run("false", flags=["--check="])[0] == 2
+    side_by_side(alone, 2)
+    code, said = alone.lattice("run")
+    assert (code, "src/2.txt" in alone.files(BRANCH)) == (0, True), said
+    assert shlex.join(words) in said
+
+    alone.git("add", "--force", "."), alone.git("commit", "--allow-empty", "-m", "All there is")
+    alone.git("clone", ".", str(tmp_path / "clone"))
+    assert alone.lattice("run", cwd=tmp_path / "clone")[0] == 2
+
+
+# ==================================================================================================
+# `run`: the commands that are printed
+# ==================================================================================================
+
+
+@each("server", ["its own", "a named one"])
+def test_every_command_that_is_printed_works_as_printed_from_any_folder(
+    project, serve, tmp_path, monkeypatch, server
+):
+    project.folder = project.folder.rename(tmp_path / "Zoë's $HOME")
+    monkeypatch.delenv("LATTICE_URL")
+    flags = ["--rounds=1", "--as=pat", "--check", NOT_RED]
+    if server == "a named one":
+        flags += ["--url", serve("named").url]
+    url = flags[-2:] if server == "a named one" else []
+    tasks = ["Lands", "Asks", "Fails", "Logo\n  role: designer", "Waits\n  after: Fails"]
+    project.commit({"TASKS.md": "".join(f"- [ ] {task}\n" for task in tasks)})
+    script = by_thread(OWN_FILE, f"{OWN_FILE}; {ASK}", f"{OWN_FILE}; {FAILED}")
+    ways = set()
+    while True:  # Each command changes the state, so the run puts that back for the next.
+        code, said = project.run(script, flags=flags)
+        assert code == 6, said
+        said += project.lattice("board", *url)[1] + project.lattice("show", "3", *url)[1]
+        assert "`lattice " not in said
+        untried = [command for command in commands_in(said) if command not in ways]
+        if not untried:
+            break
+        ways.add(untried[0])
+        code, told = typed(untried[0].replace(" ID", " 1"), project.notes)
+        assert code == 0, (untried[0], told)
+    assert {"reply", "accept", "show", "redo"} <= {word for way in ways for word in way.split()}
+
+
+@each("role", [[], ["--role=coder"]], ids=["builder", "coder"])
+def test_the_command_that_applies_an_edit_of_the_plan_does_not_stall_the_run(alone, role):
+    side_by_side(alone, 1)
+    run = alone.runner(on_thread(1, f"await go; {OWN_FILE}"), flags=role)
+    eventually(alone.briefings)
+    alone.write({"TASKS.md": "- [ ] Job1\n- [ ] Job2\n"})
+    code, said = typed(command_in(line_with("has changed", run.stdout), "plan"), alone.notes)
+    assert (code, "1 created, 0 changed" in said) == (0, True), said
+    eventually(lambda: titles_on(alone) == ["Job2"])
+    (alone.notes / "go").touch()
+    code, said = outcome(run)
+    assert (code, "2 of 2 done" in said) == (0, True), said
