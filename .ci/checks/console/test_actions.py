@@ -7,7 +7,7 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
-from .test_console_kit import (
+from .browsing import (
     ADMIN_TOKEN,
     CHANGED,
     JOIN_TOKEN,
@@ -30,8 +30,6 @@ from .test_console_kit import (
     titles,
     visit,
 )
-
-pytest_plugins = ["checks.test_console_kit"]
 
 # Actions
 
@@ -62,17 +60,23 @@ def test_release_and_close_a_thread_by_keyboard(page, stage):
 
 
 def test_parked_work_and_a_failed_blocker_are_reopened_from_the_board(page, stage):
-    stage.post("bob", "Waits", "builder", blocked_by=[stage.post("bob", "Dropped", "builder")])
-    stage.act("bob", "/threads/2/close", cancel=True)
+    dropped = [stage.post("bob", title, "builder") for title in ("Dropped", "Dropped too")]
+    stage.post("bob", "Waits", "builder", blocked_by=dropped)
+    for blocker in dropped:
+        stage.act("bob", f"/threads/{blocker}/close", cancel=True)
     for _ in range(3):
         stage.act("ann", "/threads/1/claim")
         stage.act("ann", "/threads/1/unclaim")
     visit(page, stage)
-    confirm(page, "Reopen blocker #2")
-    expect(page.locator(".attention li")).to_have_count(1)
+    for blocker in reversed(dropped):
+        entry = page.locator(".attention li").filter(has=button(page, f"Reopen #{blocker}"))
+        holds(entry.locator(".why"), f'"{thread(stage, blocker)["title"]}"')
+        confirm(page, f"Reopen #{blocker}")
+        expect(entry).to_have_count(0)
+        assert thread(stage, blocker)["state"] == "ready"
     confirm(page, "Reopen #1")
     holds(page.locator(".attention"), "Nothing needs attention")
-    expect(titles(column(page, "Ready"))).to_have_text(["Fix the pager", "Dropped"])
+    expect(titles(column(page, "Ready"))).to_have_text(["Fix the pager", "Dropped", "Dropped too"])
 
 
 def test_overdue_declined_and_stranded_work_each_offer_a_way_out(page, stage):
@@ -111,8 +115,8 @@ def refused(page, meanwhile, *words):
     focus_is_in_view(page)
 
 
-def test_work_that_was_finished_behind_the_dialog_is_not_reopened(page, stage):
-    page.allowed.append(CHANGED)
+def test_work_that_was_finished_behind_the_dialog_is_not_reopened(page, allowed, stage):
+    allowed.append(CHANGED)
     stage.post("bob", "Waits", "builder", blocked_by=[1])
     park(stage, 1)
     visit(page, stage)
@@ -127,8 +131,8 @@ def test_work_that_was_finished_behind_the_dialog_is_not_reopened(page, stage):
     assert [thread(stage, n)["state"] for n in (1, 2)] == ["done", "ready"]
 
 
-def test_close_and_release_do_not_report_success_when_the_thread_has_changed(page, stage):
-    page.allowed.append(CHANGED)
+def test_close_and_release_do_not_report_success_when_the_thread_has_changed(page, allowed, stage):
+    allowed.append(CHANGED)
     visit(page, stage, "/#/threads/1")
 
     def change_hands():
@@ -144,8 +148,8 @@ def test_close_and_release_do_not_report_success_when_the_thread_has_changed(pag
     assert thread(stage)["state"] == "done"
 
 
-def test_release_frees_no_more_than_its_dialog_said(page, stage):
-    page.allowed.append(CHANGED)
+def test_release_frees_no_more_than_its_dialog_said(page, allowed, stage):
+    allowed.append(CHANGED)
     stage.post("bob", "Taken meanwhile", "builder")
     visit(page, stage, "/#/agents")
     button(page, "Release ann").click()
@@ -164,22 +168,25 @@ def test_a_reopen_leaves_a_trace_in_the_thread(page, stage):
     holds(page.locator("li.notice"), "Reopened", "admin")
 
 
-def test_release_and_revoke_an_agent(page, stage):
+def test_an_agent_is_released_and_a_busy_one_is_revoked(page, stage):
     stage.act("bob", "/reserve", paths=["docs"])
     visit(page, stage, "/#/agents")
     confirm(page, "Release bob")
     expect(row(page, "bob")).not_to_contain_text("docs")
     holds(page.locator("#toast"), "Released bob.")
     assert [r["agent"] for r in stage.call("GET /reservations")["reservations"]] == ["ann"]
-    confirm(page, "Revoke ann")
+    button(page, "Revoke ann").click()
+    stage.act("ann", "/threads/1/done")
+    stage.act("ann", f"/threads/{stage.post('bob', 'Taken meanwhile', 'builder')}/claim")
+    page.locator("dialog .primary").click()
     holds(row(page, "ann"), "Revoked")
     expect(row(page, "ann").get_by_role("button")).to_have_count(0)
     with pytest.raises(RuntimeError, match="revoked"):
         stage.act("ann", "/next")
 
 
-def test_an_action_that_fails_says_why(page, stage):
-    page.allowed.append(REFUSED)
+def test_an_action_that_fails_says_why(page, allowed, stage):
+    allowed.append(REFUSED)
     visit(page, stage, "/#/threads/1")
     page.set_extra_http_headers({"X-Forwarded-For": "192.0.2.1"})
     confirm(page, "Close thread #1")
@@ -190,9 +197,9 @@ def test_an_action_that_fails_says_why(page, stage):
 # Tokens
 
 
-def test_an_action_asks_for_the_admin_token_once(page, start):
+def test_an_action_asks_for_the_admin_token_once(page, urls, allowed, start):
     stage = start(ADMIN_TOKEN=ADMIN_TOKEN)
-    page.allowed.append(REFUSED)
+    allowed.append(REFUSED)
     visit(page, stage, "/#/threads/1")
     confirm(page, "Release claim #1")
     enter_token(page, "wrong ✓")
@@ -207,15 +214,15 @@ def test_an_action_asks_for_the_admin_token_once(page, start):
     page.reload()
     confirm(page, "Close thread #1")
     holds(page.locator("main"), "Cancelled")
-    assert not any(ADMIN_TOKEN in url for url in [*page.urls, page.url])
+    assert not any(ADMIN_TOKEN in url for url in [*urls, page.url])
     assert page.evaluate("[localStorage.length, document.cookie]") == [0, ""]
     button(page, "Forget token").click()
     assert page.evaluate("sessionStorage.length") == 0
 
 
-def test_locked_mode(page, start):
+def test_locked_mode(page, urls, allowed, start):
     stage = start(empty=True, **LOCKED)
-    page.allowed.append(REFUSED)
+    allowed.append(REFUSED)
     page.set_viewport_size(PHONE)
     page.goto(stage.url)
     expect(page.get_by_label("Admin token")).to_be_focused()
@@ -227,22 +234,22 @@ def test_locked_mode(page, start):
     assert (overflow(page), serious_findings(page)) == (0, [])
     enter_token(page, ADMIN_TOKEN)
     holds(page.locator("main"), "export LATTICE_JOIN_TOKEN=")
-    expect(page.locator("#link")).to_have_text("Live")
+    expect(page.locator("#link")).to_have_text("Connected")
     stage.join("bob")
     stage.post("bob", "A private task", "any")
     link(page, "A private task").click()
     confirm(page, "Close thread #1")
     holds(page.locator("main"), "Cancelled")
     assert overflow(page) == 0
-    assert not any(ADMIN_TOKEN in url for url in page.urls)
+    assert not any(ADMIN_TOKEN in url for url in urls)
     button(page, "Forget token").click()
     expect(page.locator("h1")).to_have_text("This server is locked")
     assert "private" not in page.title() + page.locator("main").inner_text()
 
 
-def test_forget_token_clears_the_screen_while_the_server_is_unreachable(page, start):
+def test_forget_token_clears_the_screen_while_the_server_is_unreachable(page, allowed, start):
     stage = start(**LOCKED)
-    page.allowed += [REFUSED, NO_SERVER]
+    allowed += [REFUSED, NO_SERVER]
     visit(page, stage, f"/#/threads/1?token={ADMIN_TOKEN}")
     button(page, "Release claim #1").click()
     page.keyboard.press("Escape")
@@ -257,11 +264,15 @@ def test_forget_token_clears_the_screen_while_the_server_is_unreachable(page, st
     stage.kill()
     enter_token(page, ADMIN_TOKEN)
     holds(page.get_by_role("alert"), "can’t be reached")
+    assert ADMIN_TOKEN not in page.evaluate("JSON.stringify(sessionStorage)")
+    stage.start()
+    page.reload()
+    expect(page.locator("h1")).to_have_text("This server is locked")
 
 
-def test_the_lock_screen_closes_an_open_dialog(page, start):
+def test_the_lock_screen_closes_an_open_dialog(page, allowed, start):
     stage = start(**LOCKED)
-    page.allowed += [REFUSED, NO_SERVER]
+    allowed += [REFUSED, NO_SERVER]
     visit(page, stage, f"/#/threads/1?token={ADMIN_TOKEN}")
     button(page, "Close thread #1").click()
     stage.stop()

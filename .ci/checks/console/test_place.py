@@ -5,7 +5,7 @@ from __future__ import annotations
 import pytest
 from playwright.sync_api import expect
 
-from .test_console_kit import (
+from .browsing import (
     ADMIN_TOKEN,
     NO_SERVER,
     PHONE,
@@ -20,8 +20,6 @@ from .test_console_kit import (
     titles,
     visit,
 )
-
-pytest_plugins = ["checks.test_console_kit"]
 
 
 @pytest.fixture
@@ -52,9 +50,11 @@ def is_at(locator, y):
     assert locator.bounding_box()["y"] == pytest.approx(y, abs=1.5)
 
 
-def test_a_message_stays_in_view_through_replies_back_a_reload_and_an_outage(page, long_thread):
+def test_a_message_stays_in_view_through_replies_back_a_reload_and_an_outage(
+    page, allowed, long_thread
+):
     stage = long_thread
-    page.allowed.append(NO_SERVER)
+    allowed.append(NO_SERVER)
     visit(page, stage, "/#/threads/2")
     oldest = step(page, 251)
     y = scroll_to(oldest)
@@ -143,9 +143,9 @@ def test_threads_are_paged_and_back_returns_to_the_same_place(page, busy):
     holds(row(page, "flaky checkout"), "Parked", "P3", "qa")
     holds(row(page, "Stop double"), "In progress", "linus", "5m ago")
     holds(row(page, "integers in cents"), "Discussion")
-    link(page, "Older →").scroll_into_view_if_needed()
+    link(page, "Older →").last.scroll_into_view_if_needed()
     place = page.evaluate("scrollY")
-    link(page, "Older →").click()
+    link(page, "Older →").last.click()
     expect(page.locator("td .id")).to_have_text([f"#{n}" for n in range(15, 0, -1)])
     expect(link(page, "Older →")).to_have_count(0)
     assert page.evaluate("scrollY") == 0
@@ -155,12 +155,18 @@ def test_threads_are_paged_and_back_returns_to_the_same_place(page, busy):
     assert page.evaluate("scrollY") == place > 0
 
 
-def test_after_older_the_focus_is_at_the_top_of_the_new_page(page, stage):
-    for n in range(110):
+def test_paging_by_keyboard_takes_one_press_a_page(page, stage):
+    for n in range(160):
         stage.post("bob", f"Talk {n}")
     visit(page, stage, "/#/threads")
-    link(page, "Older →").press("Enter")
+    link(page, "Older →").last.press("Enter")
+    expect(titles(page).first).to_have_text("Talk 109")
+    focus_is_in_view(page)
+    for key in ("Tab", "Tab", "Enter"):
+        page.keyboard.press(key)
     expect(titles(page).first).to_have_text("Talk 59")
+    page.keyboard.press("Enter")
+    expect(titles(page).first).to_have_text("Talk 9")
     focus_is_in_view(page)
 
 
@@ -229,9 +235,9 @@ def test_focus_follows_a_card_to_its_new_column(page, stage):
     expect(titles(column(page, "Finished"))).to_be_focused()
 
 
-def test_a_refresh_leaves_a_dialog_and_a_disclosure_open(page, start):
+def test_a_refresh_leaves_a_dialog_and_a_disclosure_open(page, allowed, start):
     stage = start(ADMIN_TOKEN=ADMIN_TOKEN)
-    page.allowed.append(REFUSED)
+    allowed.append(REFUSED)
     stage.act("ann", "/reserve", paths=list("abcdefgh"))
     visit(page, stage, "/#/agents")
     page.get_by_text("3 more").click()

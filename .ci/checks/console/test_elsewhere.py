@@ -1,41 +1,30 @@
-"""The console's main flows behind Caddy with HTTPS, and in Debian's Firefox.
-
-Playwright drives only its own build of Firefox, so this speaks Marionette, which Firefox has built
-in: JSON over a loopback socket, each message after its length and a colon.
-"""
+"""The console's main flows behind Caddy with HTTPS, and in Debian's Firefox."""
 
 from __future__ import annotations
 
-import json
-import os
-import socket
-import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import pytest
 from playwright.sync_api import expect
 
-from harness import eventually
-from screenshot import BILLING, Stage, play_run
-
-from .test_console_kit import ADMIN_TOKEN, LOCKED, NO_SERVER, REFUSED, button, confirm, holds, link
-from .test_deploy import Site
-
-pytest_plugins = ["checks.test_console_kit"]
+from ..test_deploy import Site
+from .browsing import ADMIN_TOKEN, LOCKED, NO_SERVER, REFUSED, button, confirm, holds, link
+from .firefox import ENTER, ESCAPE
+from .stage import BILLING, Stage, play_run
 
 # Behind Caddy
 
 
-def test_a_run_is_followed_and_acted_on_behind_caddy_with_https(page, start):
+def test_a_run_is_followed_and_acted_on_behind_caddy_with_https(page, allowed, start):
     stage = start(empty=True, TRUST_PROXY="1", **LOCKED)
-    page.allowed += [REFUSED, NO_SERVER, "status of 502"]
+    allowed += [REFUSED, NO_SERVER, "status of 502"]
     ids = play_run(stage, "TASKS.md", BILLING, 58)
     with ExitStack() as stack:
         site = Site(stage, stack)
         page.goto(f"https://127.0.0.1:{site.port}/#/?plan=TASKS.md&token={ADMIN_TOKEN}")
-        expect(page.locator("#link")).to_have_text("Live")
+        expect(page.locator("#link")).to_have_text("Connected")
         expect(page).to_have_title("(1 question) TASKS.md · Lattice")
-        holds(page.locator(".command"), f'lattice reply {ids["prorate"]} "ANSWER" --as lead')
+        holds(page.locator(".command"), f"--url https://127.0.0.1:{site.port} reply 8 'YOUR")
         stage.act("lead", f"/threads/{ids['prorate']}/reply", body="Credit it.")
         expect(page).to_have_title("TASKS.md · Lattice")
 
@@ -43,11 +32,11 @@ def test_a_run_is_followed_and_acted_on_behind_caddy_with_https(page, start):
         confirm(page, f"Release claim #{ids['pdf']}")
         holds(page.locator("li.notice"), "Released")
         stage.kill()
-        expect(page.locator("#link")).to_have_text("Offline")
+        expect(page.locator("#link")).to_have_text("Out of date")
         stage.start()
         stage.act("lead", f"/threads/{ids['pdf']}/reply", body="After the restart.")
         holds(page.locator(".transcript"), "After the restart.")
-        expect(page.locator("#link")).to_have_text("Live")
+        expect(page.locator("#link")).to_have_text("Connected")
         button(page, "Forget token").click()
         expect(page.locator("h1")).to_have_text("This server is locked")
         assert ADMIN_TOKEN not in site.log.read_text() + stage.log_path.read_text()
@@ -55,86 +44,12 @@ def test_a_run_is_followed_and_acted_on_behind_caddy_with_https(page, start):
 
 # In Firefox
 
-ENTER, ESCAPE = "\ue007", "\ue00c"
-PREFERENCES = {
-    "marionette.port": 0,  # It picks one, and writes it to a file in the profile.
-    "network.dns.disabled": True,  # With no proxy either, it can call nobody but our server.
-    "network.proxy.type": 0,
-    "fission.autostart": False,
-}
-
-
-class Firefox:
-    def __init__(self, connection):
-        self.stream, self.sent = connection.makefile("rwb"), 0
-        self.receive()  # its greeting
-        self.command("NewSession")
-        self.command("SetWindowRect", width=1280, height=800)
-
-    def receive(self):
-        length = b""
-        while not length.endswith(b":"):
-            length += self.stream.read(1) or pytest.fail("Firefox hung up")
-        return json.loads(self.stream.read(int(length[:-1])))
-
-    def command(self, name, **parameters):
-        self.sent += 1
-        message = json.dumps([0, self.sent, f"WebDriver:{name}", parameters]).encode()
-        self.stream.write(b"%d:%b" % (len(message), message))
-        self.stream.flush()
-        _, _, error, result = self.receive()
-        assert not error, error
-        return result and result.get("value")
-
-    def evaluate(self, expression):
-        script = f"const $ = selector => document.querySelector(selector); return {expression}"
-        return self.command("ExecuteScript", script=script, args=[])
-
-    def wait_for(self, selector, text=""):
-        """The element's id, once it is there and has this text."""
-        found = f"$({json.dumps(selector)})"
-        eventually(lambda: self.evaluate(f"{found}?.textContent.includes({json.dumps(text)})"), 12)
-        (element,) = self.evaluate(found).values()
-        return element
-
-    def click(self, selector):
-        self.command("ElementClick", id=self.wait_for(selector))
-
-    def type(self, selector, text):
-        self.command("ElementSendKeys", id=self.wait_for(selector), text=text)
-
-    def measure(self, selector, what):
-        self.wait_for(selector)
-        return self.evaluate(f"$({json.dumps(selector)}).getBoundingClientRect().{what}")
-
-
-@pytest.fixture(scope="module")
-def firefox(tmp_path_factory):
-    profile = tmp_path_factory.mktemp("firefox")
-    lines = [f'user_pref("{name}", {json.dumps(value)});\n' for name, value in PREFERENCES.items()]
-    (profile / "user.js").write_text("".join(lines))
-    process = subprocess.Popen(
-        ["firefox-esr", "--headless", "--marionette", "--no-remote", "--profile", profile],
-        env={"PATH": os.environ["PATH"], "HOME": str(profile)},
-    )
-
-    def port():
-        with suppress(FileNotFoundError):
-            return (profile / "MarionetteActivePort").read_text()
-
-    try:
-        with socket.create_connection(("127.0.0.1", int(eventually(port, 60))), 60) as connection:
-            yield Firefox(connection)
-    finally:
-        process.terminate()
-        process.wait()
-
 
 def test_firefox_shows_a_run_from_a_signed_link_and_acts_on_it(firefox, tmp_path):
     with Stage(tmp_path, **LOCKED) as stage:
         ids = play_run(stage, "TASKS.md", BILLING, 58)
         firefox.command("Navigate", url=f"{stage.url}/#/?plan=TASKS.md&token={ADMIN_TOKEN}")
-        firefox.wait_for("#link", "Live")
+        firefox.wait_for("#link", "Connected")
         assert firefox.evaluate("[document.title, location.hash]") == [
             "(1 question) TASKS.md · Lattice",
             "#/?plan=TASKS.md",
@@ -198,9 +113,9 @@ def test_firefox_keeps_a_message_in_view_through_replies_back_a_reload_and_an_ou
         firefox.command("Refresh")
         assert firefox.measure(read, "top") == y
         stage.kill()
-        firefox.wait_for("#link", "Offline")
+        firefox.wait_for("#link", "Out of date")
         assert firefox.measure(read, "top") == y
         stage.start()
         firefox.wait_for(reply(1))
-        firefox.wait_for("#link", "Live")
+        firefox.wait_for("#link", "Connected")
         assert firefox.measure(read, "top") == y

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 
 from harness import ROOT
 
-from .test_console_kit import (
+from .browsing import (
     MARKUP,
     NOT_FOUND,
     PHONE,
@@ -31,8 +31,6 @@ from .test_console_kit import (
     titles,
     visit,
 )
-
-pytest_plugins = ["checks.test_console_kit"]
 
 
 def test_the_page_can_be_embedded():
@@ -117,12 +115,30 @@ def test_nothing_that_needs_a_person_falls_off_the_board(page, stage):
     holds(page.locator(".attention li").first, "Which pager?")
     page.get_by_text("27 more: 27 parked").click()
     expect(page.locator(".attention li:visible")).to_have_count(36)
+    expect(column(page, "Ready").locator("header")).to_have_text("Ready0All")
+
+
+def test_a_long_column_leads_to_the_list(page, stage):
+    for n in range(36):
+        stage.post("bob", f"Ready {n}", "builder")
+    park(stage, stage.post("bob", "Parked", "builder"))
+    visit(page, stage)
     column(page, "Ready").get_by_text("6 more in the list").click()
-    expect(titles(page)).to_have_count(36)
+    expect(page.locator("tbody tr")).to_have_count(36)
 
 
-def test_damage_to_the_store_is_an_alarm(page, stage):
-    page.allowed.append("status of 503")
+def test_work_behind_a_task_that_nobody_can_take_is_stuck(page, stage):
+    unwanted = stage.post("bob", "Draw it", "designer")
+    stage.post("bob", "Behind the drawing", "builder", blocked_by=[unwanted])
+    stage.post("bob", "Behind the pager", "builder", blocked_by=[1])
+    visit(page, stage)
+    expect(titles(page.locator(".card", has_text=re.compile("Stuck")))).to_have_text(
+        ["Behind the drawing"]
+    )
+
+
+def test_damage_to_the_store_is_an_alarm(page, allowed, stage):
+    allowed.append("status of 503")
     visit(page, stage)
     stage.db_path.unlink()  # No event tells of this.
     expect(page.locator("#link")).to_have_text("Damaged")
@@ -131,8 +147,8 @@ def test_damage_to_the_store_is_an_alarm(page, stage):
     assert serious_findings(page) == []
 
 
-def test_a_ruined_page_of_the_database_is_damage_too(page, stage):
-    page.allowed += ["status of 503", "status of 500"]
+def test_a_ruined_page_of_the_database_is_damage_too(page, allowed, stage):
+    allowed += ["status of 503", "status of 500"]
     stage.stop()
     with closing(sqlite3.connect(stage.db_path)) as db:
         ((size,),) = db.execute("PRAGMA page_size")
@@ -162,9 +178,11 @@ def test_a_failed_backup_needs_attention_until_one_is_made(page, stage):
         stage.call("POST /admin/backup")
     visit(page, stage)
     holds(page.locator(".attention li"), "Backup failed", stage.call("GET /health")["backup_error"])
+    holds(page.locator(".backup"), "No backup is on record.")
     folder.unlink()
     confirm(page, "Back up now")
     holds(page.locator(".attention"), "Nothing needs attention")
+    holds(page.locator(".backup"), "Last backup: ")
 
 
 def test_an_empty_server_shows_commands_that_work_without_installing(page, start, tmp_path):
@@ -206,15 +224,28 @@ def test_filters_live_in_the_address(page, busy):
         expect(titles(page)).to_have_count(count)
 
 
-def test_titles_match_words_in_any_order_and_numbers(page, busy):
-    visit(page, busy, "/#/threads")
-    for words, title in (
-        ("csv export", "Export invoices as CSV"),
-        (f"#{busy.ids['vat']}", "Charge VAT for EU customers"),
-    ):
+def test_a_search_takes_words_in_any_order_whole_numbers_and_no_accents(page, stage):
+    for n in range(2, 19):
+        stage.post("bob", f"Export part {n} as CSV")
+    stage.post("bob", "Open the Café", "builder", body="The café opens at nine.")
+    stage.act("bob", "/next")
+
+    def search(words, found):
         page.get_by_role("searchbox").fill(words)
         page.keyboard.press("Enter")
-        expect(titles(page)).to_have_text([title])
+        expect(titles(page)).to_have_text([found])
+
+    visit(page, stage, "/#/threads")
+    search("csv 18 export", "Export part 18 as CSV")
+    search("#1", "Fix the pager")
+    search("#7 csv", "Export part 7 as CSV")
+    search("cafe", "Open the Café")
+    page.get_by_label("Search in").select_option("Messages")
+    expect(page.locator("mark")).to_have_text("cafe\N{COMBINING ACUTE ACCENT}")
+    link(page, "Agents").click()
+    expect(page.locator("h1")).to_have_text("Agents")
+    search("#1", "Fix the pager")
+    search("CAFE", "Open the Café")
 
 
 def test_each_state_and_each_plan_is_a_filter(page, stage):
@@ -275,12 +306,9 @@ def test_filters_and_the_list_agree_after_escape_and_a_change_of_mode(page, busy
     expect(page.get_by_role("searchbox")).to_have_value("")
     page.get_by_label("Search in").select_option("Messages")
     holds(page.locator("main"), "Type the words to look for")
+    holds(page.locator(".caution"), "filter by state is kept, but applies only to titles")
     expect(page.get_by_label("State")).to_have_count(0)
     page.get_by_label("Search in").select_option("Titles")
-    expect(titles(page)).to_have_count(50)
-    expect(page.get_by_label("State")).to_have_value("")
-    page.go_back()
-    page.go_back()
     expect(titles(page)).to_have_count(3)
     expect(page.get_by_label("State")).to_have_value("blocked")
     expect(page.get_by_label("Search in")).to_have_value("")
@@ -319,8 +347,14 @@ def test_agents_show_presence_and_what_they_hold(page, busy):
     holds(page.locator("tr.target"), "ken")
 
 
-def test_addresses(page, busy):
-    page.allowed.append(NOT_FOUND)
+def test_an_agent_that_has_stopped_is_not_active(page, stage):
+    stage.act("bob", "/agents/status", status="stopped")
+    visit(page, stage, "/#/agents")
+    expect(page.locator("td .state")).to_have_text(["Active", "Stopped"])
+
+
+def test_addresses(page, allowed, busy):
+    allowed.append(NOT_FOUND)
     for path, heading in (
         ("/admin", "Board"),
         ("/index.html", "Board"),
@@ -418,8 +452,13 @@ def test_markup_in_every_field_is_only_text_and_long_words_wrap(page, start):
     plan, tasks = f"l{MARKUP}", [{"key": "k", "title": title}]
     asking = stage.act(name, "/plans", plan=plan, tasks=tasks)["threads"]["k"]
     stage.act(name, f"/threads/{asking}/claim")
+    files = [{"path": f"h{MARKUP}{long}", "added": 1, "removed": 0}]
+    steps, agent = f"/threads/{asking}/steps", f"a{MARKUP}".ljust(64, "W")
+    stage.act(name, steps, kind="build", outcome="done", agent=agent, ms=1, files=files)
+    stage.act(name, steps, kind="check", outcome="failed", note=f"g{MARKUP}\n\no{MARKUP}{long}")
     stage.act(name, f"/threads/{asking}/ask", body=f"q{MARKUP}{long}")
-    stage.set_clock(11)
+    stage.act(name, "/threads/1/renew", activity=f"d{MARKUP}{long[:99]}")
+    stage.act(name, "/rests", agent=agent, why=f"w{MARKUP}{long}")
 
     def check(scope, fields):
         holds(page.locator(scope), *(field + MARKUP for field in fields))
@@ -429,16 +468,19 @@ def test_markup_in_every_field_is_only_text_and_long_words_wrap(page, start):
             assert overflow(page) == 0
 
     for address, heading, fields in (
-        ("", "Board", "nrtq"),
-        (f"?plan={quote(plan)}", "l<img", "lntq"),
+        ("", "Board", "nrtqdaw"),
+        (f"?plan={quote(plan)}", "l<img", "ltqaw"),
+        (f"threads/{asking}", "t<img", "ahgoq"),
         ("threads", "Threads", "nrt"),
         ("threads/2", "t<img", "nrt"),
         ("threads?in=messages&q=<img", "Threads", "ntb"),
-        ("threads/1", "t<img", "nrtbcfp"),
+        ("threads/1", "t<img", "nrtbcfpd"),
         ("agents", "Agents", "nrstp"),
     ):
         visit(page, stage, f"/#/{address}")
         holds(page.locator("h1"), heading)
+        for fold in page.locator(".round summary, .tasks button").all():
+            fold.click()
         check("main", fields)
     button(page, f"Release {name}").click()
     check("dialog", "n")

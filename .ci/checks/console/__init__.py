@@ -1,0 +1,1 @@
+"""The console, in Debian's Chromium and Firefox, against real servers."""
