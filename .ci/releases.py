@@ -12,12 +12,13 @@ class Release(NamedTuple):
     commit: str
     format: int  # its database's user_version
 
-    def source(self) -> str:
-        """Its lattice.py. This needs the history, which a shallow clone lacks."""
-        command = ["git", "show", f"{self.commit}:lattice.py"]
+    def source(self, path: str = "lattice.py") -> str:
+        """One of its files. This needs the history, which a shallow clone lacks."""
+        command = ["git", "show", f"{self.commit}:{path}"]
         return subprocess.check_output(command, cwd=ROOT, encoding="utf-8")
 
 
 RELEASES = [
     Release("f3bc3aa", format=1),
+    Release("77fac42", format=2),
 ]
