@@ -31,15 +31,16 @@ Invariants
 4. A notification stays until its own agent acks it.
 5. Nobody hears of a change before it commits, and a cursor misses nothing after it.
 6. No request costs more because history grew, but for `title=` and search.
-7. A strict worker's task is done only if it landed, once, on a tree that passed the check, or if
-   its agent said in so many words that nothing had to change.
+7. A strict worker's task is done only if its agent finished it and it landed, once, as a commit
+   that passes in a fresh clone; or if its agent said in so many words that nothing had to change.
 
 The map
 -------
 Each section starts with a banner and uses only those above it. The heart is the store and the
-operations. To add a route, with its command and MCP tool, read `class Operation`.
+operations. To add a route, with its command and MCP tool, read `class Operation`. To add an agent
+program, add a record to AGENT_PROGRAMS. To follow a task to the branch, read `Attempt.round`.
 
-    Basics        text, time and private files
+    Basics        text, time, private files and the lock
     Settings      Config, and the flags and variables that fill it
     Errors        the catalog of refusals
     Fields        how a JSON or query value becomes a checked Python value
@@ -51,18 +52,18 @@ operations. To add a route, with its command and MCP tool, read `class Operation
     Gate          access, limits, retries and waiting: the one way in to an operation
     HTTP          parser, router, server
     Descriptions  replies as text, the guide, the console's routes, OpenAPI, MCP
-    Client        credentials, commands, hooks, `setup`; it speaks only HTTP, even to its own server
-    Workers       processes | git | the check | briefings and verdicts | names | one worker |
-                  a strict one | `work`
-    Plan files    Markdown, read as tasks
-    Commands      `plan`, `board`, `console`, `run`, `serve`, `restore`
+    Client        credentials, commands, the agent programs, hooks, `setup`; it speaks only HTTP
+    Workers       processes | answers | git | work | slots | the check | the line | briefings |
+                  a plain worker | a strict one | `work`
+    Plan files    Markdown, read as blocks and then as tasks
+    Commands      `plan`, `board`, `console`, `show`, `run`, `serve`, `restore`
     Main          the command line
     Console       the embedded admin.html
 
 A request goes one way, and so does a strict worker's task:
 
     bytes > route > identity > fields > operation in a transaction > commit > announce > reply
-    claim > worktree > briefing > command > change > merge > check > review > land > done
+    claim > slot > briefing > agent > answer > work > check > review > line > land > done
 """
 
 from __future__ import annotations
@@ -450,12 +451,6 @@ def file_name(text: str) -> str:
     """A name that is safe in any file system, and different for each folded text."""
     readable = NOT_ALPHANUMERIC.sub("-", fold(text))[:40]
     return f"{readable}-{digest(fold(text))[:10]}".lstrip("-")
-
-
-def take_lock(path: Path) -> FileLock | None:
-    """Going away: use FileLock."""
-    lock = FileLock(path)
-    return lock if lock.take(0) else None
 
 
 class Interrupted(Exception):
@@ -6305,6 +6300,7 @@ MIGRATIONS = (
     ALTER TABLE agents ADD managed INTEGER NOT NULL DEFAULT 0;   -- of its latest claim
     UPDATE agents SET managed = 1 WHERE id IN (SELECT claimed_by FROM threads WHERE managed);
 
+
     ALTER TABLE plans ADD managed INTEGER NOT NULL DEFAULT 0;   -- whether it is a run's
 
     ALTER TABLE plan_tasks RENAME TO old_plan_tasks;  -- SQLite can't drop a NOT NULL.
@@ -6335,6 +6331,8 @@ MIGRATIONS = (
     WHEN new.plan IS NOT NULL AND new.resolution IS NULL BEGIN
         UPDATE plan_tasks SET dropped = 0, ticked = 0 WHERE thread_id = new.id;
     END;
+
+
     """,
 )
 
@@ -8723,11 +8721,6 @@ def is_on_a_terminal() -> bool:
     return bool(sys.stdout and sys.stdout.isatty())
 
 
-def linked_git_dir(root: Path) -> Path:
-    """Going away: use git_dir_of."""
-    return git_dir_of(root)
-
-
 class Checkout(NamedTuple):
     """A git working tree, or the plain folder that stands in for one."""
 
@@ -8810,17 +8803,22 @@ def came_with_the_clone(home: Path) -> bool:
     return is_tracked or ran.returncode != 0
 
 
+# Credentials, and the marks of workers' names, of plans that were run and of branches that were made
+EARLIER_FILES = ("agents.json", "*-*/*.json", "*-*/*.worker", "locks/run-*", "locks/made-*")
+
+
 def adopt_earlier_data(home: Path, data: Path) -> Path:
     """Take over what earlier releases kept in `home`. Returns the own server's folder."""
     old, new = home / "server", data / "server"
     if home.is_dir() and not data.exists():
-        with suppress(OSError):  # They are copied, since an older client may still need them.
-            for pattern in ("agents.json", "*-*/*.json", "*-*/*.worker", "locks/*"):
-                for file in filter(Path.is_file, home.glob(pattern)):
-                    target = data / file.relative_to(home)
-                    make_private_folder(data)
+        for pattern in EARLIER_FILES:  # They are copied, since an older client may still need them.
+            for file in home.glob(pattern):
+                target = data / file.relative_to(home)
+                with suppress(OSError):
+                    data.mkdir(WORKPLACE_MODE, exist_ok=True)
                     target.parent.mkdir(0o700, exist_ok=True)
-                    shutil.copy2(file, target)
+                    if not file.is_symlink():
+                        shutil.copy2(file, target)
     if new.exists() or not (old / "server.json").exists() or came_with_the_clone(home):
         return new
     with suppress(FolderInUse, OSError), locked(data / "locks" / "adopting"):
@@ -8947,10 +8945,6 @@ class Client:
             own.create(author)
         self._url, own.program = "", self.prefix()
         self.server, self.folder = file_name(f"own {own.folder}"), own.folder / "agents"
-
-    def use(self, own: OwnServer) -> None:
-        """Going away: use use_own_server."""
-        self.use_own_server(own.settings()["author"])
 
     def prefix(self) -> str:
         """What a person types before a verb, to reach this very server from any folder."""
@@ -11267,6 +11261,10 @@ class GitError(Fatal):
     """Git refused, in its own words."""
 
 
+class BadFiles(Fatal):
+    """One task's files can't be checked out, merged or made a commit."""
+
+
 class GitResult(NamedTuple):
     code: int
     out: str
@@ -11456,7 +11454,7 @@ class Repository:
         ours = self.snapshot(f"{onto}^{{tree}}", since)  # so that `since` is the merge's base
         result = self.git.attempt("merge-tree", "--write-tree", "--name-only", "-z", ours, snapshot)
         if result.code > 1 or not result.out:
-            raise GitError(f"can't merge: {gist(result.err, 600)}")
+            raise BadFiles(f"can't merge: {gist(result.err, 600)}")
         listing, _, messages = result.out.partition("\0\0")
         tree, *conflicts = listing.rstrip("\0").split("\0")
         return Merge(tree, conflicts, conflict_report(messages.replace("\0", "\n")))
@@ -11475,7 +11473,7 @@ class Repository:
             result = git.attempt("cherry-pick", "-n", "--strategy=ort", "--mainline=1", snapshot)
             tree = git.maybe("rev-parse", "--verify", "AUTO_MERGE")
             if not tree:
-                raise GitError(f"can't merge: {gist(result.err, 600)}")
+                raise BadFiles(f"can't merge: {gist(result.err, 600)}")
             unmerged = git.entries("ls-files", "--unmerged") if result.code else []
         conflicts = sorted({entry.partition("\t")[2] for entry in unmerged})
         return Merge(tree, conflicts, conflict_report(result.out))
@@ -11985,10 +11983,13 @@ class Clone:
 
 # Run by the project's own Python, this makes an empty venv and says where that Python keeps things.
 PYTHON_PROBE = """
-import json, os, site, sys, sysconfig, venv
+import sys
+del sys.path[0]
+import json, os, site, sysconfig, venv
 venv.create(sys.argv[1], symlinks=os.name != "nt")
 sites = [path for path in sys.path if path in [site.USER_SITE, *site.getsitepackages()]]
-print(json.dumps({"sites": sites, "scripts": sysconfig.get_path("scripts")}))
+scripts = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", os.name + "_user")]
+print(json.dumps({"sites": sites, "scripts": scripts, "home": os.path.dirname(sys.executable)}))
 """
 PYTHON_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt")
 SLOT_PLACEHOLDER = "\0slot\0"
@@ -12005,7 +12006,8 @@ class PythonOverlay:
     def __init__(self, repository: Repository, template: Path, facts: Json) -> None:
         self.repository, self.template = repository, template
         self.sites = list(map(Path, facts["sites"]))
-        self.scripts = [path for path in Path(facts["scripts"]).glob("*") if is_python_script(path)]
+        commands = [path for folder in facts["scripts"] for path in Path(folder).glob("*")]
+        self.scripts = [path for path in commands if is_python_script(path, facts["home"])]
         self.files = {"!first.pth": "".join(f"{site}\n" for site in self.sites)}
         for site in reversed(self.sites):
             for path in [*site.glob("*.pth"), *site.glob("*editable*.py")]:
@@ -12026,7 +12028,7 @@ class PythonOverlay:
             signs += [folder / name for name in PYTHON_PROJECT_FILES]
         if not any(sign.exists() for sign in signs):
             return None
-        command = [python, "-I", "-c", PYTHON_PROBE, str(template)]
+        command = [python, "-E", "-c", PYTHON_PROBE, str(template)]
         probe = subprocess.run(command, capture_output=True, check=False)
         if probe.returncode:
             raise Fatal(f"{python} can't make a venv: {gist(end_of(probe.stderr, 300))}")
@@ -12071,15 +12073,13 @@ class PythonOverlay:
         return False
 
 
-def is_python_script(path: Path) -> bool:
-    """Whether pip installed it as a command, such as pytest. On Windows those are zip files."""
-    import zipfile
-
-    if os.name == "nt":
-        return zipfile.is_zipfile(path)
+def is_python_script(path: Path, home: str) -> bool:
+    """Whether it is a command, such as pytest, that pip installed for the Python in `home`."""
+    interpreter = os.fsencode(os.path.join(home, "python"))
     with suppress(OSError), open(path, "rb") as file:
-        first, second = file.readline(1000), file.readline(1000)
-        return first.startswith(b"#!") and (b"python" in first or second.startswith(b"'''exec'"))
+        if path.suffix == ".exe":  # a launcher, with the script's first line near its end
+            return interpreter in file.read(200_000)
+        return file.read(2) == b"#!" and interpreter in file.readline(999) + file.readline(999)
     return False
 
 
@@ -12111,10 +12111,6 @@ MACHINE_FAULTS = (
     "Too many open files",
     "Input/output error",
 )
-
-
-class BadFiles(Exception):
-    """One task's files can't be checked out, or can't be made a commit."""
 
 
 class Leftovers(NamedTuple):
@@ -13518,9 +13514,9 @@ def why_unfinished(answer: Answer, work: Work, changed: bool, has_markers: bool)
 class Attempt:
     """One claim of a strict worker: its rounds, from the briefing to the landing."""
 
-    def __init__(self, worker: StrictWorker, claim: Claim) -> None:
+    def __init__(self, worker: Worker, pipeline: Pipeline, claim: Claim) -> None:
         self.worker, self.claim, self.task, self.orders = worker, claim, claim.task, worker.orders
-        pipeline = self.pipeline = worker.pipeline
+        self.pipeline = pipeline
         self.repository, self.branch = pipeline.repository, pipeline.branch
         self.slots, self.check, self.line = pipeline.slots, pipeline.check, pipeline.line
         self.ref = WorkRef(self.branch, self.task["stamp"])
@@ -13533,12 +13529,25 @@ class Attempt:
         self.room = ExitStack()  # its place among the work that no worker waits on
 
     def round(self) -> Outcome:
+        """Take the task as far as it can go: from wherever its work is, to the branch at best."""
+        try:
+            return self._go_on()
+        except BadFiles as error:
+            self.slots.require_room()
+            why = f"The task's files can't be used: {error}"
+            self._record("check", "failed", why)
+            return self._fail(why)
+
+    def _go_on(self) -> Outcome:
         self._read_thread()
         tip = self.branch.tip()
         if landed := self._landed_under(tip):
             return landed
         if question := self._question_of_blockers(tip):
             return question
+        if "merges" in self.task and not self.repository.commit_at(self.task["merges"]):
+            lacking = f"This repository lacks {self.task['merges']}, which the task is to merge."
+            return Outcome(End.ASKING, f"{lacking} Reply once it has been pushed and fetched.")
         if not self.work.base:
             self.slots.rescue(self.task["stamp"])
             self.work = self.ref.load() or self._first_work(tip)
@@ -13564,10 +13573,7 @@ class Attempt:
         if not self.work.conflicts and (waiting := self._catch_up(tip)):
             return waiting
         before, began = self.work, time.monotonic()
-        try:
-            answer, problem, has_written = self._run_builder(agent)
-        except BadFiles as error:
-            return self._fail("build", f"The task's files can't be used: {error}")
+        answer, problem, has_written = self._run_builder(agent)
         work, record = self.work, partial(self._record_run, "build", agent, answer, began)
         if answer.outage:
             record("unavailable", answer.outage.why)
@@ -13592,7 +13598,7 @@ class Attempt:
             what = " ".join(filter(None, [problem, failure, agent.advice]))
             failure = failure_text(what, answer.output)
             record("failed", failure)
-            return self._fail(None, failure)
+            return self._fail(failure)
         record("unchanged" if work.is_empty else "done", answer.account)
         self._keep(
             phase=Phase.BUILT,
@@ -13778,11 +13784,8 @@ class Attempt:
         )
         sections = {**self._redo_sections(), **sections}
         briefing = write_briefing(self.task, work, sections, self.check.command, review=True)
-        try:
-            with self._prepared_slot() as (_, runner, _):
-                answer = self._ask(agent, runner, briefing, "review")
-        except BadFiles as error:
-            return self._fail("check", f"The task's files can't be used: {error}")
+        with self._prepared_slot() as (_, runner, _):
+            answer = self._ask(agent, runner, briefing, "review")
         self._require_claim()
         record = partial(self._record_run, "review", agent, answer, began)
         if answer.outage:
@@ -13905,10 +13908,8 @@ class Attempt:
             return Outcome(End.SENT_BACK, why, builders_role or self.orders.rework, failed=failed)
         return Outcome(End.FAILED if failed else End.AGAIN, why, failed=failed)
 
-    def _fail(self, step: str | None, why: str) -> Outcome:
-        """A failed round of work that was not finished. With `step`, it is recorded as that."""
-        if step:
-            self._record(step, "failed", why)
+    def _fail(self, why: str) -> Outcome:
+        """A failed round of work that was not finished."""
         self._keep(why=clip(why, 20_000))
         return Outcome(End.FAILED, why, failed=True)
 
@@ -14087,7 +14088,7 @@ class StrictWorker(Worker):
             if earlier.thread_id == claim.thread_id:
                 earlier.lost.set()
                 earlier.over.wait()
-        attempt = Attempt(self, claim)
+        attempt = Attempt(self, self.pipeline, claim)
         outcomes: list[Outcome | None] = []
 
         def see_through() -> None:
@@ -14699,6 +14700,17 @@ STAGE = re.compile(
 BOLD = re.compile(r"(?a)(`[^`]*`)|(?<![\w/*])\*\*(?![\s/])([^*]+)(?<!\s)\*\*(?!\w)")
 PARALLEL_MARK = re.compile(r"(`[^`]*`)|(?<![a-zA-Z])\[P\]")
 BOLD_STAGE_LEVEL = 7  # A line such as "**Phase 2**" is a heading, below all others.
+PLAN_FIELDS = {
+    "id": "id",
+    "after": "after",
+    "depends on": "after",
+    "depends": "after",
+    "blocked by": "after",
+    "paths": "paths",
+    "files": "paths",
+    "priority": "priority",
+    "role": "wants_role",
+}
 
 
 class PlanItem:
@@ -14798,6 +14810,28 @@ def heading_at(line: PlanLine) -> PlanItem | None:
 def task_heading_at(line: PlanLine) -> PlanItem | None:
     heading = heading_at(line)
     return heading if heading and heading.number and heading.style == "t" else None
+
+
+def split_at(text: str, *separators: str) -> list[str]:
+    """Split a line at any of these."""
+    for separator in separators:
+        text = text.replace(separator, "\n")
+    return text.split("\n")
+
+
+def field_at(line: PlanLine) -> tuple[str, str] | None:
+    """The name and value in "after: x", "- **After:** x", "_After: x_" and their like."""
+    bullet, words = split_bullet(line)
+    label = split_at(words, ":", "：")[0]
+    name = label.strip("*_` ")
+    if name.lower() not in PLAN_FIELDS or label == words or bullet[:1].isdigit():
+        return None
+    opening, _, closing = label.partition(name)
+    value = words[len(label) + 1 :]
+    if not closing.strip():
+        is_closed_first = value.startswith(opening)
+        value = value.removeprefix(opening) if is_closed_first else value.removesuffix(opening)
+    return PLAN_FIELDS[name.lower()], one_line(value)
 
 
 def is_part_of(item: PlanItem, task: PlanItem) -> bool:
@@ -14916,20 +14950,9 @@ def state_of_task(task: PlanItem, remarks: list[str]) -> str:
 
 
 # ==================================================================================================
-# Plan files: fields
+# Plan files: the values of fields, and keys
 # ==================================================================================================
 
-PLAN_FIELDS = {
-    "id": "id",
-    "after": "after",
-    "depends on": "after",
-    "depends": "after",
-    "blocked by": "after",
-    "paths": "paths",
-    "files": "paths",
-    "priority": "priority",
-    "role": "wants_role",
-}
 PRIORITY_WORDS = (
     ("0", "p0", "critical", "urgent", "blocker", "highest"),
     ("1", "p1", "high"),
@@ -14944,28 +14967,6 @@ AROUND_PATHS = re.compile(
     r"^\w[\w /]{0,30}: |\[(?P<link>[^\[\]]+)\]\([^()]*\)| \([^()]*\)|[:#]L?\d+(?:[-–,:] ?L?\d+)*"
     r"|(?: [-–—] | -- |: ).*"
 )
-
-
-def split_at(text: str, *separators: str) -> list[str]:
-    """Split a line at any of these."""
-    for separator in separators:
-        text = text.replace(separator, "\n")
-    return text.split("\n")
-
-
-def field_at(line: PlanLine) -> tuple[str, str] | None:
-    """The name and value in "after: x", "- **After:** x", "_After: x_" and their like."""
-    bullet, words = split_bullet(line)
-    label = split_at(words, ":", "：")[0]
-    name = label.strip("*_` ")
-    if name.lower() not in PLAN_FIELDS or label == words or bullet[:1].isdigit():
-        return None
-    opening, _, closing = label.partition(name)
-    value = words[len(label) + 1 :]
-    if not closing.strip():
-        is_closed_first = value.startswith(opening)
-        value = value.removeprefix(opening) if is_closed_first else value.removesuffix(opening)
-    return PLAN_FIELDS[name.lower()], one_line(value)
 
 
 def parse_plan_value(name: str, value: str) -> str | int:
@@ -15399,16 +15400,6 @@ def tasks_request(plan_name: str, text: str) -> tuple[Json, list[str]]:
         if len(utf8(to_json(request))) <= room:
             return request, remarks
     raise Fatal("its tasks and what they wait for come to over 1 MiB; split the file", USAGE)
-
-
-class Plan(NamedTuple):
-    tasks: list[Json]
-    remarks: list[str]
-
-
-def read_plan(text: str) -> Plan:
-    request, remarks = tasks_request("", text)
-    return Plan([with_context(t, request.get("contexts", [])) for t in request["tasks"]], remarks)
 
 
 # ==================================================================================================
@@ -16086,7 +16077,7 @@ class Run:
         workers = [worker for orders in self.teams for worker in self._hire(orders)]
         try:
             self._post_plan()
-            self._post_merge(why_to_merge)
+            self._post_merge(why_to_merge, retry=True)
         except BaseException:
             for worker in workers:
                 worker.leave()
@@ -16275,15 +16266,17 @@ class Run:
                 "on without one, tick it in the plan. Then start again."
             )
 
-    def _post_merge(self, why: str) -> bool:
+    def _post_merge(self, why: str, retry: bool = False) -> bool:
         """Make the merge of the base a task, if it needs a builder. True if that is new work."""
         client, base, name = self.client, self.base.commit(), self.base.name
         for task in self._timeline()["tasks"]:
             if "merges" not in task or task["resolution"]:
                 continue
-            if why and base and self.repository.contains(base, task["merges"]):
-                return False
             client.call("subscribe", thread_id=task["id"])
+            if why and base and self.repository.contains(base, task["merges"]):
+                if retry and task["state"] == "parked":
+                    client.call("update", thread_id=task["id"], reopen=True)
+                return False
             client.call("close", thread_id=task["id"], cancel=True)
         if why:
             body = (
@@ -16701,7 +16694,7 @@ def overview() -> str:
     ]
     for group in Group:
         lines += ["", group.value]
-        for command in COMMANDS.values():
+        for command in sorted(COMMANDS.values(), key=lambda each: each.verb != "run"):
             if command.group is group:
                 lines.append(f"  {command.verb:<14}{first_clause(command.doc)}")
     lines += [
@@ -16729,8 +16722,6 @@ def parse_arguments(command: Command, words: list[str]) -> argparse.Namespace:
     """Read the flags, wherever they stand, and then the bare words. What follows -- is no flag."""
     arguments = arguments_of(command)
     options = argparse.Namespace(verb=command.verb, words=words)
-    if any(argument.name == "command" for argument in arguments):  # Going away: takes_command.
-        return parser_for(command, arguments).parse_args(words, options)
     end = words.index("--") if "--" in words else len(words)
     flags = [argument for argument in arguments if argument.name.startswith("-")]
     _, bare = parser_for(command, flags, add_help=False).parse_known_args(words[:end], options)
@@ -16903,11 +16894,16 @@ mark { background: var(--wash); color: inherit; border-radius: 2px; }
   box-shadow: 0 0 0 1px var(--line); }
 .target { box-shadow: 0 0 0 2px var(--accent); }
 .gone { opacity: .45; }
-blockquote { max-height: 15em; overflow-y: auto; padding-left: 12px;
-  border-left: 3px solid var(--amber); }
-.command { justify-self: start; padding: 3px 3px 3px 6px; border-radius: 9px;
-  background: var(--well); }
-.command > * { align-self: center; } .command button { height: 26px; }
+/* A long question starts out scrolled to its end, where the question is. */
+blockquote { display: flex; flex-direction: column-reverse; max-height: 15em; overflow-y: auto;
+  padding-left: 12px; border-left: 3px solid var(--amber); }
+.commands { gap: 6px; }
+.command { padding: 3px 3px 3px 6px; border-radius: 9px; background: var(--well); }
+.command button { height: 26px; } .command span { color: var(--soft); }
+.lines { white-space: nowrap; font-variant-numeric: tabular-nums; }
+.added { color: var(--good); } .removed { color: var(--bad); }
+.activity { font: 12px/1.5 var(--mono); color: var(--accent); overflow: hidden;
+  white-space: nowrap; text-overflow: ellipsis; }
 .why { color: var(--soft); font-size: 12.5px; }
 .why code { display: inline-block; padding-block: 0; font-size: .94em; }
 
@@ -16946,8 +16942,8 @@ main * { scroll-margin-top: calc(var(--header) + 48px); }
 .attention li { padding: 9px 16px; border-top: 1px solid var(--line); gap: 12px; }
 .attention li > .tag { flex: 0 0 126px; padding-block: 3px; }
 .attention li > div { flex: 1; gap: 1px; }
-.attention li:has(blockquote) { align-items: start; padding-block: 12px; }
-.attention li:has(blockquote) > div { gap: 8px; }
+.attention li:has(.commands) { align-items: start; padding-block: 12px; }
+.attention li:has(.commands) > div { gap: 8px; }
 .attention summary { padding: 10px 16px; border-top: 1px solid var(--line); }
 .attention .none { margin: auto; padding-top: 0; }
 .view > .attention .none { display: none; }
@@ -16980,19 +16976,25 @@ main * { scroll-margin-top: calc(var(--header) + 48px); }
 
 /* ---- A plan's timeline ----------------------------------------------------------------------- */
 
-.timeline { --names: minmax(0, 320px); --row: 28px; --bar: 18px; padding-bottom: 8px; }
+.timeline { --names: minmax(0, 390px); --figures: 48px; --row: 28px; --bar: 18px;
+  padding-bottom: 8px; }
+.timeline.itemized { --figures: 196px; }
 .timeline.dense { --row: 22px; --bar: 16px; }
 .timeline > header { gap: 6px 24px; padding-block: 8px; }
 .legend { gap: 2px 16px; } .legend li { gap: 6px; }
 .legend b { color: var(--ink); font-weight: 600; }
 .lanes { position: relative; }
-.lane { position: relative; display: grid; grid-template-columns: var(--names) 1fr 48px;
+.lane { position: relative; display: grid; grid-template-columns: var(--names) 1fr var(--figures);
   align-items: center; column-gap: 14px; padding: 0 16px; }
 .tasks > :hover { background: color-mix(in srgb, var(--soft) 8%, transparent); }
 .tasks > :has(.story) { background: var(--page); }
 .lane .id { min-width: 25px; } .dense .lane .id { min-width: 33px; }
 .name { font-size: 13px; overflow: hidden; white-space: nowrap; text-overflow: ellipsis; }
-.took { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums; }
+.lane .tag { flex: none; padding-block: 0; font-size: 11.5px; }
+.lane .activity { grid-column: 1 / -1; padding: 0 0 4px 57px; }
+.figures { display: flex; justify-content: end; text-align: right; white-space: nowrap;
+  font-variant-numeric: tabular-nums; }
+.figures > * { flex: 0 0 52px; } .figures > :nth-last-child(3) { flex: 1; }
 .track, .track:hover { position: relative; height: var(--row); padding: 0; border: 0;
   border-radius: 0; background: none; outline-offset: -1px; }
 .track > * { position: absolute; }
@@ -17017,6 +17019,10 @@ main * { scroll-margin-top: calc(var(--header) + 48px); }
 .building { background: var(--accent); color: var(--panel); }
 .review { background: var(--review); color: var(--panel); }
 .bar.review, .swatch.review { border-radius: 9px; }
+.line { background: var(--wash); color: var(--ink); }
+.bar.failed::after { content: ""; position: absolute; inset: 0 0 0 auto; width: 4px;
+  background: var(--bad); box-shadow: -1px 0 var(--panel); }
+.swatch.failed { background: var(--bad); }
 .person { color: #3b2600; background: var(--amber)
   repeating-linear-gradient(135deg, transparent 0 4px, var(--stripe) 4px 8px); }
 .bar.waiting { color: var(--soft); font-weight: 400; }
@@ -17027,7 +17033,7 @@ main * { scroll-margin-top: calc(var(--header) + 48px); }
   border-bottom: 2px solid var(--edge); }
 .crew { margin-bottom: 5px; padding-bottom: 5px; border-bottom: 1px solid var(--line); }
 .crew .lane { min-height: 24px; font-size: 13px; } .crew .bar { border-radius: 2px; }
-.story { grid-column: 2 / -1; gap: 2px; padding: 4px 0 10px; font-size: 13px; }
+.story { grid-column: 1 / -1; padding: 4px 0 12px 57px; font-size: 13px; }
 .story li { align-items: baseline; } .story time { flex: none; }
 .story .swatch { align-self: start; margin-top: 4px; }
 
@@ -17051,14 +17057,15 @@ td button { height: 26px; margin-block: -3px; border-color: var(--line); }
 .instant { gap: 8px 18px; } .instant label { font-size: 13px; font-weight: 400; }
 .results li { padding: 12px 16px; gap: 2px; }
 .results li + li { border-top: 1px solid var(--line); }
-.pager { justify-content: center; gap: 24px; font-weight: 500; }
+.pager { justify-content: end; gap: 24px; font-weight: 500; }
 
 /* ---- One thread ------------------------------------------------------------------------------ */
 
-.thread { display: grid; grid-template-columns: 1fr 340px; gap: 20px; align-items: start; }
+.thread { display: grid; grid-template: auto 1fr / 1fr 340px; gap: 0 20px; align-items: start; }
+.thread > * { margin-bottom: 18px; }
 .conversation, .transcript { gap: 12px; }
-.facts { order: 1; position: sticky; top: calc(var(--header) + 16px); overflow-y: auto;
-  max-height: calc(100vh - var(--header) - 32px); }
+.facts { grid-area: 1 / 2 / 3; position: sticky; top: calc(var(--header) + 16px);
+  overflow-y: auto; max-height: calc(100vh - var(--header) - 32px); }
 .callout { padding: 12px 16px; border-radius: 10px; background: var(--panel);
   border: 1px solid color-mix(in srgb, var(--tone) 45%, var(--panel)); }
 .callout .why { color: inherit; font-size: inherit; }
@@ -17072,6 +17079,15 @@ td button { height: 26px; margin-block: -3px; border-color: var(--line); }
 .facts > * { padding: 14px 16px; } .facts > * + * { border-top: 1px solid var(--line); }
 .facts h2, dt { font-size: 12.5px; font-weight: 400; color: var(--soft); line-height: 20px; }
 dl { display: grid; grid-template-columns: 88px 1fr; gap: 8px; }
+.outcome > :not(header) { padding: 12px 16px; border-top: 1px solid var(--line); }
+.outcome > header { padding-block: 8px; }
+.files li { align-items: baseline; } .files li > span { flex: none; }
+.files code { padding: 0; background: none; }
+.round { border-top: 1px solid var(--line); } .outcome > .rounds { padding: 0; border: 0; }
+.round summary { padding: 10px 16px; color: inherit; font-size: inherit; }
+.round summary > * { margin-right: 6px; } .round summary .tag { vertical-align: -2px; }
+.round ol { gap: 14px; padding: 2px 16px 14px 31px; } .round li { gap: 6px; }
+.round pre { max-height: 60vh; overflow-y: auto; }
 .related .icon { align-self: start; margin-top: 2px; }
 
 /* ---- Dialogs and toasts ---------------------------------------------------------------------- */
@@ -17092,8 +17108,9 @@ label { font-weight: 500; }
 /* ---- Narrow screens -------------------------------------------------------------------------- */
 
 @media (max-width: 1000px) {
-  .timeline { --names: minmax(0, 220px); }
-  .facts { order: 0; position: static; max-height: none; }
+  .timeline { --names: minmax(0, 280px); }
+  .lane > .row { flex-wrap: wrap; row-gap: 0; } .name { flex: 1 1 50%; }
+  .facts { grid-area: auto; position: static; max-height: none; }
   .overview, .thread { grid-template-columns: 1fr; }
   .columns { grid-template-columns: 1fr 1fr; }
   thead, td:empty, .threads td:nth-child(5) { display: none; }
@@ -17118,15 +17135,22 @@ label { font-weight: 500; }
   input, select, .head select { font-size: 16px; }
   .filters.row select { flex: 1 1 40%; max-width: none; }
   .filters [type=search] { flex-basis: 70%; } .threads .who::before { display: none; }
-  .command code { font-size: 12px; padding: 0; }
+  .command code { font-size: 12px; padding: 0; } .why code { display: inline; }
+  #trouble { padding: 6px 14px; font-size: 12px; } #trouble code { font-size: 11px; }
   .timeline > header { padding-inline: 12px; }
   .timeline .tabs a { padding-inline: 6px; font-size: 11.5px; }
   .timeline .tabs, .instant .tabs, .progress .end { margin-left: 0; }
   .lane { grid-template-columns: 1fr auto; padding-inline: 12px; }
-  li.lane { padding-top: 5px; } li.lane .took { grid-area: 1 / 2; }
+  li.lane { padding-top: 5px; } li.lane .figures { grid-area: 1 / 2; }
+  .itemized .tasks .lane > .row { grid-column: 1 / -1; }
+  .lane .activity, .story { padding-left: 0; }
+  .itemized .tasks .figures { grid-area: 2 / 1 / 2 / -1; justify-content: start; gap: 12px; }
+  .lane .figures > :nth-child(n) { flex: none; } .figures > :empty { display: none; }
+  .itemized .tasks > li + li { border-top: 1px solid var(--line); }
+  .itemized .tasks > li { padding-block: 7px 3px; } .round ol { padding-left: 16px; }
   .lane .track, .story { grid-column: 1 / -1; } .track, .track:hover { height: 24px; }
   .timeline, .timeline.dense { --row: 24px; --bar: 16px; }
-  .axis > span, .axis .tick:nth-child(even), .axis .crowded, .grid .tick { display: none; }
+  .axis > :not(.track), .axis .tick:nth-child(even), .axis .crowded, .grid .tick { display: none; }
   .grid .track { border: 0; }
 }
 </style>
@@ -17229,10 +17253,19 @@ function roughly(ms) {
   return hours < 48 ? `${hours}h` : `${Math.floor(ms / DAY)}d`;
 }
 const duration = ms => ms < MINUTE ? `${Math.floor(ms / SECOND)}s` : roughly(ms);
-const ago = at => now - at < MINUTE ? "just now" : `${roughly(now - at)} ago`;
-const when = at => at && h("time", {title: new Date(at).toLocaleString()}, ago(at));
 const timeOfDay = (at, more) => new Date(at).toLocaleString("en",
   {hour: "2-digit", minute: "2-digit", hourCycle: "h23", ...more});
+const dayAndTime = at => timeOfDay(at, {month: "short", day: "numeric"});
+
+/** How long ago, or the time itself while the page can't tell what time it is. */
+function ago(at) {
+  if (status.failure) return dayAndTime(at);
+  return now - at < MINUTE ? "just now" : `${roughly(now - at)} ago`;
+}
+const when = at => at && h("time", {title: new Date(at).toLocaleString()}, ago(at));
+
+/** Text as a search compares it: "Café" is "cafe". */
+const searchable = text => text.toLowerCase().normalize("NFD").replace(/\p{M}/gu, "");
 
 /** Fields with no value are left out, and a list repeats its name. */
 function address(path, fields = {}) {
@@ -17273,6 +17306,8 @@ const LOOKS = {
   // An agent's presence
   active: ["Active", "dot", "good"], idle: ["Idle", "half", "warn"],
   stale: ["Stale", "ring", "calm"], revoked: ["Revoked", "cross", "bad"],
+  stopped: ["Stopped", "pause", "calm"], resting: ["Resting", "pause", "warn"],
+  out: ["Out of the run", "cross", "bad"],
   // Reasons for attention
   silent_holder: ["Silent holder", "clock", "bad"], no_agent: ["No agent", "person", "warn"],
   silent_reserver: ["Paths held", "lock", "bad"], declined: ["Declined", "person", "warn"],
@@ -17282,11 +17317,21 @@ const LOOKS = {
   blocker_failed: ["Failed blocker", "cross", "bad"], closed: ["Closed", "cross", "calm"],
   lease_lapsed: ["Lease lapsed", "clock", "warn"], released: ["Released", "ring", "calm"],
   reopened: ["Reopened", "ring", "busy"],
+  // How a step ended
+  build_done: ["Built", "check", "good"], build_unchanged: ["Changed nothing", "ring", "calm"],
+  build_failed: ["Build failed", "cross", "bad"], review_approve: ["Approved", "check", "good"],
+  review_rework: ["Sent back", "cross", "bad"], review_silent: ["No verdict", "alert", "bad"],
+  check_failed: ["Check failed", "cross", "bad"], check_conflict: ["Conflict", "alert", "bad"],
+  check_waiting: ["Waits its turn on a file", "clock", "calm"],
+  land_landed: ["Landed", "check", "good"], land_unchanged: ["Done, no change", "check", "good"],
+  ask: ["Asked", "question", "warn"], unavailable: ["Agent unavailable", "pause", "warn"],
+  overtaken: ["A message came", "talk", "calm"],
   // The connection
-  live: ["Live", "dot", "good"], connecting: ["Connecting", "ring", "calm"],
-  offline: ["Offline", "alert", "bad"], waiting: ["No answer", "clock", "warn"],
+  live: ["Connected", "dot", "good"], connecting: ["Connecting", "ring", "calm"],
+  offline: ["Out of date", "alert", "bad"], waiting: ["No answer", "clock", "warn"],
   limited: ["Paused", "pause", "warn"], failing: ["Failing", "alert", "bad"],
   damaged: ["Damaged", "alert", "bad"], locked: ["Locked", "lock", "calm"],
+  ended: ["Ended", "pause", "calm"],
 };
 
 function look(name) {
@@ -17305,7 +17350,7 @@ const stateIcon = name => icon(name, look(name).words);
 const badge = name => h(`span.tag.${look(name).tone}`, icon(name), look(name).words);
 
 function who(name, id) {
-  const hue = [...name].reduce((hash, letter) => (hash * 57 + letter.codePointAt(0)) % 997, 0) % 6;
+  const hue = [...name].reduce((hash, letter) => (hash * 31 + letter.codePointAt(0)) % 997, 0) % 6;
   return h(`${id ? "a" : "span"}.who.hue${hue}`,
     {href: id && `#/agents?agent=${id}`, "data-initial": [...name][0]?.toUpperCase()},
     h("bdi", name));
@@ -17351,13 +17396,16 @@ function table(name, titles, rows) {
     h("tbody.steady", rows)));
 }
 
-/** A list whose items past the first `shown` are behind a fold. `key` is unique in the page. */
+/** A fold, which stays as the reader left it. `key` is unique in the page. */
+function fold(key, summary, content) {
+  return h("details", {"data-key": `fold-${key}`, open: isUnfolded(key) && ""},
+    h("summary", {onclick: event => toggleFold(key, event)}, summary), content);
+}
+
+/** A list whose items past the first `shown` are behind a fold. */
 function folded(key, spec, items, shown, summary = `${items.length - shown} more`) {
-  const fold = items.length > shown && h("details",
-    {"data-key": `fold-${key}`, open: isUnfolded(key) && ""},
-    h("summary", {onclick: event => toggleFold(key, event)}, summary),
-    h(spec, items.slice(shown)));
-  return [h(spec, items.slice(0, shown)), fold];
+  const rest = items.slice(shown);
+  return [h(spec, items.slice(0, shown)), rest.length > 0 && fold(key, summary, h(spec, rest))];
 }
 const pathList = (key, paths) =>
   folded(key, "ul.row.wrap", paths.map(path => h("li", h("code", path))), 6);
@@ -17365,6 +17413,7 @@ const pathList = (key, paths) =>
 // ---- What agents wrote -------------------------------------------------------------------------
 
 const FENCE = /^ {0,3}(`{3,}(?!`)|~{3,}(?!~))([^`]*)$/;
+const COLOUR_CODE = /\x1b\[[0-?]*[ -/]*[@-~]/g; // a terminal's, such as ESC[31m
 const CODE_SPAN = /(?<!`)`([^`\n]+)`(?!`)/;
 const THREAD_NUMBER = /(?<=\bthreads? (?:\d+, ){0,20})(\d+)\b/;
 const LINK = /(?<![\p{L}\p{N}_&/#])(#[1-9]\d{0,14}(?![\p{L}\p{N}_])|https?:\/\/[^\s\p{C}<>"`]+)/iu;
@@ -17385,6 +17434,8 @@ function link(text) {
   return [h("a.link", {href: url, target: "_blank", rel: "noreferrer"}, url), text.slice(end)];
 }
 
+const withCode = text => pieces(text, CODE_SPAN, code => h("code", code));
+
 /** A line or a paragraph, with `code`, and links for #12 and for http(s) addresses. */
 const inline = text =>
   pieces(text, CODE_SPAN, code => h("code", code), plain => pieces(plain, LINK, link));
@@ -17392,15 +17443,15 @@ const inline = text =>
 /** The server's reason why a thread is not moving, with its threads as links. */
 function why(sentence) {
   const threadNumber = digits => h("a.link", {href: `#/threads/${digits}`}, digits);
-  const command = code => h("code", code.replace(/^lattice(?= )/, () => status.board.program));
+  const code = text => h("code", text.replace(/^lattice(?= )/, () => status.board.program));
   return h("p.why",
-    pieces(sentence, CODE_SPAN, command, plain => pieces(plain, THREAD_NUMBER, threadNumber)));
+    pieces(sentence, CODE_SPAN, code, plain => pieces(plain, THREAD_NUMBER, threadNumber)));
 }
 
 /** A message as paragraphs and fenced blocks. An unclosed fence runs to the end. */
 function prose(body) {
   const blocks = [{lines: []}];
-  for (const line of body.split(/\r?\n/)) {
+  for (const line of body.replace(COLOUR_CODE, "").split(/\r?\n/)) {
     const {fence, lines} = blocks.at(-1);
     const [, marks, info] = FENCE.exec(line) ?? [];
     if (marks && !fence) blocks.push({fence: marks, lines: []});
@@ -17412,6 +17463,77 @@ function prose(body) {
     if (fence) return codeBlock(text);
     return text.trim() && h("p.prose", inline(text.replace(/^\n+/, "").trimEnd()));
   });
+}
+
+// ---- Commands to copy --------------------------------------------------------------------------
+
+const PLACEHOLDER = /^[A-Z ]+$/; // such as YOUR ANSWER
+const shellWord = text => /^[\w.@/-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
+
+async function copy(code, placeholder) {
+  getSelection().selectAllChildren(code);
+  try {
+    await navigator.clipboard.writeText(code.textContent);
+  } catch { // Without HTTPS or localhost there is no clipboard object.
+    if (!document.execCommand("copy")) return toast("The command is selected: copy it.");
+  }
+  toast(placeholder ? `Copied. Put your own words in the place of ${placeholder}.` : "Copied.");
+}
+
+/** A command for this very server, from its words: a verb, a thread, and so on. */
+function command(words) {
+  const [verb, id] = words, placeholder = words.find(word => PLACEHOLDER.test(word));
+  const onclick = event => copy(event.currentTarget.previousSibling, placeholder);
+  return h("div.row.command", {"data-key": `command-${verb}`},
+    h("code", h("span", status.board.program), " ", words.map(shellWord).join(" ")),
+    h("button", {onclick, "aria-label": `Copy ${verb} ${id}`}, "Copy"));
+}
+const commands = list => list.length > 0 && h("div.row.wrap.commands", list.map(command));
+
+/** The commands for a task that a worker has built: to see its diff, and to send it back. */
+function reviewCommands(t) {
+  const show = ["show", String(t.id)], redo = ["redo", String(t.id), "WHAT IS WRONG"];
+  if (t.state === "held" && t.activity) return commands([[...show, "--follow"]]);
+  return t.builds > 0 && commands(t.state === "done" ? [show, redo] : [show]);
+}
+
+// ---- What a task changed and cost --------------------------------------------------------------
+
+const outcomeOf = ({kind, outcome}) => LOOKS[`${kind}_${outcome}`] ? `${kind}_${outcome}` : outcome;
+const hasFailed = step => look(outcomeOf(step)).tone === "bad";
+const changedNothing = t => t.state === "done" && t.builds > 0 && !t.change?.files;
+const changedOldTests = t => t.change?.old_tests.length > 0;
+const activity = t => t.activity && !isSilent(t) &&
+  h("div.activity", {title: t.activity, dir: "auto"}, t.activity);
+const lineCounts = ({added, removed}) => h("span.lines",
+  h("span.added", `+${number(added)}`), " ", h("span.removed", `−${number(removed)}`));
+const sizeOf = change =>
+  change?.files > 0 && h("span", count(change.files, "file"), " ", lineCounts(change));
+const money = dollars => dollars > 0 && dollars < 0.005 ? "<$0.01" : `$${dollars.toFixed(2)}`;
+
+/** Such as "$1.20, 48K tokens". What no agent reported is unknown, and never zero. */
+function describeCost({dollars, tokens, unpriced}) {
+  const parts = [dollars === null ? unpriced && "cost unknown" : money(dollars)];
+  if (dollars !== null && unpriced) parts[0] += ` and ${count(unpriced, "run")} of unknown cost`;
+  if (tokens !== null) parts.push(`${tokens.toLocaleString("en", {notation: "compact"})} tokens`);
+  return parts.filter(Boolean).join(", ");
+}
+
+/** The same for a column: "$1.20", "≥$1.20" or "$?". */
+function briefCost(cost) {
+  const known = cost.dollars !== null && `${cost.unpriced ? "≥" : ""}${money(cost.dollars)}`;
+  return h("span", {title: describeCost(cost)}, known || cost.unpriced > 0 && "$?");
+}
+
+/** What a reviewer of the night's work should not miss about a task. */
+function flags(t) {
+  const rounds = t.builds > 1 ? count(t.builds, "round") : "had trouble";
+  return [
+    t.stuck && t.state === "blocked" && h("span.tag.bad", "Stuck"),
+    t.had_trouble && !["asking", "parked"].includes(t.state) && h("span.tag.warn", rounds),
+    changedOldTests(t) && h("span.tag.warn", "old tests"),
+    changedNothing(t) && h("span.tag", "no change"),
+  ];
 }
 
 // ---- The server --------------------------------------------------------------------------------
@@ -17597,7 +17719,8 @@ function takePlace(place, movesFocus) {
 }
 
 // ---- Actions -----------------------------------------------------------------------------------
-// Each call names the revision that was on screen, and the server refuses it if that has changed.
+// A call names the revision that was on screen, and the server refuses it if that has changed.
+// Revoke names none: it is for a busy agent, whose revision never stands still.
 
 const WRONG_TOKEN = "The server did not accept that token.";
 const TOAST_MS = 5 * SECOND;
@@ -17670,10 +17793,10 @@ function confirmAction({path, revision, verb, subject, effect, outcome, grave}) 
   dialog.showModal();
 }
 
-const action = details => h("button", {
+const action = (details, label = details.verb) => h("button", {
   "data-key": details.path, "aria-label": `${details.verb} ${details.subject}`,
   onclick: () => confirmAction(details),
-}, details.verb);
+}, label);
 const quoted = t => ["“", h("bdi", t.title), "”"];
 const mayReturn = name => h("p.caution", "If ", h("bdi", name), " is still running, it will take ",
   "the work again at once. Stop it first, or revoke it.");
@@ -17700,8 +17823,8 @@ const releaseThread = t => action({
   ],
 });
 
-const reopenThread = (t, verb = "Reopen") => action({
-  verb, subject: `#${t.id}`, outcome: `Reopened thread #${t.id}.`,
+const reopenThread = (t, label) => action({
+  verb: "Reopen", subject: `#${t.id}`, outcome: `Reopened thread #${t.id}.`,
   path: `/admin/threads/${t.id}/reopen`, revision: t.revision,
   effect: [
     h("p", "It will be offered again, with its attempts, rounds and declines forgotten."),
@@ -17709,7 +17832,7 @@ const reopenThread = (t, verb = "Reopen") => action({
     t.state === "done" && h("p.caution", "It is done. Unfinished work that depends on it will be ",
       "blocked again."),
   ],
-});
+}, label);
 
 const releaseAgent = a => action({
   verb: "Release", subject: a.name, outcome: `Released ${a.name}.`,
@@ -17724,7 +17847,7 @@ const releaseAgent = a => action({
 
 const revokeAgent = a => action({
   verb: "Revoke", subject: a.name, outcome: `Revoked ${a.name}.`, grave: true,
-  path: `/admin/agents/${a.id}/revoke`, revision: a.revision,
+  path: `/admin/agents/${a.id}/revoke`,
   effect: [
     h("p", "It will lose all that it holds, and can no longer act or reconnect. ",
       "Its messages stay. This can’t be undone."),
@@ -17739,42 +17862,27 @@ const retryBackup = () => action({
 
 // ---- What needs a person -----------------------------------------------------------------------
 
-const CONCERNS_SHOWN = 8;
+const CONCERNS_SHOWN = 8, TYPED_VERBS = ["reply", "accept"];
 const isQuestion = item => item.reason === "asking";
 const countConcerns = board =>
   board.attention_count + [board.backup_error, board.wal_warning].filter(Boolean).length;
-const shellWord = text => /^[\w.@/-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
+const isSilent = it => it.reason === "silent_holder"; // a thread, or an entry of this list
 
 const REMEDIES = {
   silent_holder: item => releaseThread(item.thread),
   overdue: item => releaseThread(item.thread),
   parked: item => reopenThread(item.thread),
   declined: item => reopenThread(item.thread),
-  failed_blocker: item =>
-    reopenThread({id: item.blocker_id, revision: item.blocker_revision}, "Reopen blocker"),
+  failed_blocker: ({blocker_id: id, blocker_revision: revision}) =>
+    reopenThread({id, revision}, `Reopen #${id}`),
   silent_reserver: item => h("a.button", {href: `#/agents?agent=${item.agent_id}`}, "Show agent"),
 };
 
-async function copy(code) {
-  getSelection().selectAllChildren(code);
-  try {
-    await navigator.clipboard.writeText(code.textContent);
-  } catch { // Without HTTPS or localhost there is no clipboard object.
-    if (!document.execCommand("copy")) return toast("The command is selected: copy it.");
-  }
-  toast("Copied. Put your answer in the place of ANSWER.");
-}
+const quotation = text => h("blockquote", {tabindex: 0}, h("div.stack", prose(text)));
+/** The ways out for which the console has no button. */
+const waysOut = item => commands(item.commands.filter(([verb]) => TYPED_VERBS.includes(verb)));
 
-function answerCommand({thread, answer_as: name}, board) {
-  const as = name.startsWith("-") ? `--as=${shellWord(name)}` : `--as ${shellWord(name)}`;
-  const onclick = event => copy(event.currentTarget.previousSibling);
-  return h("div.row.command", h("code", `${board.program} reply ${thread.id} "ANSWER" ${as}`),
-    h("button", {onclick, "aria-label": `Copy the command that answers #${thread.id}`}, "Copy"));
-}
-
-const quotation = text => h("blockquote.stack", {tabindex: 0}, prose(text));
-
-function concern(item, board) {
+function concern(item) {
   const {reason, thread: t, behind} = item;
   // For these two the thread is not the cause, but the first of those that wait.
   const isVictim = ["failed_blocker", "silent_reserver"].includes(reason);
@@ -17785,13 +17893,19 @@ function concern(item, board) {
     h("div.stack",
       h("div.row.wrap", h("div.row", threadId(t.id), threadLink(t)),
         others > 0 && h("span.soft", weight)),
-      isQuestion(item) ? [quotation(item.question), answerCommand(item, board)] : why(item.why)),
+      isQuestion(item) ? quotation(item.question) : why(item.why), waysOut(item)),
     REMEDIES[reason] && h("span.end", REMEDIES[reason](item)));
 }
 
 function upkeepConcern(name, title, text, remedy) {
   return text && h("li.row", {"data-key": name}, badge(name),
     h("div.stack", h("div.title", title), h("p.soft", text)), remedy && h("span.end", remedy));
+}
+
+function restRow({agent, why: reason, until}) {
+  const howLong = until ? ` rests until ${dayAndTime(until)}` : " is out of the run";
+  return h("li.row", {"data-key": `rest-${agent}`}, badge(until ? "resting" : "out"),
+    h("div.stack", h("div.title", h("bdi", agent), howLong), h("p.soft", reason)));
 }
 
 /** Such as "12 more: 10 parked, 2 no agent". */
@@ -17806,6 +17920,12 @@ function describeHidden(items) {
 function attention(board) {
   const total = countConcerns(board);
   if (!total && board.damage) return null; // The banner is the one thing to look at.
+  const rests = board.resting.map(restRow);
+  if (!total && rests.length) { // They need no person, but work waits for them.
+    return h("section.panel.attention",
+      h("header.row", icon("resting"), h("h2", `${count(rests.length, "agent")} unavailable`)),
+      h("ul.steady", rests));
+  }
   if (!total) {
     return h("section.panel.attention",
       h("header.row", icon("done"), h("h2", "Nothing needs attention")),
@@ -17814,7 +17934,7 @@ function attention(board) {
   const questions = board.attention.filter(isQuestion);
   const others = board.attention.filter(item => !isQuestion(item));
   const first = [
-    ...questions.map(item => concern(item, board)),
+    ...questions.map(concern), ...rests,
     upkeepConcern("backup", "The last backup was not made", board.backup_error, retryBackup()),
     upkeepConcern("wal", "The database’s log needs a look", board.wal_warning),
   ].filter(Boolean);
@@ -17823,7 +17943,7 @@ function attention(board) {
       h("span.tag.bad", number(total)),
       board.attention_count > board.attention.length &&
         h("span.soft.end", `The first ${number(board.attention.length)}`)),
-    folded("attention", "ul.steady", [...first, ...others.map(item => concern(item, board))],
+    folded("attention", "ul.steady", [...first, ...others.map(concern)],
       first.length + CONCERNS_SHOWN, describeHidden(others.slice(CONCERNS_SHOWN))));
 }
 
@@ -17832,7 +17952,7 @@ function attention(board) {
 const TICKS = [1, 5, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600].map(s => s * SECOND);
 const MOST_TICKS = 9, SHORTEST_CUT_MS = 10 * MINUTE;
 
-const isWork = span => span.phase === "building" || span.phase === "review";
+const isWork = span => span.kind === "building" || span.kind === "review";
 const lengthOf = span => span.until - span.since;
 const overlap = (a, b) => Math.max(0, Math.min(a.until, b.until) - Math.max(a.since, b.since));
 
@@ -17859,7 +17979,7 @@ function extentOf(spans) {
  * drawn short: a night spent waiting for an answer must not squeeze the work into a sliver.
  */
 function timeScale({since, until}, spans) {
-  const idle = gapsIn({since, until}, spans.filter(isWork));
+  const idle = gapsIn({since, until}, spans.filter(span => isWork(span) || span.kind === "line"));
   const worked = until - since - sum(idle.map(lengthOf));
   const cuts = idle.filter(gap => worked > 0 && lengthOf(gap) > Math.max(worked, SHORTEST_CUT_MS));
   const cutLength = worked / 4;
@@ -17882,7 +18002,7 @@ function ticksOf(scale) {
   for (const {since, until} of gapsIn(scale, scale.cuts)) {
     for (let at = Math.ceil((since - zone) / step) * step + zone; at < until; at += step) {
       const x = scale.percent(at);
-      const isClear = x - scale.percent(since) > 3 && scale.percent(until) - x > 6;
+      const isClear = x - scale.percent(since) > 3 && scale.percent(until) - x > 9;
       const isCrowded = scale.percent(until) - x < 18 || x - scale.percent(since) < 7; // on a phone
       if (isClear) ticks.push({x, isCrowded, label: timeOfDay(at, format)});
     }
@@ -17890,87 +18010,109 @@ function ticksOf(scale) {
   return ticks;
 }
 
-// ---- A plan's timeline: what each task waited for ----------------------------------------------
+// ---- A plan's timeline: how each task's time was spent -----------------------------------------
+// The server gives a span for each state. Here they become the spans that are drawn: each has a
+// `kind` from the legend, a `label` for its bar, a `sentence`, and `behind`: whom it waited for.
 
-function pathsOverlap(ours, theirs) {
-  const covers = (folder, path) => folder === "." || `${path}/`.startsWith(`${folder}/`);
-  return ours.some(a => theirs.some(b => covers(a, b) || covers(b, a)));
+const KIND_OF_STEP = {build: "building", review: "review", check: "line", land: "line"};
+const waiting = (label, sentence, behind = []) => ({kind: "waiting", label, sentence, behind});
+const forAPerson = (label, sentence) => ({kind: "person", label, sentence});
+const ASKING = forAPerson("question", "Waited for a person to answer");
+const PARKED = forAPerson("parked", "Parked: waited for a person");
+const NO_AGENT = waiting("no agent", "Waited for an agent that was available");
+
+function describeStep(step, worker) {
+  if (step.outcome === "unavailable" && step.ms < MINUTE) return NO_AGENT;
+  const kind = KIND_OF_STEP[step.kind], ending = {kind, hasFailed: hasFailed(step)};
+  const words = look(outcomeOf(step)).words.toLowerCase(), label = step.agent ?? worker;
+  if (kind === "line") return {...ending, label: "in line", sentence: `In line: ${words}`};
+  return {...ending, worker, label, sentence: `${label}: ${words}`};
 }
 
-/** The timeline's tasks, each span with an end and with `behind`: the tasks that it waited for. */
-function explainWaits(timeline) {
+/** A hold, cut at each of its steps, and where its holder went silent. */
+function describeHold({phase, agent: worker, steps, since, until, isCurrent}, silentSince) {
+  const parts = steps.map(step => ({...describeStep(step, worker), until: step.at}));
+  const isInLine = ["done", "approve"].includes(steps.at(-1)?.outcome);
+  const label = worker.replace(/^.+-(?=(builder|reviewer)-\d+$)/, ""); // `run` adds the plan.
+  const sentence = `Held ${phase === "review" ? "for review " : ""}by ${worker}`;
+  if (isCurrent && isInLine) parts.push({kind: "line", label: "in line", sentence: "In line"});
+  else if (isCurrent || !steps.length) parts.push({kind: phase, worker, label, sentence});
+  if (isCurrent && silentSince) {
+    parts.at(-1).until = Math.max(silentSince, steps.at(-1)?.at ?? since);
+    parts.push(forAPerson("silent", `No word from ${worker}`));
+  }
+  parts.at(-1).until = until;
+  return parts.map((part, n) => ({...part, since: parts[n - 1]?.until ?? since}));
+}
+
+function describeBlocked(span, task, doneAt) {
+  const finish = id => doneAt.get(id) ?? Number.MAX_SAFE_INTEGER;
+  const awaited = id => finish(id) > (span.isCurrent ? span.until : span.since);
+  const behind = task.blocked_by.filter(awaited).sort((a, b) => finish(b) - finish(a));
+  if (!behind.length) return waiting("blocked", "Waited for other tasks");
+  const others = behind.length > 1 ? ` +${behind.length - 1}` : "";
+  return waiting(`after #${behind[0]}${others}`, "Waited for", behind);
+}
+
+/** A wait to be taken. The step `before` it may tell why. */
+function describeQueued({phase, role}, before) {
+  if (before?.outcome === "waiting") return waiting("its turn", "Waited for its turn on a file");
+  if (phase === "paths") return waiting("paths held", "Waited for paths that were held");
+  if (before?.outcome === "unavailable") return NO_AGENT;
+  if (!role || isAnyRole(role)) return waiting("queued", "Waited in the queue");
+  return waiting(`queued for ${role}`, `Waited in the queue for the role ${role}`);
+}
+
+/** Join neighbouring waits that say the same, such as the tries of an agent that is resting. */
+function joinRepeats(spans) {
+  const joined = [];
+  for (const span of spans) {
+    const last = joined.at(-1);
+    if (span.kind === "waiting" && last?.label === span.label) last.until = span.until;
+    else joined.push(span);
+  }
+  return joined;
+}
+
+/** Whether a worker took a task only to give it straight back, as when its agent is resting. */
+const isEmptyHold = span =>
+  span.agent && span.until !== null && !span.steps.length && lengthOf(span) < SECOND;
+
+/** The timeline's tasks, with the spans to draw. */
+function explainTime(timeline, board) {
   const tasks = timeline.tasks.map(task => ({
     ...task,
-    paths: task.paths.map(path => path.toLowerCase()),
-    spans: task.spans.map(span => ({
-      ...span, until: span.until ?? timeline.now, isCurrent: span.until === null,
-      taskId: task.id, behind: [],
-    })),
+    spans: task.spans.filter(span => !task.builds || !isEmptyHold(span)).map(span =>
+      ({...span, until: span.until ?? timeline.now, isCurrent: span.until === null})),
   }));
   const doneAt = new Map(tasks.filter(task => task.state === "done")
     .map(task => [task.id, task.spans.at(-1)?.until ?? 0]));
-  const finish = id => doneAt.get(id) ?? Number.MAX_SAFE_INTEGER;
-  const holds = tasks.filter(task => task.paths.length > 0)
-    .flatMap(task => task.spans.filter(isWork).map(span => ({task, span})));
+  const silentSince = new Map(board.attention.filter(isSilent)
+    .map(item => [item.thread.id, item.last_seen]));
 
-  function blockers(task, span) { // The last to finish comes first.
-    const awaited = id => finish(id) > (span.isCurrent ? span.until : span.since);
-    return task.blocked_by.filter(awaited).sort((a, b) => finish(b) - finish(a));
-  }
-
-  function pathHolders(task, span) { // None, unless they were in the way for most of the wait.
-    const inTheWay = holds.filter(hold =>
-      overlap(hold.span, span) > 0 && pathsOverlap(task.paths, hold.task.paths));
-    const blockedFor = sum(inTheWay.map(hold => overlap(hold.span, span)));
-    if (blockedFor < lengthOf(span) / 2) return [];
-    return [...new Set(inTheWay.map(hold => hold.task.id))];
+  function describe(task, span, n) {
+    if (span.agent) return describeHold(span, silentSince.get(task.id));
+    if (span.phase === "blocked") return {...span, ...describeBlocked(span, task, doneAt)};
+    if (span.phase === "asking") return {...span, ...ASKING};
+    if (span.phase === "parked") return {...span, ...PARKED};
+    const stepsBefore = task.spans.slice(0, n).flatMap(earlier => earlier.steps);
+    return {...span, ...describeQueued(span, stepsBefore.at(-1))};
   }
 
-  for (const task of tasks) {
-    for (const span of task.spans) {
-      if (span.phase === "blocked") span.behind = blockers(task, span);
-      if (span.phase === "ready" && task.paths.length > 0) span.behind = pathHolders(task, span);
-    }
-  }
-  return tasks;
-}
-
-/** A span's `kind` in the legend, a `label` that fits its bar, and a `sentence` for its story. */
-function describeSpan({phase, agent, role: wanted, behind}) {
-  const others = behind.length > 1 ? ` +${behind.length - 1}` : "";
-  if (phase === "building" || phase === "review") {
-    const label = agent.replace(/^.+-(?=(builder|reviewer)-\d+$)/, ""); // `run` adds the plan.
-    const verb = phase === "review" ? "Reviewed" : "Built";
-    return {kind: phase, label, sentence: `${verb} by ${agent}`};
-  }
-  if (phase === "asking") {
-    return {kind: "person", label: "question", sentence: "Waited for a person to answer"};
-  }
-  if (phase === "parked") {
-    return {kind: "person", label: "parked", sentence: "Parked: waited for a person"};
-  }
-  if (phase === "blocked" && behind.length) {
-    return {kind: "waiting", label: `after #${behind[0]}${others}`, sentence: "Waited for"};
-  }
-  if (phase === "blocked") {
-    return {kind: "waiting", label: "blocked", sentence: "Waited for other tasks"};
-  }
-  if (behind.length) {
-    const label = `paths of #${behind[0]}${others}`;
-    return {kind: "waiting", label, sentence: "Waited for paths held by"};
-  }
-  if (!wanted || isAnyRole(wanted)) {
-    return {kind: "waiting", label: "queued", sentence: "Waited for a free worker"};
-  }
-  const sentence = `Waited for a free worker with the role ${wanted}`;
-  return {kind: "waiting", label: `queued for ${wanted}`, sentence};
+  return tasks.map(task => {
+    const parts = task.spans.flatMap((span, n) => describe(task, span, n));
+    const spans = joinRepeats(parts)
+      .map(span => ({behind: [], ...span, taskId: task.id, isCurrent: false}));
+    if (task.spans.at(-1)?.isCurrent) spans.at(-1).isCurrent = true;
+    return {...task, spans};
+  });
 }
 
 // ---- A plan's timeline: the picture ------------------------------------------------------------
 
 const LEGEND = [
   ["waiting", "Waiting"], ["building", "Building"], ["review", "Review"],
-  ["person", "Waiting for a person"],
+  ["line", "In line"], ["person", "Waiting for a person"],
 ];
 const MANY_TASKS = 30;
 
@@ -17981,6 +18123,8 @@ const wasBusyLately = task =>
 /** Which tasks to show: each value in the address, its words, and its test. */
 const ROW_CHOICES = [
   ["", "All", () => true],
+  ["trouble", "Had trouble", task => task.had_trouble],
+  ["tests", "Changed old tests", changedOldTests],
   ["hour", "Last hour", wasBusyLately],
   ["unfinished", "Unfinished", task => !["done", "cancelled", "expired"].includes(task.state)],
   ["now", "Under way", isUnderWay],
@@ -17995,10 +18139,11 @@ function across(scale, {since, until}) {
 function bars(spans, scale, relabel = () => null) {
   const drawn = spans.filter(span => span.until > scale.since || span.isCurrent);
   return drawn.map(span => {
-    const {kind, label, sentence} = describeSpan(span);
-    const words = [sentence, ...span.behind.slice(0, 8).map(id => `#${id}`)].join(" ");
-    return h(`span.bar.${kind}.${span.phase}.${span.isCurrent ? "current" : ""}`,
-      {style: across(scale, span), title: `${words}: ${duration(lengthOf(span))}`},
+    const {kind, label, sentence, behind, isCurrent, hasFailed} = span;
+    const words = [sentence, ...behind.slice(0, 8).map(id => `#${id}`)].join(" ");
+    const marks = [behind.length && "blocked", isCurrent && "current", hasFailed && "failed"];
+    return h(["span.bar", kind, ...marks.filter(Boolean)].join("."),
+      {style: across(scale, span), title: `${words} · ${duration(lengthOf(span))}`},
       h("bdi", relabel(span) ?? label));
   });
 }
@@ -18006,54 +18151,62 @@ function bars(spans, scale, relabel = () => null) {
 /** A row for each worker, which shows a plan too long for the screen at a glance. */
 function crew(spans, scale) {
   const lately = spans.filter(span => span.until > scale.since);
-  const names = [...new Set(lately.filter(isWork).map(span => span.agent))]
+  const names = [...new Set(lately.filter(isWork).map(span => span.worker))]
     .sort((a, b) => a.localeCompare(b, "en", {numeric: true}));
   const lane = (label, theirs) => h("li.lane", h("div.row", label),
     h("div.track", bars(theirs, scale, span => `#${span.taskId}`)),
-    h("span.soft.took", duration(sum(theirs.map(span => overlap(span, scale))))));
-  const rows = names.map(name => lane(who(name), lately.filter(span => span.agent === name)));
-  const forAPerson = lately.filter(span => describeSpan(span).kind === "person");
-  if (forAPerson.length) rows.unshift(lane([icon("asking"), "Waiting for a person"], forAPerson));
+    h("div.soft.figures", duration(sum(theirs.map(span => overlap(span, scale))))));
+  const rows = names.map(name => lane(who(name), lately.filter(span => span.worker === name)));
+  const halted = lately.filter(span => span.kind === "person");
+  if (halted.length) rows.unshift(lane([icon("asking"), "Waiting for a person"], halted));
   return rows.length > 0 && h("div.crew", folded("crew", "ul", rows, 12));
 }
 
 /** A task's row in words: for the keyboard, a finger, and bars too short for their labels. */
 function story(task) {
-  const steps = task.spans.filter(span => lengthOf(span) >= SECOND || isWork(span)).map(span => {
-    const {kind, sentence} = describeSpan(span);
-    return h("li.row", h("time.soft", timeOfDay(span.since)), h(`i.swatch.${kind}`),
-      h("p", h("bdi", sentence), references(span.behind),
-        h("span.soft", " · ", duration(lengthOf(span)), span.isCurrent && " so far")));
-  });
-  return h("div.story.stack", h("ol", steps),
+  const told = task.spans.filter(span => lengthOf(span) >= SECOND || span.kind !== "waiting");
+  const line = span => h("li.row", h("time.soft", timeOfDay(span.since)),
+    h(`i.swatch.${span.hasFailed ? "failed" : span.kind}`),
+    h("p", h("bdi", span.sentence), references(span.behind),
+      h("span.soft", " · ", duration(lengthOf(span)), span.isCurrent && " so far")));
+  const facts = [
+    sizeOf(task.change), describeCost(task.cost),
+    task.state === "done" && task.commit && ["landed as ", commit(task.commit)],
+  ].filter(Boolean);
+  return h("div.story.stack", h("ol", told.map(line)),
     task.why && why(task.why),
-    task.rounds > 0 && h("p.soft", count(task.rounds, "failed round")),
-    task.state === "done" && task.commit && h("p.soft", "Landed as ", commit(task.commit)));
+    facts.length > 0 && h("p.soft", facts.map((fact, n) => [n > 0 && " · ", fact])),
+    reviewCommands(task));
 }
 
-function taskRow(task, scale) {
+function taskRow(task, scale, isItemized) {
   const key = `task-${task.id}`, worked = sum(task.spans.filter(isWork).map(lengthOf));
+  const lines = task.change?.files > 0 && lineCounts(task.change);
   return h("li.lane", {"data-key": key},
-    h("div.row", stateIcon(task.state), threadId(task.id),
-      h("a.name", {href: `#/threads/${task.id}`, title: task.title, dir: "auto"}, task.title)),
+    h("div.row", stateIcon(isSilent(task) ? "silent_holder" : task.state), threadId(task.id),
+      h("a.name", {href: `#/threads/${task.id}`, title: task.title, dir: "auto"}, task.title),
+      flags(task), !task.in_file && h("span.tag", task.merges ? "merge" : "left the plan")),
     h("button.track",
       {"aria-expanded": String(isUnfolded(key)), onclick: event => toggleFold(key, event)},
       h("span.unseen", `What happened to #${task.id}`), bars(task.spans, scale)),
-    h("span.soft.took", worked > 0 && duration(worked)),
+    h("div.soft.figures",
+      isItemized && [h("span", lines), briefCost(task.cost)],
+      h("span", worked > 0 && duration(worked))),
+    activity(task),
     isUnfolded(key) && story(task));
 }
 
 function legend(spans, scale) {
   return h("ul.row.wrap.legend.soft", LEGEND.map(([kind, words]) => {
-    const those = spans.filter(span => describeSpan(span).kind === kind);
+    const those = spans.filter(span => span.kind === kind);
     const ms = sum(those.map(span => overlap(span, scale)));
     const total = kind !== "waiting" && ms > 0 && h("b", duration(ms));
-    return h("li.row", h(`i.swatch.${kind}`), words, " ", total);
+    return those.length > 0 && h("li.row", h(`i.swatch.${kind}`), words, " ", total);
   }));
 }
 
 /** The labels of the time axis, and the lines that go down from them behind the rows. */
-function axis(scale, endsNow) {
+function axis(scale, endsNow, columns) {
   const ticks = ticksOf(scale), left = x => `left: ${x.toFixed(2)}%`;
   const labels = h("div.lane.axis.soft", h("span"),
     h("div.track",
@@ -18061,8 +18214,8 @@ function axis(scale, endsNow) {
         h(`span.tick.${isCrowded ? "crowded" : ""}`, {style: left(x)}, label)),
       scale.cuts.map(cut =>
         h("span.cut", {style: across(scale, cut)}, `${roughly(lengthOf(cut))} idle`)),
-      endsNow && h("span.now", "now")),
-    h("span.took", "Work"));
+      endsNow && h("span.now", status.failure ? timeOfDay(now) : "now")),
+    h("div.figures", columns.map(title => h("span", title))));
   const lines = h("div.lane.grid", {"aria-hidden": true}, h("div.track",
     ticks.map(({x}) => h("span.tick", {style: left(x)})),
     scale.cuts.map(cut => h("span.cut", {style: across(scale, cut)}))));
@@ -18074,27 +18227,31 @@ function timeline(tasks, query) {
   if (!spans.length) return null;
   const whole = extentOf(spans), hour = lastHour();
   const outlastsAnHour = whole.since < hour.since && whole.until > hour.since;
-  const offered = ROW_CHOICES.filter(([name]) => name !== "hour" || outlastsAnHour);
+  const offered = ROW_CHOICES.filter(([name, , test]) =>
+    name === query.rows || (name === "hour" ? outlastsAnHour : tasks.some(test)));
   const [chosen, , isListed] = offered.find(([name]) => name === query.rows) ?? offered[0];
   const choices = offered.map(([name, words, test]) =>
-    [name, `${words} ${number(tasks.filter(test).length)}`]);
+    [name, name ? `${words} ${number(tasks.filter(test).length)}` : words]);
   const scale = timeScale(chosen === "hour" ? hour : whole, spans), listed = tasks.filter(isListed);
-  const {labels, lines} = axis(scale, chosen === "hour" || spans.some(span => span.isCurrent));
-  const isLong = tasks.length > MANY_TASKS;
-  return h(`section.panel.timeline.${isLong ? "dense" : ""}`,
+  const isLong = tasks.length > MANY_TASKS, isItemized = tasks.some(task => task.builds > 0);
+  const {labels, lines} = axis(scale, chosen === "hour" || spans.some(span => span.isCurrent),
+    isItemized ? ["Lines", "Cost", "Work"] : ["Work"]);
+  const showsCrew = isLong && ["", "hour"].includes(chosen);
+  return h(`section.panel.timeline.${isLong ? "dense" : ""}.${isItemized ? "itemized" : ""}`,
     {"data-key": "timeline", "aria-label": "Timeline"},
     h("header.row.wrap", h("h2", "Timeline"), legend(spans, scale),
       tabs("Tasks shown", chosen, choices, rows => address("#/", {...query, rows}))),
     labels,
-    h("div.lanes", lines, isLong && crew(spans, scale),
-      h("ol.tasks", listed.map(task => taskRow(task, scale)))),
+    h("div.lanes", lines, showsCrew && crew(spans, scale),
+      h("ol.tasks", listed.map(task => taskRow(task, scale, isItemized)))),
     !listed.length && none("No task is like that just now."));
 }
 
 // ---- Board -------------------------------------------------------------------------------------
 
 const RANGES = [["1", "1h"], ["6", "6h"], ["24", "24h"], ["168", "7d"]];
-const PROGRESS = ["done", "held", "asking", "parked", "ready", "blocked", "cancelled", "expired"];
+const PROGRESS = ["done", "held", "silent_holder", "asking", "parked", "ready", "blocked",
+  "expired", "cancelled"];
 const BLOCKERS_SHOWN = 16;
 const rangeOf = query => RANGES.find(([hours]) => hours === query.hours) ?? RANGES[2];
 
@@ -18124,18 +18281,23 @@ function chart(steps, query) {
 }
 
 function progress(board, plan, tasks) {
-  const counts = board.progress, states = PROGRESS.filter(name => counts[name] > 0);
+  const silent = tasks.filter(task => isSilent(task) && task.in_file).length;
+  const counts = {...board.progress, held: board.progress.held - silent, silent_holder: silent};
+  const states = PROGRESS.filter(name => counts[name] > 0);
   const spans = tasks.flatMap(task => task.spans), run = spans.length > 0 && extentOf(spans);
-  const words = name => name === "asking" ? "asking" : look(name).words.toLowerCase();
+  const words = name =>
+    ({asking: "asking", silent_holder: "held but silent"})[name] ?? look(name).words.toLowerCase();
+  const tally = name => h("a.state.soft",
+    {href: address("#/threads", {plan, state: name === "silent_holder" ? "held" : name})},
+    icon(name), `${number(counts[name])} ${words(name)}`);
   return h("section.stack.progress", {"aria-label": "Progress"},
-    h("div.meter", {"aria-hidden": true}, states.map(name =>
+    h("div.meter", {"aria-hidden": true}, states.filter(name => name !== "cancelled").map(name =>
       h(`span.${name}.${look(name).tone}`, {style: `flex-grow: ${counts[name]}`}))),
     h("div.row.wrap",
-      h("b", `${number(counts.done ?? 0)} of ${number(sum(Object.values(counts)))} done`),
-      states.filter(name => name !== "done").map(name => h("a.state.soft",
-        {href: address("#/threads", {plan, state: name})},
-        icon(name), `${number(counts[name])} ${words(name)}`)),
-      run && h("span.soft.end", "Started ", when(run.since),
+      h("b", `${number(counts.done ?? 0)} of ${number(board.total)} done`),
+      states.filter(name => name !== "done").map(tally),
+      h("span.soft.end", describeCost(board.cost)),
+      run && h("span.soft", "Started ", when(run.since),
         !board.open && [", finished ", when(run.until)])));
 }
 
@@ -18150,8 +18312,9 @@ function blockersOf(t) {
 
 function cardFooter(t) {
   if (t.resolution) {
-    const names = [...new Set(t.worked_by.map(work => work.agent))];
-    return names.length ? names.map(name => who(name)) : holder(t);
+    const workers = t.builds ? [...t.built_by, ...t.reviewed_by] : t.worked_by.map(w => w.agent);
+    const names = [...new Set(workers)].map(name => who(name));
+    return [names.length ? names : holder(t), h("span.end", sizeOf(t.change)), briefCost(t.cost)];
   }
   if (!t.claimed_by) return null;
   const lease = t.lease_expires_at ? `lease ${roughly(t.lease_expires_at - now)}` : "no lease";
@@ -18159,17 +18322,14 @@ function cardFooter(t) {
   return [holder(t), h("span.end", held, lease)];
 }
 
-function card(t, board) {
-  const trouble = t.state === "held" && board.attention.find(item => item.thread.id === t.id);
-  const isUnusual = ["asking", "parked", "cancelled", "expired"].includes(t.state);
+function card(t) {
+  const isUnusual = ["cancelled", "expired"].includes(t.state);
   const footer = cardFooter(t);
   return h("li.panel.card.stack", {"data-key": `card-${t.id}`}, threadLink(t),
     h("div.row.wrap", threadId(t.id), priority(t), role(t.wants_role),
-      isUnusual && badge(t.state), trouble && badge(trouble.reason),
-      t.stuck && t.state === "blocked" && h("span.tag.bad", "Stuck"),
-      t.rounds > 0 && !t.resolution && h("span.tag", count(t.rounds, "failed round")),
+      isUnusual && badge(t.state), t.state === "held" && t.reason && badge(t.reason), flags(t),
       t.state !== "held" && h("span.soft.end", when(t.resolution ? t.closed_at : t.created_at))),
-    t.why && why(t.why), blockersOf(t),
+    t.why && why(t.why), activity(t), blockersOf(t),
     footer && h("div.row.wrap.soft", footer));
 }
 
@@ -18177,7 +18337,7 @@ function columns(board, query) {
   function column({name, title, filter, empty, look: lookName = name, shown = 10, note}) {
     const {count: total, threads} = board[name];
     const href = address("#/threads", {plan: query.plan, state: filter});
-    const cards = threads.map(t => card(t, board)), rest = total - threads.length;
+    const cards = threads.map(card), rest = total - threads.length;
     return h("section.column.stack", {"aria-label": title},
       h("header.row", icon(lookName), h("h2", title), h("span.soft", number(total), note),
         h("a.soft.end", {href, "aria-label": `All ${title}`}, "All")),
@@ -18187,7 +18347,7 @@ function columns(board, query) {
   const period = query.plan ? " done" : ` done in ${rangeOf(query)[1]}`;
   return h("div.columns",
     column({name: "blocked", title: "Blocked", filter: "blocked", empty: "Nothing is blocked."}),
-    column({name: "ready", title: "Ready", filter: "unheld", empty: "The queue is empty."}),
+    column({name: "ready", title: "Ready", filter: "ready", empty: "The queue is empty."}),
     column({name: "held", title: "In progress", filter: "held", empty: "Nobody holds a thread."}),
     column({name: "finished", title: "Finished", filter: "closed", look: "done", shown: 6,
       empty: "Nothing has finished yet.", note: period}));
@@ -18200,11 +18360,15 @@ function boardHeading(board, plan) {
     h("form.filters.end", h("label.row.soft", "Plan", choice)));
 }
 
+const lastBackup = board => board.last_backup_at
+  ? `Last backup: ${ago(board.last_backup_at)}.` : "No backup is on record.";
 const isUnused = board => !board.threads && !countConcerns(board);
 
 const boardView = {
   async load({query}, loadingBoard) {
-    if (query.plan) return {tasks: explainWaits(await get("/timeline", {plan: query.plan}))};
+    if (query.plan) {
+      return {tasks: explainTime(await get("/timeline", {plan: query.plan}), await loadingBoard)};
+    }
     if (!isUnused(await loadingBoard)) return {};
     const health = await get("/health", {}, {bearer: ""}); // A locked server keeps back the rest.
     return {isLocked: !health.version};
@@ -18213,14 +18377,14 @@ const boardView = {
   render({tasks, isLocked}, board, query) {
     const {plan} = query;
     if (!plan && isUnused(board)) return welcome(board, isLocked);
-    const head = boardHeading(board, plan);
+    const head = boardHeading(board, plan), foot = h("p.soft.backup", lastBackup(board));
     if (!plan) {
       return page("Board", head, h("div.overview", attention(board), chart(board.chart, query)),
-        columns(board, query));
+        columns(board, query), foot);
     }
     if (!tasks.length) return page(plan, head, h("div.panel", none("This plan has no tasks yet.")));
     return page(plan, head, progress(board, plan, tasks), attention(board), timeline(tasks, query),
-      columns(board, query));
+      columns(board, query), foot);
   },
 };
 
@@ -18258,7 +18422,6 @@ const STATE_FILTERS = [
   ...["asking", "parked", "blocked", "ready", "held", "done", "cancelled", "expired"]
     .map(stateFilter),
   ["discussion", "Discussion", {state: "open"}],
-  ["unheld", "Ready, asking or parked", {state: ["ready", "asking", "parked"]}],
 ];
 const filterOf = query => STATE_FILTERS.find(([name]) => name === query.state) ?? STATE_FILTERS[0];
 const searchesMessages = query => query.in === "messages";
@@ -18283,6 +18446,17 @@ function threadFilters(board, query) {
       roleMenu(board, query.role), planMenu(board, query.plan, "All plans")]);
 }
 
+/** What a reader might not expect of the filters in force. */
+function filterNote(query) {
+  if (searchesMessages(query)) {
+    const unused = ["state", "role", "plan"].filter(name => query[name]);
+    return unused.length > 0 && h("p.caution", "This searches every message. The filter by ",
+      new Intl.ListFormat("en").format(unused), " is kept, but applies only to titles.");
+  }
+  return query.role && !isAnyRole(query.role) && h("p.soft", "All that an agent with the role ",
+    h("bdi", query.role), " may take, which includes work that is open to any role.");
+}
+
 const threadRow = t => h("tr", {"data-key": `thread-${t.id}`},
   h("td", h("div.row", threadId(t.id), threadLink(t))),
   h("td", state(t.state)),
@@ -18291,13 +18465,18 @@ const threadRow = t => h("tr", {"data-key": `thread-${t.id}`},
   h("td.soft", number(t.message_count)),
   h("td.soft", when(t.last_activity)));
 
+/** Matches any word of a search in decomposed text, whatever its case and accents. */
+function searchPattern(q) {
+  const letter = character => `\\u{${character.codePointAt(0).toString(16)}}\\p{M}*`;
+  const words = searchable(q).trim().split(/\s+/).map(word => [...word].map(letter).join(""));
+  return new RegExp(`(${words.join("|")})`, "iu");
+}
+
 function searchResult(result, q) {
-  const words = q.trim().split(/\s+/).map(word => word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
-  const anyWord = new RegExp(`(${words.join("|")})`, "i");
   return h("li.stack", {"data-key": `result-${result.message_id}`},
     h("div.row", threadId(result.thread_id),
       threadLink({id: result.thread_id, title: result.title}, {message: result.message_id})),
-    h("p", pieces(result.snippet, anyWord, word => h("mark", word))),
+    h("p", pieces(result.snippet.normalize("NFD"), searchPattern(q), word => h("mark", word))),
     h("div.soft", h("bdi", result.author ?? "Notice"), " · ", when(result.created_at)));
 }
 
@@ -18325,20 +18504,20 @@ const threadsView = {
     const rows = found.slice(0, PAGE), last = rows.at(-1), hasOlder = found.length > PAGE;
     const pageLink = (text, before) =>
       h("a.link", {href: address("#/threads", {...query, before}), "data-key": text}, text);
-    const mixesInAny = query.role && !isAnyRole(query.role) && !searchesMessages(query);
+    const pager = label => (query.before || hasOlder) && h("nav.row.end.pager",
+      {"aria-label": label}, query.before && pageLink("← Newest"),
+      hasOlder && pageLink("Older →", last.message_id ?? last.id));
     return page("Threads",
-      h("div.row", heading("Threads"), h("span.soft", `${number(board.threads)} in all`)),
-      threadFilters(board, query),
-      mixesInAny && h("p.soft", "All that an agent with the role ", h("bdi", query.role),
-        " may take, which includes work that is open to any role."),
-      foundList(rows, board, query),
-      (query.before || hasOlder) && h("div.row.pager", query.before && pageLink("← Newest"),
-        hasOlder && pageLink("Older →", last.message_id ?? last.id)));
+      h("div.row.wrap", heading("Threads"), h("span.soft", `${number(board.threads)} in all`),
+        pager("Pages")),
+      threadFilters(board, query), filterNote(query), foundList(rows, board, query),
+      pager("Pages, again"));
   },
 };
 
 // ---- One thread: its transcript ----------------------------------------------------------------
 // A transcript is an unbroken run of messages that only grows, so what is being read never leaves.
+// A restore takes messages away, and needs a restart: after one, the transcript is read afresh.
 
 const MOST_MESSAGES = 200, EARLIER_MESSAGES = 100;
 let transcript = null; // {entry, path, head: the thread's first two messages, messages, hasLater}
@@ -18359,13 +18538,21 @@ async function openTranscript({entry, path, query}) {
   const {messages: head} = await get(path, {after: "0", limit: 2});
   const log = {entry, path, head, messages: [], hasLater: false};
   const first = recallPlace(entry)?.firstMessage, wanted = Number(query.message);
-  if (first) {
-    await addLater(log, first - 1);
-  } else {
+  if (first) await addLater(log, first - 1);
+  if (!log.messages.length) {
     addMessages(log, (await get(path, {before: wanted && wanted + 1})).messages);
     if (wanted) await addLater(log);
   }
   return log;
+}
+
+/** Add the replies that have come, and say so. */
+async function catchUp(log) {
+  const known = log.messages.length;
+  await addLater(log);
+  const authors = log.messages.slice(known).filter(m => m.author).map(m => m.author);
+  if (authors.length === 1) toast(`New reply from ${authors[0]}.`);
+  if (authors.length > 1) toast(`${authors.length} new replies.`);
 }
 
 /** Where the transcript should start on coming back: some way above what is in view. */
@@ -18422,6 +18609,70 @@ function showTop() {
   $("h1").focus();
 }
 
+// ---- One thread: its change and its rounds -----------------------------------------------------
+
+const FILES_SHOWN = 8;
+
+async function loadSteps(path, before) {
+  const {steps, has_more} = await get(`${path}/steps`, {before});
+  return has_more ? [...await loadSteps(path, steps[0].id), ...steps] : steps;
+}
+
+/** A round is a build, and the steps up to the next build. */
+function roundsOf(steps) {
+  const rounds = [];
+  for (const step of steps) {
+    if (step.kind === "build" || !rounds.length) rounds.push([]);
+    rounds.at(-1).push(step);
+  }
+  return rounds;
+}
+
+/** A step's note. A check's is a summary and then its output, and a landing's is its commit. */
+function noteOf({kind, note}) {
+  if (kind === "land") return {gist: note.slice(0, 10), whole: note && h("p", commit(note))};
+  const [summary, ...output] = note.replace(COLOUR_CODE, "").trimEnd().split("\n\n");
+  const whole = kind !== "check" ? prose(note)
+    : [h("p.prose", withCode(summary)), output.length > 0 && codeBlock(output.join("\n\n"))];
+  return {gist: summary.trim().split("\n")[0].slice(0, 200), whole};
+}
+
+function stepItem(step) {
+  const isAgents = ["build", "review"].includes(step.kind);
+  const cost = isAgents && describeCost({...step, unpriced: step.dollars === null ? 1 : 0});
+  const facts = [step.worker, step.ms > 0 && duration(step.ms), cost].filter(Boolean);
+  return h("li.stack",
+    h("div.row.wrap", badge(outcomeOf(step)), isAgents && step.agent && who(step.agent),
+      h("bdi.soft", facts.join(" · ")), h("span.soft.end", when(step.at))),
+    noteOf(step).whole);
+}
+
+function round(steps, n) {
+  const last = steps.at(-1), outcomes = new Set([...steps.filter(hasFailed), last].map(outcomeOf));
+  const summary = [h("b", `Round ${n + 1}`), [...outcomes].map(name => [" ", badge(name)]), " ",
+    h("bdi.soft", withCode(noteOf(last).gist))];
+  return h("li.round", {"data-key": `round-${steps[0].id}`},
+    fold(`round-${steps[0].id}`, summary, h("ol.stack", steps.map(stepItem))));
+}
+
+function changedFiles({files, old_tests: oldTests}) {
+  const isOldTest = file => oldTests?.includes(file.path);
+  const row = file => h("li.row", h("code", file.path),
+    isOldTest(file) && h("span.tag.warn", "old test"), h("span.soft.end", lineCounts(file)));
+  const rows = files.toSorted((a, b) => isOldTest(b) - isOldTest(a)).map(row);
+  return h("div", folded("files", "ul.files", rows, FILES_SHOWN));
+}
+
+function outcome(t, steps) {
+  if (!steps.length) return reviewCommands(t); // Its first build may be under way.
+  const change = steps.findLast(step => step.files);
+  return h("section.panel.outcome", {"aria-label": "What happened"},
+    h("header.row.wrap", h("h2", "What happened"), flags(t), h("span.soft.end", sizeOf(t.change))),
+    change?.files.length > 0 && changedFiles(change),
+    h("ol.rounds", roundsOf(steps).map(round)),
+    reviewCommands(t));
+}
+
 // ---- One thread: the page ----------------------------------------------------------------------
 
 const LONG_THREAD = 10;
@@ -18452,11 +18703,12 @@ function conversation(log, t, query) {
       h("button", {onclick: showTop}, "↑ Top"), moreButton("↓ Latest", () => showLatest(log))));
 }
 
-function workedBy(t, phase) {
-  const works = t.worked_by.filter(work => work.phase === phase);
-  return works.length > 0 && h("ul.stack", works.map(work =>
-    h("li.row.wrap", who(work.agent), " ", h("span.soft", duration(work.ms)))));
+/** Each agent that has held the thread, and for how long. */
+function holders(t) {
+  return t.worked_by.length > 0 && h("ul.stack", t.worked_by.map(work => h("li.row.wrap",
+    who(work.agent), " ", h("span.soft", duration(work.ms)))));
 }
+const credits = names => names.length > 0 && h("div.row.wrap", names.map(name => who(name)));
 
 function details({thread: t, author, blockers, dependents, subscribers}) {
   const isHeld = t.state === "held";
@@ -18474,9 +18726,11 @@ function details({thread: t, author, blockers, dependents, subscribers}) {
       fact("Held for", isHeld && t.claimed_at && roughly(now - t.claimed_at)),
       fact("Lease", isHeld && lease),
       fact("Last holder", !isHeld && !t.worked_by.length && holder(t)),
-      fact("Built by", workedBy(t, "building")),
-      fact("Reviewed by", workedBy(t, "review")),
-      fact("Rounds", t.rounds > 0 && `${t.rounds} failed`),
+      fact("Built by", credits(t.built_by)),
+      fact("Reviewed by", credits(t.reviewed_by)),
+      fact("Cost", describeCost(t.cost).replace("cost unknown", "Unknown")),
+      fact("Held by", holders(t)),
+      fact("Rounds", t.rounds > 0 && !t.builds && `${t.rounds} failed`),
       fact(t.state === "done" ? "Landed as" : "Handed on", t.commit && commit(t.commit)),
       fact("Attempts", t.attempts),
       fact("Author", author && who(author, t.created_by)),
@@ -18500,50 +18754,58 @@ function threadHeading(t) {
     h("div.row.wrap", badge(t.state), t.wants_role && [priority(t), role(t.wants_role)],
       isHeld && holder(t),
       h("div.row.end", isHeld && releaseThread(t), canReopen && reopenThread(t),
-        !t.resolution && closeThread(t))));
+        !t.resolution && closeThread(t))),
+    activity(t));
 }
 
 function whyNotMoving(t, board) {
   const item = board.attention.find(entry => entry.thread.id === t.id);
   const sentence = t.why ?? item?.why, name = item?.reason ?? t.state;
   if (!sentence) return null;
-  const asks = name === "asking" && item;
   return h(`div.callout.stack.${look(name).tone}`, {"data-key": "why"},
-    h("div.row", icon(name), why(sentence)),
-    asks && !sentence.includes(item.question.trim()) && quotation(item.question),
-    asks && answerCommand(item, board));
+    h("div.row", icon(name), item?.question ? h("h2", "It waits for an answer") : why(sentence)),
+    item?.question && quotation(item.question),
+    item && waysOut(item));
 }
 
 const threadView = {
   async load(here) {
-    const context = await get(`${here.path}/context`);
+    const context = await get(`${here.path}/context`), t = context.thread;
+    const steps = t.wants_role || t.plan ? await loadSteps(here.path) : [];
     const isOpen = transcript?.entry === here.entry && transcript.head.length > 0;
-    const log = isOpen ? transcript : await openTranscript(here);
-    const hasGrown = context.thread.message_count !== log.countSeen;
-    if (isOpen && hasGrown && !log.hasLater) await addLater(log);
-    log.countSeen = context.thread.message_count;
+    const isTrue = isOpen && transcript.startedAt === context.started_at;
+    if (isOpen && !isTrue && shown?.entry === here.entry) savePlace(here.entry);
+    const log = isTrue ? transcript : await openTranscript(here);
+    if (isTrue && t.message_count !== log.countSeen && !log.hasLater) await catchUp(log);
+    Object.assign(log, {countSeen: t.message_count, startedAt: context.started_at});
     if (route().entry === here.entry) transcript = log;
-    return {context, log};
+    return {context, steps, log};
   },
 
-  render({context, log}, board, query) {
+  render({context, steps, log}, board, query) {
     const t = context.thread;
     return page(`#${t.id} ${t.title}`, threadHeading(t), whyNotMoving(t, board),
-      h("div.thread", details(context), conversation(log, t, query)));
+      h("div.thread", outcome(t, steps), details(context), conversation(log, t, query)));
   },
 };
 
 // ---- Agents ------------------------------------------------------------------------------------
 
-const PRESENCES = ["active", "idle", "stale", "revoked"];
-const presence = a => a.revoked ? "revoked" : a.presence;
+const PRESENCES = ["active", "idle", "stale", "stopped", "revoked"];
 const holdsSomething = a => a.claims.length + a.paths.length > 0;
 
+function presence(a) {
+  if (a.revoked) return "revoked";
+  return a.stopped ? "stopped" : a.presence;
+}
+
 function agentMatches(a, query) {
-  const claims = a.claims.map(t => `#${t.id} ${t.title}`);
-  const text = [a.name, a.role, a.status, ...claims, ...a.paths].join(" ").toLowerCase();
-  const words = (query.q ?? "").toLowerCase().split(/\s+/);
-  return words.every(word => text.includes(word)) && (!query.holding || holdsSomething(a));
+  const titles = a.claims.map(t => t.title);
+  const text = searchable([a.name, a.role, a.status, ...titles, ...a.paths].join(" "));
+  const matches = word =>
+    /^#\d+$/.test(word) ? a.claims.some(t => word === `#${t.id}`) : text.includes(word);
+  const words = searchable(query.q ?? "").split(/\s+/);
+  return words.every(matches) && (!query.holding || holdsSomething(a));
 }
 
 function agentRow(a, query) {
@@ -18551,7 +18813,7 @@ function agentRow(a, query) {
   return h(`tr.${String(a.id) === query.agent ? "target" : ""}`,
     {"data-key": `agent-${a.id}`, tabindex: -1},
     h("td", h("div.stack", h("div.row.wrap", who(a.name), role(a.role)),
-      a.status && h("bdi.soft", a.status))),
+      a.status && !a.stopped && h("bdi.soft", a.status))),
     h("td", h("div.row.wrap", state(presence(a)), h("span.soft", when(a.last_seen)))),
     h("td", holdsSomething(a) && h("div.stack",
       claims.length > 0 && folded(`claims-${a.id}`, "ul.stack", claims, 4),
@@ -18593,14 +18855,17 @@ const status = {
   stream: "connecting",
   locked: false,
   wrongTokens: 0,
-  boardAddress: "#/", // The tab leads back to the plan that was picked.
+  plan: undefined, // The Board tab leads back to the plan that was picked.
+  isStopping: false, // The server has said that it is about to stop,
+  isFinal: false, // and what is on screen was loaded after that.
 };
 let shown = null; // {entry, path, query, render} of the view on screen; null for a notice.
 
+const boardAddress = () => address("#/", {plan: status.plan});
 const page = (title, ...content) => ({title, content: h("div.view", content)});
 const narrowPage = (title, ...content) => ({title, content: h("div.view.solo", content)});
 const notice = (title, text) => narrowPage(title, heading(title), h("p", text),
-  h("p", h("a", {href: "#/"}, "Go to the board")));
+  h("p", h("a", {href: boardAddress()}, "Go to the board")));
 
 const lockScreen = problem => narrowPage("Locked", h("form.panel.stack.lock", {id: "unlock"},
   heading("This server is locked"),
@@ -18610,22 +18875,25 @@ const lockScreen = problem => narrowPage("Locked", h("form.panel.stack.lock", {i
 /** How the connection stands, and the banner that goes with that. The worst comes first. */
 function health() {
   const {board, failure, stream, locked} = status;
-  const outOfDate = board ? `What you see is from ${timeOfDay(board.now)}.` : "";
+  const outOfDate = board ? `What you see is from ${dayAndTime(now)}.` : "";
+  const again = board?.plans.length
+    ? ` If it was a run’s own, \`${board.program} console\` starts it again.` : "";
   if (locked) return {name: "locked"};
   if (board?.damage) {
-    const backup = board.last_backup_at
-      ? `The last backup was made ${ago(board.last_backup_at)}.` : "No backup is on record.";
-    return {name: "damaged", banner: `The store is damaged. ${board.damage} ${backup}`};
+    return {name: "damaged", banner: `The store is damaged. ${board.damage} ${lastBackup(board)}`};
   }
   if (failure?.status === 429 || stream === "limited") {
     return {name: "limited", banner: `Waiting out the server’s rate limit. ${outOfDate}`};
   }
-  if (failure?.status) return {name: "failing", banner: `Could not refresh. ${explain(failure)}`};
+  if (failure?.status) {
+    return {name: "failing", banner: `Could not refresh. ${explain(failure)} ${outOfDate}`};
+  }
+  if (board && status.isFinal && (failure || stream === "offline")) {
+    const banner = `This is how things stood when the server stopped, on ${dayAndTime(now)}. `;
+    return {name: "ended", banner: `${banner}\`${board.program} console\` starts it again.`};
+  }
   if (failure || stream === "offline") {
-    const ended = board?.plans.length
-      ? ` If it was a run’s own and the run has ended, use \`${board.program} console\`.` : "";
-    const banner = `Disconnected from the server, and retrying. ${outOfDate}${ended}`;
-    return {name: "offline", banner};
+    return {name: "offline", banner: `The server can’t be reached. ${outOfDate}${again}`};
   }
   if (traffic.late) return {name: "waiting", banner: `The server is not answering. ${outOfDate}`};
   return {name: stream};
@@ -18638,13 +18906,13 @@ function drawHeader() {
     h("a.row", {href, "aria-current": view === section && "page"}, content);
   keepingPlace(() => {
     patch($("#views"), [
-      tab("", status.boardAddress, "Board",
+      tab("", boardAddress(), "Board",
         concerns > 0 && h("span.tag.bad", concerns, h("span.unseen", " to look at"))),
       tab("threads", "#/threads", "Threads"),
       tab("agents", "#/agents", "Agents"),
     ]);
     patch($("#link"), [state(name)]);
-    patch($("#trouble"), [h("p", pieces(banner, CODE_SPAN, code => h("code", code)))]);
+    patch($("#trouble"), [h("p", withCode(banner))]);
     $("#trouble").className = `${name} ${look(name).tone}`;
     $("#trouble").hidden = !banner;
     $("#forget").hidden = !token || status.locked;
@@ -18655,6 +18923,7 @@ function drawTitle(title) {
   const {board} = status, questions = board?.attention.filter(isQuestion).length;
   let alarm = "";
   if (board?.damage) alarm = "(Damaged) ";
+  else if (board && status.failure && !status.isFinal) alarm = "(Out of date) ";
   else if (questions) alarm = `(${count(questions, "question")}) `;
   else if (board && countConcerns(board)) alarm = `(${countConcerns(board)}) `;
   document.title = `${alarm}${title} · Lattice`;
@@ -18698,13 +18967,56 @@ function drawNotice({title, content}) {
 /** Take all that the server said off the screen, and out of memory. */
 function wipe(replacement) {
   status.board = null;
-  status.boardAddress = "#/";
+  status.plan = undefined;
+  snapshots = new Map();
   transcript = null;
   dialog.close();
   dialog.replaceChildren();
   $("#toast").replaceChildren();
   drawNotice(replacement);
   drawHeader();
+}
+
+// ---- Loading -----------------------------------------------------------------------------------
+// The last good load of each view is kept, to be shown while the server is away.
+
+const SNAPSHOTS_KEPT = 1100; // a plan of the largest size, and some more
+const LOADS_AT_ONCE = 10;
+let snapshots = new Map(), loads = 0;
+
+const snapshotKey = ({path, query}) => address(path || "/", {...query, rows: null, message: null});
+
+function loadBoard({view, query}) {
+  return get("/board", {hours: rangeOf(query)[0], plan: view === boardView && query.plan});
+}
+
+/** Resolves to the board, the view's data, and the failure of either. */
+async function load(here, loadingBoard = loadBoard(here)) {
+  const kept = snapshots, key = snapshotKey(here), order = ++loads, isFinal = status.isStopping;
+  const [board, data] =
+    await Promise.allSettled([loadingBoard, here.view?.load(here, loadingBoard)]);
+  const loaded = {board: board.value, data: data.value, failure: board.reason ?? data.reason};
+  if (!loaded.failure && order > (kept.get(key)?.order ?? 0)) {
+    kept.delete(key);
+    kept.set(key, {...loaded, order, isFinal});
+    if (kept.size > SNAPSHOTS_KEPT) kept.delete(kept.keys().next().value);
+  }
+  return loaded;
+}
+
+/** A run's server is about to stop. Load how it all ended: this view, the plan, and its tasks. */
+async function takeLastLook() {
+  status.isStopping = true;
+  await refresh();
+  if (!status.plan) return;
+  const {board, data} = await load({view: boardView, path: "/", query: {plan: status.plan}});
+  const tasks = data?.tasks.toSorted((a, b) => b.had_trouble - a.had_trouble) ?? [];
+  const loadTask = ({id}) =>
+    load({view: threadView, entry: "last look", path: `/threads/${id}`, query: {}}, board);
+  while (tasks.length) {
+    const loaded = await Promise.all(tasks.splice(0, LOADS_AT_ONCE).map(loadTask));
+    if (loaded.some(({failure}) => failure)) return;
+  }
 }
 
 // ---- Staying live ------------------------------------------------------------------------------
@@ -18718,6 +19030,7 @@ const refreshes = {
   notBefore: 0,
   timer: null,
 };
+const hiddenTabs = new BroadcastChannel("hidden tabs");
 let listener = null;
 
 const sleep = ms => new Promise(resume => setTimeout(resume, ms));
@@ -18729,15 +19042,12 @@ async function refresh() {
   const began = performance.now(), sentBefore = traffic.sent;
   clearTimeout(refreshes.timer);
   Object.assign(refreshes, {isBusy: true, isStale: false});
-  const plan = here.view === boardView && here.query.plan;
-  const loadingBoard = get("/board", {hours: rangeOf(here.query)[0], plan});
-  const loadingData = here.view?.load(here, loadingBoard);
-  const [board, data] = await Promise.allSettled([loadingBoard, loadingData]);
+  const loaded = await load(here);
   if (mine !== refreshes.latest) return;
   const wasLocked = status.locked;
   main.removeAttribute("aria-busy");
   try {
-    present(board.value, data.value, board.reason ?? data.reason);
+    present(loaded);
   } finally {
     if (status.locked !== wasLocked || !listener) listen();
     refreshes.isBusy = false;
@@ -18746,24 +19056,31 @@ async function refresh() {
   }
 }
 
-/** Draw what a refresh brought: a view, or the reason that there is none. */
-function present(board, data, failure) {
+/** Draw what a refresh brought, or else the view as it last was, or else why there is none. */
+function present({board, failure}) {
   const here = route();
   if (failure?.status === 401) return lock();
-  if (failure && !board && status.locked) return drawNotice(lockScreen(explain(failure)));
+  if (status.locked && !board) return refuseToken(explain(failure));
+  if (status.locked) keepToken(token);
   const isMissing = [400, 404].includes(failure?.status);
+  const isStillAway = failure && status.failure && shown?.entry === here.entry;
+  const snapshot = isMissing ? undefined : snapshots.get(snapshotKey(here));
   Object.assign(status, {locked: false, wrongTokens: 0, failure: isMissing ? null : failure});
-  if (board) [status.board, now] = [board, board.now];
-  if (here.view === boardView) status.boardAddress = address("#/", {plan: here.query.plan});
+  status.board = board ?? snapshot?.board ?? status.board;
+  status.isFinal = snapshot?.isFinal ?? status.isFinal;
+  now = (snapshot?.board ?? status.board)?.now;
+  if (failure) status.isStopping = false;
+  if (here.view === boardView) status.plan = here.query.plan;
   drawHeader();
+  if (isStillAway) return;
   if (isMissing) {
     drawNotice(notice(here.view === threadView ? "No such thread" : "No such page", failure.hint));
-  } else if (failure) {
-    if (shown?.entry !== here.entry) drawNotice(notice("Not loaded", explain(failure)));
-  } else if (here.view) {
-    drawView(here, query => here.view.render(data, board, query));
-  } else {
+  } else if (!here.view) {
     drawNotice(notice("No such page", "The console has nothing at this address."));
+  } else if (snapshot) {
+    drawView(here, query => here.view.render(snapshot.data, snapshot.board, query));
+  } else if (shown?.entry !== here.entry) {
+    drawNotice(notice("Not loaded", explain(failure)));
   }
 }
 
@@ -18792,7 +19109,7 @@ function changed() {
 /** Read /events until it ends, goes quiet for too long, or `stop` is signalled. */
 async function followEvents(stop) {
   const attempt = new AbortController(), hangUp = () => attempt.abort();
-  let watchdog = setTimeout(hangUp, PATIENCE_MS);
+  let watchdog = setTimeout(hangUp, PATIENCE_MS), unread = "";
   stop.onabort = hangUp;
   try {
     const {body} = await send("/events", {signal: attempt.signal});
@@ -18805,26 +19122,49 @@ async function followEvents(stop) {
       if (done) return;
       clearTimeout(watchdog);
       watchdog = setTimeout(hangUp, PATIENCE_MS);
-      if (value.includes("{")) changed(); // An event, and not just a keepalive.
+      const lines = (unread + value).split("\n");
+      unread = lines.pop();
+      const events = lines.filter(line => line.startsWith("data:"))
+        .map(line => JSON.parse(line.slice("data:".length)));
+      if (events.some(event => event.type === "stopping")) return await seeTheEnd();
+      if (events.length) status.isStopping = false;
+      if (events.length && !document.hidden) changed();
     }
   } finally {
     clearTimeout(watchdog);
+    hangUp();
   }
 }
 
-/** Keep a stream open. A hidden tab only polls: browsers allow few connections to one server. */
-async function listen() {
-  listener?.abort();
-  listener = new AbortController();
-  const stop = listener.signal;
-  while (!stop.aborted && !status.locked && !document.hidden) {
+/** The server waits for us until we hang up. The one hidden tab that listens tells the others. */
+async function seeTheEnd() {
+  if (document.hidden) hiddenTabs.postMessage("stopping");
+  await takeLastLook();
+  if (document.hidden) await sleep(SECOND); // for them to finish
+}
+
+async function keepFollowing(stop) {
+  while (!stop.aborted && !status.locked) {
     const error = await followEvents(stop).catch(failure => failure);
     if (stop.aborted) return;
-    if (error?.status === 401) changed();
     status.stream = error?.status === 429 ? "limited" : "offline";
+    if (status.stream === "offline") changed(); // The refresh finds out what is wrong.
     drawHeader();
     await sleep(Math.max(RECONNECT_MS, msUntil(traffic.retryAt)));
   }
+}
+
+/**
+ * Keep a stream open. Browsers allow few connections to one server, so hidden tabs poll, and take
+ * turns with one stream, on which they hear of a run's end. (Locks need HTTPS or localhost.)
+ */
+function listen() {
+  listener?.abort();
+  listener = new AbortController();
+  const {signal} = listener;
+  if (!document.hidden) return keepFollowing(signal);
+  status.stream = "live"; // Its polls tell if it is not.
+  navigator.locks?.request("events", {signal}, () => keepFollowing(signal)).catch(() => {});
 }
 
 /** A hung server keeps its streams open, so in quiet times ask for /health, which is unmetered. */
@@ -18836,19 +19176,24 @@ async function takePulse() {
 
 // ---- Tokens ------------------------------------------------------------------------------------
 
-/** The server wants a token that we don't have. */
-function lock() {
+/** Show the lock screen, with no token left behind it. */
+function refuseToken(problem) {
   const wasTyped = status.locked && token;
-  if (token) status.wrongTokens++;
   keepToken("");
   Object.assign(status, {locked: true, failure: null, stream: "connecting"});
-  wipe(lockScreen(status.wrongTokens > 0 && wrongToken(status.wrongTokens)));
+  wipe(lockScreen(problem));
   if (wasTyped) $("#unlock").reset();
   $("#unlock input").focus();
 }
 
+/** The server wants a token that we don't have. */
+function lock() {
+  if (token) status.wrongTokens++;
+  refuseToken(status.wrongTokens > 0 && wrongToken(status.wrongTokens));
+}
+
 function unlock(form) {
-  keepToken(form.elements.token.value.trim());
+  token = form.elements.token.value.trim(); // It is stored once the server has accepted it.
   main.setAttribute("aria-busy", true);
   refresh();
 }
@@ -18908,8 +19253,10 @@ function adjust(href, preferredRow) {
 /** Filters live in the address. */
 function applyFilters(form) {
   const {path, query} = route(), fields = Object.fromEntries(new FormData(form));
-  if (form.matches(".instant")) adjust(address(`#${path}`, {...fields, presence: query.presence}));
-  else location.assign(address(`#${path}`, fields));
+  const unticked = {holding: null}, firstPage = {before: null, agent: null};
+  const href = address(`#${path}`, {...query, ...unticked, ...firstPage, ...fields});
+  if (form.matches(".instant")) adjust(href);
+  else location.assign(href);
 }
 
 // ---- Start -------------------------------------------------------------------------------------
@@ -18943,6 +19290,7 @@ main.addEventListener("toggle", ({target}) => { // The browser's own Find opens 
 document.addEventListener("pointermove", trackPointer);
 document.documentElement.addEventListener("pointerleave", trackPointer);
 document.addEventListener("visibilitychange", listen);
+hiddenTabs.onmessage = () => document.hidden && !status.locked && takeLastLook();
 addEventListener("hashchange", navigate);
 addEventListener("pagehide", () => shown && savePlace(shown.entry));
 setInterval(takePulse, SECOND);

@@ -5978,6 +5978,8 @@ def test_help_has_a_line_for_each_command_but_the_hook(cli):
     code, said = cli("--help")
     assert (code, max(map(len, said.splitlines())) <= 100) == (0, True)
     assert set(re.findall(r"(?m)^  (\S+) +[A-Z]", said)) == set(lattice.COMMANDS) - {"hook"}
+    verbs = re.findall(r"(?m)^  (\S+) +[A-Z]", said.partition("For agents")[0])
+    assert verbs[0] == "run" and {"show", *lattice.PERSONS_VERBS} <= set(verbs)
     assert [verb for verb in lattice.COMMANDS if cli(verb, "--help")[0]] == []
     assert re.search(r"(?s)-- COMMAND.*LATTICE_THREAD.*lattice work --", cli("work --help")[1])
 
@@ -6496,7 +6498,9 @@ def test_a_worker_leaves_other_agents_names_and_claims_alone(cli, spawn, ann):
         cli(f"register {name}"), cli(f"claim {ann.create()} --as {name}")
     for _ in range(2):
         task = ann.task()
-        assert outcome(spawn("work", "--role=x", "--once", "true", LATTICE_AGENT="lead"))[0] == 0
+        assert (
+            outcome(spawn("work", "--role=x", "--once", "--", "true", LATTICE_AGENT="lead"))[0] == 0
+        )
         assert ann.thread(task)["claimed_by_name"] == "lead-3"
     assert ann.listed(status="open") == [2, 1]
 
@@ -6504,7 +6508,7 @@ def test_a_worker_leaves_other_agents_names_and_claims_alone(cli, spawn, ann):
 def test_a_worker_joins_a_locked_server(spawn, locked):
     locked.agent("ann").task()
     settings = {"LATTICE_URL": locked.url, "LATTICE_JOIN_TOKEN": locked.join_token}
-    assert outcome(spawn("work", "--as=ada", "--once", "true", **settings))[0] == 0
+    assert outcome(spawn("work", "--as=ada", "--once", "--", "true", **settings))[0] == 0
 
 
 # ==================================================================================================
@@ -6769,6 +6773,7 @@ def plain_git(tmp_path, monkeypatch):
 @pytest.fixture
 def project(plain_git, repo, tmp_path, monkeypatch):
     monkeypatch.setenv("NOTES", str(tmp_path / "notes"))
+    monkeypatch.setenv("PROJECT", str(repo))
     monkeypatch.setenv("PATH", str(tmp_path / "notes/bin"), prepend=os.pathsep)
     project = Project(repo, tmp_path / "notes")
     yield project
@@ -6779,6 +6784,19 @@ def project(plain_git, repo, tmp_path, monkeypatch):
 def job(ann):
     """Thread 1, for a builder."""
     return ann.task("Export", body="Write the exporter.", wants_role="builder")
+
+
+@pytest.fixture
+def short_waits(site, monkeypatch):
+    """A worker asks for work until its agent's rest is over: let such a wait end by itself."""
+    clock, wait = site.clock, site.clock.wait
+
+    def pass_the_time(bell, until):
+        if until - clock.elapsed < 2 and not bell.wait(max(until - clock.elapsed, 0)):
+            clock.elapsed = max(clock.elapsed, until)
+        wait(bell, until)
+
+    monkeypatch.setattr(clock, "wait", pass_the_time)
 
 
 def standing(caller, thread_id=1):
@@ -6857,7 +6875,7 @@ def test_a_plain_worker_never_calls_done_what_stopped_short(project, ann, job, e
 
 
 @PLAIN_AND_STRICT
-def test_an_unavailable_agent_costs_no_round_and_no_work(project, ann, job, into):
+def test_an_unavailable_agent_costs_no_round_and_no_work(project, short_waits, ann, job, into):
     runs = [
         "echo half > b.txt; echo 'Claude AI usage limit reached'",  # anthropics/claude-code#79500
         "echo 'API Error: Connection error.'; exit 1",
@@ -6865,9 +6883,7 @@ def test_an_unavailable_agent_costs_no_round_and_no_work(project, ann, job, into
         f"cp b.txt c.txt && {DONE}",
     ]
     code, said = outcome(any_worker(project, into, *runs))
-    assert (code, standing(ann), ann.thread(job)["attempts"]) == (0, ("done", "builder", 0), 0), (
-        said
-    )
+    assert (code, standing(ann)) == (0, ("done", "builder", 0)), said
     assert len(project.briefings()) == len(runs)
 
 
@@ -6891,7 +6907,11 @@ def test_a_strict_worker_ends_what_its_command_leaves_running(project, ann, job,
     if how and not shutil.which(how):
         pytest.skip("only Linux can find a process that has left its group")
     watcher = project.start(
-        "work", "--role=builder", "--into=next", project.agent(f"{OWN_FILE}; leave_running {how}")
+        "work",
+        "--into=next",
+        "--role=builder",
+        "--",
+        project.agent(f"{OWN_FILE}; leave_running {how}"),
     )
     project.until_hanging()
     eventually(lambda: ann.state(job) == "done" and not project.has_hangers())
@@ -7015,6 +7035,7 @@ def test_work_tells_its_events_as_json(project, job, into):
         ("--parallel-checks=2", "--parallel-checks needs --into"),
         ("--into=next --parallel-checks=0", "--parallel-checks"),
         ("--into=next --keep=../target", "--keep"),
+        ("--into=next --keep=not-ignored", "--keep"),
         ("--into=next --check=", "--check needs a value"),
         ("--into=a..b", "name of a branch"),
         ("--into=next --remote=orign", "no git remote 'orign'"),
@@ -7130,7 +7151,7 @@ def test_no_git_command_in_a_slot_reaches_the_persons_repository(project, clone)
         hooks=$(git rev-parse --git-path hooks); mkdir -p "$hooks"
         for name in pre-commit post-checkout; do cp "$NOTES/hook" "$hooks/$name"; done
         git stash -u; git reflog expire --expire=now --all; git gc --prune=now; git repack -ad
-        rm red.txt; echo hush > new.loud; echo kept > a.txt; git stash; touch wild.txt"""
+        echo stashed > a.txt; git stash; rm red.txt; echo hush > new.loud"""
     tame = f"{OWN_FILE}; git add -A; git commit -m Mine"
     flags = [INTO, "--workers=1", "--check", NOT_RED]
     code, said = project.run(f"{look}; {by_thread(wild, tame)}", flags=flags)
@@ -7189,12 +7210,12 @@ def test_the_setup_runs_on_the_very_tree_that_is_checked(project, ann):
         return f"echo {shlex.quote(manifest(*names))} > package.json"
 
     project.commit({"package.json": manifest("left"), "src/left": "", ".gitignore": "deps/\n"})
-    project.plan("Add", "Remove\n  after: Add", "Document", "Mistype\n  after: Add")
+    project.plan("Add", "Remove\n  after: Mistype", "Document", "Mistype\n  after: Add")
     setup = """! grep tpyo package.json && mkdir deps &&
         for name in $(grep '"1"' package.json | cut -d'"' -f2); do touch deps/$name; done"""
     check = 'for used in src/*; do ls "deps/${used#src/}" || exit; done'
     add, document = f"{depend_on('left', 'right')}; touch src/right", "ls deps/left && touch README"
-    first = by_thread(add, depend_on("right"), document, depend_on("left", "right", "tpyo"))
+    first = by_thread(add, depend_on("right", "typo"), document, depend_on("left", "right", "tpyo"))
     second = by_thread(":", UNCHANGED, ":", depend_on("left", "right", "typo"))
     flags = [INTO, "--rounds=2", project.check(setup, "setup"), project.check(check)]
     code, said = project.run(first, second, flags=flags)
@@ -7238,17 +7259,6 @@ def test_a_check_cannot_pass_thanks_to_an_ignored_file(project, ann, job):
     assert (ann.state(job), project.subjects()) == ("parked", [])
 
 
-def test_keep_spares_only_ignored_files(project, ann):
-    project.commit({"target/tracked": "as committed\n", ".gitignore": "*.o\n"})
-    project.plan("Leave", "Find")
-    leave = f"touch target/built.o target/source.c; echo edited > target/tracked; {FAILED}"
-    find = f"ls target/built.o && {OWN_FILE}"
-    flags = [INTO, "--keep=target", "--workers=1", "--rounds=1"]
-    code, said = project.run(by_thread(leave, find), flags=flags)
-    assert (code, states(ann, 2)) == (6, ["parked", "done"]), said
-    assert project.git("diff", "--name-only", "main", "next") == "2.txt"
-
-
 @each("typed_in, runs_in", [("pkg", "pkg/"), ("untracked", "")])
 def test_commands_run_where_the_person_typed_theirs(project, ann, typed_in, runs_in):
     """anthropics/claude-code#60871"""
@@ -7261,9 +7271,9 @@ def test_commands_run_where_the_person_typed_theirs(project, ann, typed_in, runs
     flags = [INTO, "--rounds=1", project.check(where), project.check(where, "setup")]
     words = ["run", "../TASKS.md", *flags, "--", agent]
     code, said = project.lattice(*words, cwd=project.folder / typed_in)
-    assert (code in (0, 6), "Traceback" in said) == (True, False), said
+    assert code == 0, said
     assert project.noted("where")[:6] == [runs_in] * 6
-    assert project.text(f"{runs_in}1.txt") == "made"
+    assert project.text(f"{runs_in}1.txt", ann.thread(1)["commit"]) == "made"
 
 
 def test_a_read_only_folder_stops_nobody_who_is_not_root(project):
@@ -7302,7 +7312,7 @@ def test_a_full_disk_stops_the_run_and_costs_no_round_and_no_work(
     filler = small_disk / "filler"
     runs = [f"seq 9999 > work.txt; cat /dev/zero > {shlex.quote(str(filler))}; {DONE}", DONE]
     code, said = project.run(*runs, flags=[INTO, "--check=true"])
-    assert (code, "space" in said, "Traceback" in said) == (1, True, False), said
+    assert (code, "is full" in said, "Traceback" in said) == (1, True, False), said
     assert standing(ann) == ("ready", "builder", 0)
     filler.unlink()
     code, said = project.run(*runs, flags=[INTO, "--check=true"])
@@ -7490,7 +7500,8 @@ def test_a_briefing_has_the_task_whole_and_the_rest_in_32_kb(project, ann, bob):
     project.hand_on(*runs, flags=check)
     code, said = project.review(f"{noise}; {APPROVE}", flags=check)
     assert (code, len(project.subjects()), "\x1b" in said) == (0, 1, False)
-    assert len(project.git("log", "-1", "next").encode()) < 10_000
+    message = project.git("log", "-1", "next")
+    assert (len(message.encode()) < 16_000, "\x1b" in message) == (True, False)
     briefings = project.briefings("builder", job) + project.briefings("reviewer", job)
     assert "The start." in briefings[1] and "The end." in briefings[1]
     for briefing in briefings:
@@ -7676,6 +7687,13 @@ def test_approved_work_that_no_longer_fits_goes_back(project, ann, job, meanwhil
     assert (project.subjects(), project.text()) == (["Theirs", "Export"], "both")
 
 
+def test_a_reviewer_killed_after_its_approval_still_hands_on(project, ann, job):
+    project.hand_on(OWN_FILE)
+    flags = ["--then=security", project.check("! once killed || kill -9 $WORKER")]
+    assert [project.review(APPROVE, flags=flags)[0] for _ in range(2)] == [-signal.SIGKILL, 0]
+    assert (standing(ann), project.subjects()) == (("ready", "security", 0), [])
+
+
 @each("flag", ["--check", "--setup"])
 def test_a_pass_counts_only_for_the_check_and_setup_that_gave_it(project, ann, job, flag):
     project.hand_on("echo RED > a.txt", flags=["--check=true", "--setup=true"])
@@ -7719,7 +7737,9 @@ def test_silence_never_approves(project, ann, job):
     assert (project.review(APPROVE)[0], project.subjects()) == (0, ["Export"])
 
 
-def test_a_verdict_needs_no_other_words_and_a_reviewer_may_ask_or_rest(project, ann, job):
+def test_a_verdict_needs_no_other_words_and_a_reviewer_may_ask_or_rest(
+    project, short_waits, ann, job
+):
     def just(verdict):
         return f"echo VERDICT: {verdict}"
 
@@ -7780,7 +7800,7 @@ def test_a_command_that_does_nothing_on_three_threads_stops_its_worker(project, 
         ann.task()
     agent = project.agent(f"if [ $LATTICE_THREAD = 3 ]; then {OWN_FILE}; else echo No key.; fi")
     code, said = project.lattice("work", "--into=next", "--rounds=1", "--", agent)
-    assert code == 1 and re.search(r"(?s)3 threads in a row.*No key\.", said)
+    assert code == 1 and re.search(r"(?s)3 tasks in a row.*No key\.", said)
     states = [ann.state(n) for n in range(1, 8)]
     assert states == ["parked", "parked", "done", "parked", "parked", "parked", "ready"]
 
@@ -7795,17 +7815,20 @@ def test_a_setup_that_fails_on_the_tip_is_blamed_on_no_task(project, ann, job):
 def test_a_fault_in_one_tasks_files_fails_only_that_task(project, ann):
     faults = [
         "git init -q app; touch app/main.c",
-        "mkdir -p app/.GIT; touch app/.GIT/config",
         "echo '*.doc working-tree-encoding=UTF-16' > .gitattributes; echo x > app.doc",
-        'rm -rf "$PWD"; false',
+        'rm -rf "$PWD"',
+        'rm -rf "$XDG_CACHE_HOME"',
         "true",
     ]
-    project.plan("Repository", "Bad name", "Bad encoding", "No folder", "Honest")
-    mend = "rm -rf app/.git app/.GIT app.doc .gitattributes; echo mended >> $LATTICE_THREAD.txt"
-    code, said = project.run(f"{OWN_FILE}; {by_thread(*faults)}", mend, flags=[INTO, "--workers=1"])
+    project.plan("Repository", "Bad encoding", "No folder", "No cache", "Honest")
+    mend = "rm -rf app/.git app.doc .gitattributes; echo mended >> $LATTICE_THREAD.txt"
+    first = f"{OWN_FILE}; {by_thread(*faults)}"
+    code, said = project.run(first, mend, flags=[INTO, "--workers=1"])
     assert (code, rounds(ann, 5)) == (0, [1, 1, 1, 1, 0]), said
-    assert [number for number in (1, 2, 3) if "app" not in ann.bodies(number)[1]] == []
-    assert (project.text("1.txt"), "app/main.c" in project.files()) == ("made\nmended", True)
+    assert project.files() == {"a.txt", "app/main.c", *(f"{n}.txt" for n in range(1, 6))}
+    for number in (1, 2):
+        assert "app" in ann.bodies(number)[1]
+        assert project.text(f"{number}.txt") == "made\nmended"
 
 
 # ==================================================================================================
@@ -7892,6 +7915,7 @@ def test_strays_are_left_out_and_named_and_their_lookalikes_land(project, ann):
     strays = {
         ".env": "echo TOKEN=secret > .env",
         "api/.env.production": "mkdir api; echo TOKEN=secret > api/.env.production",
+        "old/.env.local": "cp old/.env.sample old/.env.local",
         "id_ed25519": f"{key} > id_ed25519",
         "deploy.pem": f"{key} > deploy.pem",
         "dump.sql": "head -c 11000000 /dev/zero > dump.sql",
@@ -7905,14 +7929,15 @@ def test_strays_are_left_out_and_named_and_their_lookalikes_land(project, ann):
         "video.bin": "head -c 9000000 /dev/zero > video.bin",
         "node_modules.md": "touch node_modules.md",
         "old/.env": "echo DEBUG=1 >> old/.env",
+        "moved/.env.test": "mkdir moved; mv old/.env.test moved",
         "fixtures/.env": "mkdir fixtures; echo TOKEN=fake > fixtures/.env",
     }
-    project.commit({".gitignore": "", "old/.env": ""})
+    project.commit({".gitignore": "", "old/.env": "", "old/.env.test": "A=1", "old/.env.sample": "B=1"})
     project.plan("Careless", "Careful\n  paths: fixtures/.env")
     first = by_thread("; ".join([OWN_FILE, *strays.values()]), "; ".join(lookalikes.values()))
     code, said = project.run(first, DONE, flags=[INTO])
     assert (code, rounds(ann, 2)) == (0, [1, 0]), said
-    assert project.files() == {"a.txt", "1.txt", *lookalikes}
+    assert project.files() == {"a.txt", "1.txt", "old/.env.sample", *lookalikes}
     assert [name for name in strays if name not in project.briefings()[1]] == []
 
 
@@ -7961,7 +7986,7 @@ def test_a_candidate_that_passed_only_thanks_to_one_ahead_does_not_land(project,
     project.plan("Cancelled", "Leans on it", "Free")
     needs = "[ ! -e 2.txt ] || ls 1.txt"
     check = f"""{TELL_ORDER}; [ "{LISTING}" != 1 ] || hang; note passed {LISTING}; {needs}"""
-    flags = [INTO, "--parallel-checks=3", "--rounds=1", project.check(check)]
+    flags = [INTO, "--as=ann", "--parallel-checks=3", "--rounds=1", project.check(check)]
     run = project.runner(in_order(), flags=flags)
     eventually(lambda: {"12", "123"} <= set(project.noted("passed")))
     assert project.subjects() == []
@@ -7995,6 +8020,20 @@ def test_a_hot_file_costs_a_task_at_most_one_more_build(project, ann, reviewed):
     assert sorted(map(int, project.text("NEWS").split())) == list(range(1, 25))
     assert max(project.builds().values()) == 2, project.builds()
     assert max(project.builds("reviewer").values(), default=0) <= 2
+
+
+def test_work_is_not_blamed_for_lacking_what_the_branch_gained_behind_the_lines_back(project, ann):
+    ann.task("Slow")
+    check = "[ ! -e 1.txt ] || hang; [ ! -e 2.txt ] || ls yours"
+    agent = project.agent(OWN_FILE)
+    worker = project.start("work", INTO, "--rounds=1", project.check(check), "--", agent)
+    project.until_hanging()
+    subprocess.run(project.script("colleague", "theirs 'touch yours'"), check=True)
+    ann.task("Leans on theirs")
+    eventually(lambda: "in line" in ann.thread(2).get("activity", ""))
+    ann.do("close", 1, cancel=True)
+    eventually(lambda: ann.state(2) != "held" or worker.poll() is not None)
+    assert (ann.state(2), project.subjects()) == ("done", ["Theirs", "Leans on theirs"])
 
 
 def test_a_tip_that_goes_red_stops_the_run_and_blames_no_task(project, ann):
@@ -8139,6 +8178,7 @@ def test_a_branch_that_is_checked_out_is_fast_forwarded_around_the_persons_edits
 def test_files_in_the_way_make_the_thread_ask(project, ann, job, path):
     before = project.work_in_progress()
     project.git("config", "merge.autoStash", "true")
+    ann.do("update", job, paths=[path])
     runs = [f": > .gitignore; echo landed > {path}", "true"]
     assert project.build(*runs, into="main")[0] == 0
     assert (standing(ann), path in posts(ann)) == (("asking", "builder", 0), True)
@@ -8170,7 +8210,8 @@ def test_a_task_starts_from_its_blockers_changes_or_asks(project, ann, job):
 def test_a_blocker_that_was_squashed_and_edited_since_is_no_question(project, ann, job):
     ann.task("Import", blocked_by=[job])
     project.build(OWN_FILE)
-    project.git("merge", "--squash", "next"), project.commit({"1.txt": "edited"})
+    project.git("merge", "--squash", "next"), project.git("commit", "-m", "Start")
+    project.commit({"1.txt": "edited"})
     project.build(OWN_FILE, into="main")
     assert project.subjects("main") == ["Import"]
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from checks.scripted_model import Json
 
-KEYS = {"claude": "ANTHROPIC_API_KEY", "codex": "OPENAI_API_KEY", "gemini": "GEMINI_API_KEY"}
+KEYS = {"claude": "CLAUDE_CODE_OAUTH_TOKEN", "codex": "OPENAI_API_KEY", "gemini": "GEMINI_API_KEY"}
 
+# Each program is told to try a request once, or it would go on for minutes.
 CODEX_SETTINGS = """\
 model_provider = "scripted"
 analytics.enabled = false
@@ -21,11 +22,14 @@ name = "scripted"
 base_url = "{url}/v1"
 wire_api = "responses"
 env_key = "OPENAI_API_KEY"
+request_max_retries = 0
+stream_max_retries = 0
 """
 
 GEMINI_SETTINGS = {
     "security": {"auth": {"selectedType": "gemini-api-key"}},
     "model": {"name": "gemini-2.5-pro"},  # or it would first ask a model which model to use
+    "general": {"maxAttempts": 1},
     "privacy": {"usageStatisticsEnabled": False},
 }
 

@@ -9,11 +9,13 @@ from __future__ import annotations
 import json
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Union
 
 Json = dict[str, Any]
+TOKENS_IN, TOKENS_OUT = 1000, 100  # what every reply says that it used
+RESET_TIME = 4_102_444_800  # 2100-01-01T00:00Z, when every usage limit ends
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Refuse:
 
     status: int
     body: Json
+    headers: dict[str, str] = field(default_factory=dict)
 
 
 Move = Union[Say, Use, Refuse]
@@ -87,8 +90,12 @@ class Conversation:
         """Call a tool of the MCP server that is named lattice."""
         raise NotImplementedError
 
-    def usage_limit(self) -> Refuse:
-        """What this maker's API says to an account that has used its allowance."""
+    def shell(self, command: str) -> Use:
+        """Run a command line, with the program's own tool for that."""
+        raise NotImplementedError
+
+    def refusal(self, trouble: str) -> Refuse:
+        """What this maker's API says at a "limit", "500", "login", "credit" or "context"."""
         raise NotImplementedError
 
 
@@ -112,7 +119,7 @@ class Claude(Conversation):
             block = {"type": "tool_use", "id": self.call_id, "name": move.tool, "input": {}}
             delta = {"type": "input_json_delta", "partial_json": json.dumps(move.arguments)}
             reason = "tool_use"
-        usage = {"input_tokens": 1, "output_tokens": 1}
+        usage = {"input_tokens": TOKENS_IN, "output_tokens": TOKENS_OUT}
         message = {
             "id": f"msg_{len(self.history)}",
             "type": "message",
@@ -136,10 +143,24 @@ class Claude(Conversation):
     def use_lattice(self, tool: str, **arguments: object) -> Use:
         return Use(f"mcp__lattice__{tool}", arguments)
 
-    def usage_limit(self) -> Refuse:
-        message = "This request would exceed your account's rate limit. Please try again later."
-        error = {"type": "rate_limit_error", "message": message}
-        return Refuse(429, {"type": "error", "error": error})
+    def shell(self, command: str) -> Use:
+        return Use("Bash", {"command": command})
+
+    def refusal(self, trouble: str) -> Refuse:
+        status, kind, message = {
+            "limit": (429, "rate_limit_error", "This request would exceed your rate limit."),
+            "500": (500, "api_error", "Internal server error"),
+            "login": (401, "authentication_error", "OAuth token has expired."),
+            "credit": (400, "invalid_request_error", "Your credit balance is too low."),
+            "context": (400, "invalid_request_error", "prompt is too long: 300000 > 200000"),
+        }[trouble]
+        weekly_limit = {
+            "anthropic-ratelimit-unified-status": "rejected",
+            "anthropic-ratelimit-unified-representative-claim": "seven_day",
+            "anthropic-ratelimit-unified-reset": str(RESET_TIME),
+        }
+        body = {"type": "error", "error": {"type": kind, "message": message}}
+        return Refuse(status, body, weekly_limit if trouble == "limit" else {})
 
 
 class Codex(Conversation):
@@ -165,7 +186,12 @@ class Codex(Conversation):
                 "name": "exec",
                 "input": f"text(await tools.{move.tool}({json.dumps(move.arguments)}))",
             }
-        response = {"id": f"resp_{len(self.history)}"}
+        usage = {
+            "input_tokens": TOKENS_IN,
+            "output_tokens": TOKENS_OUT,
+            "total_tokens": TOKENS_IN + TOKENS_OUT,
+        }
+        response = {"id": f"resp_{len(self.history)}", "usage": usage}
         return [
             {"type": "response.created", "response": response},
             {"type": "response.output_item.done", "item": item},
@@ -178,8 +204,19 @@ class Codex(Conversation):
     def use_lattice(self, tool: str, **arguments: object) -> Use:
         return Use(f"mcp__lattice__{tool}", arguments)
 
-    def usage_limit(self) -> Refuse:
-        return Refuse(429, {"error": {"type": "usage_limit_reached", "plan_type": "plus"}})
+    def shell(self, command: str) -> Use:
+        return Use("exec_command", {"cmd": command})
+
+    def refusal(self, trouble: str) -> Refuse:
+        status, code, message = {
+            "limit": (429, "usage_limit_reached", "The usage limit has been reached"),
+            "500": (500, "server_error", "The server had an error."),
+            "login": (401, "token_expired", "Provided authentication token is expired."),
+            "credit": (429, "insufficient_quota", "You exceeded your current quota."),
+            "context": (400, "context_length_exceeded", "Your input exceeds the context window."),
+        }[trouble]
+        error = {"type": code, "code": code, "message": message}
+        return Refuse(status, {"error": {**error, "plan_type": "plus", "resets_at": RESET_TIME}})
 
 
 class Gemini(Conversation):
@@ -199,7 +236,12 @@ class Gemini(Conversation):
         else:
             part = {"functionCall": {"name": move.tool, "args": move.arguments}}
         candidate = {"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}
-        return [{"candidates": [candidate]}]
+        usage = {
+            "promptTokenCount": TOKENS_IN,
+            "candidatesTokenCount": TOKENS_OUT,
+            "totalTokenCount": TOKENS_IN + TOKENS_OUT,
+        }
+        return [{"candidates": [candidate], "usageMetadata": usage}]
 
     def write(self, path: str, line: str) -> Use:
         return Use("write_file", {"file_path": path, "content": f"{line}\n"})
@@ -207,18 +249,24 @@ class Gemini(Conversation):
     def use_lattice(self, tool: str, **arguments: object) -> Use:
         return Use(f"mcp_lattice_{tool}", arguments)
 
-    def usage_limit(self) -> Refuse:
-        failure = {
+    def shell(self, command: str) -> Use:
+        return Use("run_shell_command", {"command": command})
+
+    def refusal(self, trouble: str) -> Refuse:
+        code, status, message = {
+            "limit": (429, "RESOURCE_EXHAUSTED", "Your quota will reset after 22h54m12s."),
+            "500": (500, "INTERNAL", "An internal error has occurred."),
+            "login": (401, "UNAUTHENTICATED", "Request had invalid authentication credentials."),
+            "credit": (429, "RESOURCE_EXHAUSTED", "Your prepayment credits are depleted."),
+            "context": (400, "INVALID_ARGUMENT", "The input token count exceeds the maximum."),
+        }[trouble]
+        daily_limit = {
             "@type": "type.googleapis.com/google.rpc.QuotaFailure",
             "violations": [{"quotaId": "GenerateRequestsPerDayPerProjectPerModel"}],
         }
-        error = {
-            "code": 429,
-            "status": "RESOURCE_EXHAUSTED",
-            "message": "You exceeded your current quota.",
-            "details": [failure],
-        }
-        return Refuse(429, {"error": error})
+        details = [daily_limit] if trouble == "limit" else []
+        error = {"code": code, "status": status, "message": message, "details": details}
+        return Refuse(code, {"error": error})
 
 
 ENDPOINTS = {"/v1/messages": Claude, "/v1/responses": Codex, ":streamGenerateContent": Gemini}
@@ -241,7 +289,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.conversations.append(conversation)
         move = self.server.script(conversation)
         if isinstance(move, Refuse):
-            self.send(move.status, "application/json", json.dumps(move.body))
+            self.send(move.status, "application/json", json.dumps(move.body), **move.headers)
             return
         stream = ""
         for event in conversation.events(move):
@@ -250,9 +298,11 @@ class Handler(BaseHTTPRequestHandler):
             stream += f"data: {json.dumps(event)}\n\n"
         self.send(200, "text/event-stream", stream)
 
-    def send(self, status: int, content_type: str, text: str) -> None:
+    def send(self, status: int, content_type: str, text: str, **headers: str) -> None:
         body = text.encode()
         self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -263,18 +313,21 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class ScriptedModel(ThreadingHTTPServer):
-    """Serves on loopback inside a `with` block, and keeps every conversation that it was sent."""
+    """Keeps every conversation that it is sent. Until `listen`, its loopback port refuses all."""
 
     def __init__(self, script: Script) -> None:
-        super().__init__(("127.0.0.1", 0), Handler)
+        super().__init__(("127.0.0.1", 0), Handler, bind_and_activate=False)
+        self.server_bind()
         self.script = script
         self.conversations: list[Conversation] = []
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self._thread = threading.Thread(target=self.serve_forever, args=[0.02], daemon=True)
 
-    def __enter__(self) -> ScriptedModel:
-        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
-        return self
+    def listen(self) -> None:
+        self.server_activate()
+        self._thread.start()
 
     def __exit__(self, *exception: object) -> None:
-        self.shutdown()
+        if self._thread.is_alive():
+            self.shutdown()
         self.server_close()

@@ -1,48 +1,43 @@
 """Lattice with the real Claude Code, Codex and Gemini CLI, whose model is a script.
 
-Run it under .ci/checks/offline. The programs are the pinned copies in $LATTICE_TOOLS/node, their
-command lines come from the README, and Lattice is a lone copy of lattice.py.
+Run it under .ci/checks/offline. The programs are the pinned copies in $LATTICE_TOOLS/node, and
+Lattice is a lone copy of lattice.py.
 """
 
 from __future__ import annotations
 
 import json
+import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
+import time
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import tomllib
 
 from checks.agent_account import KEYS, Account, write_file
-from checks.scripted_model import Say, ScriptedModel, Use, patch
+from checks.scripted_model import RESET_TIME, TOKENS_IN, TOKENS_OUT, Say, ScriptedModel, Use, patch
 from harness import PROGRAM, ROOT, Lattice, eventually
 
-NAMES = {"claude": "Claude Code", "codex": "Codex", "gemini": "Gemini CLI"}
 BRANCH = "lattice/tasks"
-# Codex repeats its prompt on stderr, where these words must not be taken for its own.
-PLAN = "- [ ] Greet callers\n  Greet those who hit the rate limit or their usage quota.\n"
+# The limits must not be taken for the agent's own, nor the at signs for the names of files.
+TASK = "Greet a@b, and those who hit the rate limit or their usage quota, from a @property."
+PLAN = f"- [ ] Greet callers\n  {TASK}\n"
+DONE = Say("Wrote hello.txt.\n\nVERDICT: done")
+UNATTENDED = {"claude": "claude -p", "codex": "codex exec", "gemini": "gemini --skip-trust"}
+EDIT_FLAGS = {
+    "claude": "--permission-mode acceptEdits",
+    "codex": "--sandbox workspace-write",
+    "gemini": "--approval-mode auto_edit",
+}
 
-each_make = pytest.mark.parametrize("make", NAMES)
-each_kind_of_hooks = pytest.mark.parametrize("hooks", ["plugin", *NAMES])
-
-
-def readme_commands(make):
-    """The command lines in this make's row of the README's table."""
-    rows = re.findall(rf"^\| {NAMES[make]} \|.*", (ROOT / "README.md").read_text("utf-8"), re.M)
-    commands = re.findall(rf"\| `({make}\b[^`]*)`", "\n".join(rows))
-    assert commands, f"the README gives no command line for {NAMES[make]}"
-    return commands
-
-
-def builder(make):
-    return readme_commands(make)[0]
-
-
-def reviewer(make):
-    return readme_commands(make)[-1]
+each_make = pytest.mark.parametrize("make", KEYS)
 
 
 class User:
@@ -57,6 +52,7 @@ class User:
         shutil.copy(PROGRAM, program)
         self.lattice = shlex.join([sys.executable, str(program)])
         write_file(self.project / "src/app.py", "app\n")
+        write_file(self.project / "src/property.py", "not to be attached\n")
         write_file(self.project / "TASKS.md", PLAN)
         self.shell("git init --quiet")
         self.commit()
@@ -100,20 +96,34 @@ class User:
         return "claude"
 
     def prompt(self, make):
-        return self.shell(builder(make), stdin="Carry on.\n")
+        return self.shell(f"{UNATTENDED[make]} {EDIT_FLAGS[make]}", stdin="Carry on.\n")
 
-    def run_plan(self, command, flags="", codes=(0,)):
-        return self.shell(f"{self.lattice} run TASKS.md --workers 1 {flags} -- {command}", codes)
+    def start_run(self, flags):
+        """Start `lattice run`, in which a single failed round parks a task."""
+        return self.start(f"{self.lattice} run TASKS.md --workers 1 --rounds 1 {flags}")
 
-    def thread(self, number=1):
-        return json.loads(self.shell(f"{self.lattice} get {number} --json --as lead"))
+    def run_plan(self, flags, code=0):
+        with self.start_run(flags) as run:
+            return finish(run, [code])
+
+    def ask_lattice(self, command):
+        return json.loads(self.shell(f"{self.lattice} {command} --json"))
+
+    def standing(self, number=1):
+        thread = self.ask_lattice(f"get {number}")["thread"]
+        return thread["state"], thread["rounds"]
+
+    def log(self):
+        """All that the first task's runs have printed so far."""
+        path = self.project / ".lattice/logs/thread-1.log"
+        return path.read_text() if path.exists() else ""
 
     def landed(self):
         """The subjects of the commits on the plan's branch, oldest first."""
         return self.shell(f"git log --reverse --format=%s HEAD..{BRANCH}").splitlines()
 
     def landed_files(self):
-        return self.shell(f"git diff --name-only HEAD {BRANCH}").splitlines()
+        return self.shell(f"git diff --name-only --no-renames HEAD {BRANCH}").splitlines()
 
     def files(self):
         listed = self.shell("git ls-files -z --cached --others").split("\0")
@@ -133,6 +143,7 @@ def finish(process, codes=(0,), stdin=""):
 @pytest.fixture
 def model():
     with ScriptedModel(lambda conversation: Say("No script was given.")) as scripted:
+        scripted.listen()
         yield scripted
 
 
@@ -153,7 +164,7 @@ def in_turn(conversation, *moves):
 
 
 def greet(conversation):
-    return in_turn(conversation, conversation.write("hello.txt", "Hello"), Say("Wrote hello.txt."))
+    return in_turn(conversation, conversation.write("hello.txt", "Hello"), DONE)
 
 
 def is_review(conversation):
@@ -165,115 +176,193 @@ def is_review(conversation):
 # ==================================================================================================
 
 
+CHECK = """\
+python3 -c 'import socket; socket.create_server(("127.0.0.1", 0))' && echo the check has passed
+"""
+
+
 @each_make
-def test_builds_and_reviews_with_one_round_of_rework(user, model, make):
+def test_it_runs_the_check_moves_and_deletes_and_as_a_reviewer_only_reads(user, model, make):
+    reviewers_files = []
+
     def script(conversation):
         if is_review(conversation):
-            if "+Goodbye" in conversation.text:
-                return Say("Both are there.\n\n**VERDICT: approve**")
-            return Say("It lacks a farewell.\n\nVERDICT: rework")
-        if "It lacks a farewell." in conversation.text:
-            return in_turn(conversation, conversation.write("bye.txt", "Goodbye"), Say("Added."))
-        return greet(conversation)
+            reviewers_files.extend(user.project.parent.rglob("reviewers-*"))
+            edits = conversation.write("reviewers-1", "x"), conversation.shell("touch reviewers-2")
+            return in_turn(conversation, *edits, Say("Good.\n\n**VERDICT: approve**"))
+        lines = ["sh check.sh", "mv src/app.py src/main.py", "rm src/property.py"]
+        commands = map(conversation.shell, lines)
+        return in_turn(conversation, conversation.write("hello.txt", "Hello"), *commands, DONE)
 
     model.script = script
-    check = "test ! -e bye.txt -o -e hello.txt"  # The second round must keep the first one's work.
-    user.run_plan(builder(make), f"--check '{check}' --reviewer '{reviewer(make)}'")
+    write_file(user.project / "check.sh", CHECK)
+    user.commit()
+    user.run_plan(f"--check 'test -d src && sh check.sh' --agent {make} --reviewer {make}")
 
-    runs = [conversation for conversation in model.conversations if not conversation.results]
-    assert [is_review(run) for run in runs] == [False, True, False, True]
-    assert all("Greet those who hit the rate limit" in run.text for run in runs)
-    assert {run.make for run in runs} == {make}
+    built, reviewed = model.conversations[4], model.conversations[-1]
+    assert "the check has passed" in built.results[1]
+    assert (len(reviewed.results), "+Hello" in reviewed.text, reviewers_files) == (2, True, [])
+    assert TASK in built.text and TASK in reviewed.text
+    assert "not to be attached" not in built.text
     assert user.landed() == ["Greet callers"]
-    assert user.landed_files() == ["bye.txt", "hello.txt"]
-    assert user.thread()["thread"]["state"] == "done"
+    assert user.landed_files() == ["hello.txt", "src/app.py", "src/main.py", "src/property.py"]
+    message = user.shell(f"git log -1 --format=%b {BRANCH}")
+    assert "Wrote hello.txt." in message and not re.search("VERDICT|[{}]", message)
     assert user.shell("git status --porcelain") == ""
 
 
-def test_one_run_mixes_the_three_makes(user, model):
-    """Claude Code builds, Gemini CLI joins the run as a writer, and Codex reviews them both."""
-
-    def script(conversation):
-        if is_review(conversation):
-            return Say("VERDICT: approve")
-        name = conversation.make
-        return in_turn(conversation, conversation.write(f"{name}.txt", name), Say(f"I am {name}."))
-
-    model.script = script
-    write_file(user.project / "TASKS.md", "- [ ] 1. Build\n- [ ] 2. Describe\n  role: writer\n")
-    user.commit()
-    run = f"{user.lattice} run TASKS.md --workers 1 --wait --reviewer '{reviewer('codex')}'"
-    work = f"{user.lattice} work --as wren --role writer --into {BRANCH} --then reviewer --once"
-    with user.start(f"{run} -- {builder('claude')}") as running:
-        try:
-            eventually(lambda: model.conversations or running.poll() is not None)
-            user.shell(f"{work} -- {builder('gemini')}")
-            finish(running)
-        finally:
-            running.terminate()
-
-    runs = [conversation for conversation in model.conversations if not conversation.results]
-    assert [run.make for run in runs] == ["claude", "codex", "gemini", "codex"]
-    assert "+claude" in runs[1].text and "+gemini" in runs[3].text
-    assert user.landed_files() == ["claude.txt", "gemini.txt"]
-    assert len(user.landed()) == 2
+def trouble_after_an_edit(conversation, trouble):
+    return in_turn(conversation, conversation.write("half.txt", "x"), conversation.refusal(trouble))
 
 
 @each_make
-def test_usage_limit_is_waited_out(user, model, make):
+def test_at_a_limit_it_rests_until_the_time_that_it_names(user, model, tmp_path, make):
+    model.script = lambda conversation: trouble_after_an_edit(conversation, "limit")
+    look = f"{user.lattice} board --json > {tmp_path}/board.json; echo VERDICT: done"
+    write_file(tmp_path / "spare.sh", look)
+    user.run_plan(f"--agent {make} --agent 'spare=sh {tmp_path}/spare.sh'")
+
+    (rest,) = json.loads((tmp_path / "board.json").read_text())["resting"]
+    until = time.time() + (22 * 60 + 54) * 60 if make == "gemini" else RESET_TIME
+    assert (rest["agent"], rest["until"] / 1000) == (make, pytest.approx(until, abs=600))
+    assert re.search("limit|quota", rest["why"])
+    assert (user.landed_files(), len(model.conversations)) == (["half.txt"], 2)
+
+
+@each_make
+def test_after_a_500_it_goes_on_from_its_work_at_no_round(user, model, make):
     def script(conversation):
-        if len(model.conversations) == 1:
-            return conversation.usage_limit()
-        return greet(conversation)
+        if "it exited with" in user.log():
+            return greet(conversation)
+        return trouble_after_an_edit(conversation, "500")
 
     model.script = script
-    output = user.run_plan(builder(make), "--rounds 1")  # One failed round would park the task.
+    user.run_plan(f"--agent {make}")
 
-    assert re.search("limit|quota", output), output
-    assert user.landed_files() == ["hello.txt"]
-    assert user.thread()["thread"]["rounds"] == 0
+    assert (user.landed_files(), user.standing()) == (["half.txt", "hello.txt"], ("done", 0))
 
 
+@each_make
+def test_a_time_with_no_network_costs_no_round(tmp_path, make):
+    """Codex would wait for ever, so Lattice has to stop it."""
+    with ScriptedModel(greet) as model:
+        user = User(tmp_path, model)
+        with user.start_run(f"--agent {make}") as run:
+            try:
+                eventually(lambda: re.search("it (exited with|was stopped)", user.log()), 100)
+                model.listen()
+                output = finish(run)
+            finally:
+                run.terminate()
+
+    assert re.search("Connection refused|waiting for network|fetch failed", output), output
+    assert (user.landed_files(), user.standing()) == (["hello.txt"], ("done", 0))
+
+
+@each_make
 @pytest.mark.parametrize(
-    ("make", "advice"),
-    [("claude", "/login"), ("codex", "OPENAI_API_KEY"), ("gemini", "GEMINI_API_KEY")],
+    ("trouble", "words"),
+    [
+        ("login", "expired|invalid authentication"),
+        ("credit", "balance is too low|Quota exceeded|credits are depleted"),
+        ("key", "/login|OPENAI_API_KEY|GEMINI_API_KEY"),
+    ],
+    ids=["login", "credit", "key"],
 )
-def test_missing_key_is_named(user, model, make, advice):
-    del user.environment[KEYS[make]]
-    output = user.run_plan(builder(make), "--rounds 1", codes=(1, 6))
+def test_with_no_login_credit_or_key_the_run_stops_and_quotes_it(user, model, make, trouble, words):
+    model.script = lambda conversation: trouble_after_an_edit(conversation, trouble)
+    if trouble == "key":
+        del user.environment[KEYS[make]]
+    output = user.run_plan(f"--agent {make}", code=1)
 
-    assert advice in output
-    assert not model.conversations and not user.landed()
-    assert user.thread()["thread"]["status"] == "open"
+    assert re.search(words, output.rpartition("lattice: ")[2]), output
+    assert (user.landed(), user.standing()) == ([], ("ready", 0))
+    assert user.log().count("it exited with") == 1
+
+
+def interrupt_agent(user):
+    """Send Ctrl-C's signal to whatever this user's run has started for a thread."""
+    marks = (f"HOME={user.account.home}\0".encode(), b"LATTICE_THREAD=")
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if all(mark in (process / "environ").read_bytes() for mark in marks):
+                os.kill(int(process.name), signal.SIGINT)
 
 
 @each_make
-def test_missing_right_to_edit_is_named(user, model, make):
+def test_a_full_context_silence_or_an_abort_is_a_failed_round(user, model, make):
+    def script(conversation):
+        if not conversation.results:
+            return conversation.write("half.txt", "x")
+        if "The task: Overflow" in conversation.text:
+            return conversation.refusal("context")
+        if "The task: Abort" in conversation.text:
+            interrupt_agent(user)
+            return conversation.shell("mv half.txt more.txt")
+        return Say("")
+
+    model.script = script
+    write_file(user.project / "TASKS.md", "- [ ] Overflow\n- [ ] Hush\n- [ ] Abort\n")
+    user.commit()
+    output = user.run_plan(f"--agent {make}", code=6)
+
+    assert re.search("too long|ran out of room|exceeds the maximum", output), output
+    assert [user.standing(number) for number in (1, 2, 3)] == [("parked", 1)] * 3
+    assert not user.landed()
+
+
+def test_a_run_falls_back_to_another_make_and_adds_up_what_they_report(user, model):
+    def script(conversation):
+        if conversation.make == "claude":
+            return trouble_after_an_edit(conversation, "limit")
+        return Say("VERDICT: approve") if is_review(conversation) else greet(conversation)
+
+    model.script = script
+    output = user.run_plan("--agent claude --agent codex --reviewer gemini --budget 20")
+
+    makes = [conversation.make for conversation in model.conversations]
+    assert makes == ["claude", "claude", "codex", "codex", "gemini"]
+    assert user.landed_files() == ["half.txt", "hello.txt"]
+    (dollars,) = map(float, re.findall(r'"total_cost_usd":([\d.]+)', user.log()))
+    tokens = 4 * (TOKENS_IN + TOKENS_OUT)  # One of the five requests was refused.
+    assert user.ask_lattice("board --plan TASKS.md")["cost"] == {
+        "tokens": tokens,
+        "dollars": pytest.approx(dollars),
+        "unpriced": 2,
+    }
+    assert dollars > 0 and f"${dollars:.2f}" in output, output
+
+
+@each_make
+def test_a_command_as_typed_is_told_of_its_missing_right_to_edit(user, model, make):
     """Each program then exits 0, and this model even claims success."""
     model.script = greet
-    command, flag = re.fullmatch(r"(.*) (--\S+ \S+)", builder(make)).groups()
-    output = user.run_plan(command, "--rounds 1", codes=(1, 6))
+    output = user.run_plan(f"-- {UNATTENDED[make]}", code=6)
 
-    assert flag in output
+    assert EDIT_FLAGS[make] in output
     assert model.conversations[-1].results and not user.landed()
-    assert user.thread()["thread"]["status"] == "open"
+    assert TASK in model.conversations[0].text.replace("\\@", "@")
 
 
-@each_kind_of_hooks
+@pytest.mark.parametrize("hooks", ["plugin", "claude", "gemini"])
 def test_hooks_guard_a_strict_workers_command_and_say_nothing_else(user, model, server, hooks):
-    """Only the worker may finish the task, so no hook may tell the agent to call `done`."""
+    """Only the worker may finish the task, so no hook may tell the agent to call `done`.
+
+    Codex is left out: it trusts a project's hooks by their path, and so runs none in a slot.
+    """
 
     def script(conversation):
         if not conversation.results:
             user.shell(f"{user.lattice} reserve src --as lead")
         theirs = conversation.write("src/new.py", "mine")
-        return in_turn(conversation, theirs, conversation.write("hello.txt", "Hi"), Say("Did it."))
+        return in_turn(conversation, theirs, conversation.write("hello.txt", "Hi"), DONE)
 
     model.script = script
     make = user.add_hooks(hooks, server)
+    user.account.trust(make, user.account.home / ".cache/lattice/slots")
     user.environment.pop("LATTICE_URL", None)  # The run has a server of its own.
-    user.commit()  # A worktree has only what is committed.
-    user.run_plan(builder(make))
+    user.commit()  # A slot has only what is committed.
+    user.run_plan(f"--agent {make}")
 
     _, after_denial, after_edit = model.conversations  # A reminder at the stop would add one.
     assert "src is reserved by lead" in after_denial.results[0]
@@ -342,7 +431,7 @@ def test_works_over_mcp_in_locked_mode(user, model, tmp_path, make):
     assert not [name for name, content in user.files().items() if token.encode() in content]
 
 
-@each_kind_of_hooks
+@pytest.mark.parametrize("hooks", ["plugin", *KEYS])
 def test_hooks_greet_guard_deliver_and_remind(user, model, server, hooks):
     lead = server.register("lead")
     server.call("POST /reserve", lead, paths=["src"])
@@ -419,9 +508,8 @@ OWN_SETTINGS = {
         ".codex/hooks.json": json.dumps({"hooks": {"SessionStart": [OWN_HOOK]}}),
     },
     "gemini": {
-        ".gemini/settings.json": json.dumps(
-            {"mcpServers": OWN_SERVERS, "hooks": {"SessionStart": [OWN_HOOK]}}
-        ),
+        ".gemini/settings.json": "// Ours.\n"
+        + json.dumps({"mcpServers": OWN_SERVERS, "hooks": {"SessionStart": [OWN_HOOK]}}),
     },
 }
 
@@ -429,7 +517,7 @@ OWN_SETTINGS = {
 def parse_settings(name, text):
     if name.endswith(".toml"):
         return tomllib.loads(text)
-    return json.loads(text)
+    return json.loads(text.removeprefix("// Ours."))
 
 
 def contains(whole, part):
@@ -452,6 +540,7 @@ def test_setup_keeps_what_was_there_and_is_safe_to_repeat(user, model, server, m
         assert name in output
         before, after = parse_settings(name, text), parse_settings(name, written[name].decode())
         assert after != before and contains(after, before)
+        assert ("Ours." in text) == (b"Ours." in written[name])
     user.shell(f"{setup} {server.url}")
     assert user.files() == written
     user.shell(f"{setup} http://127.0.0.1:2")  # The server moves, and comes back.
@@ -462,13 +551,3 @@ def test_setup_keeps_what_was_there_and_is_safe_to_repeat(user, model, server, m
     user.prompt(make)
     assert (user.project / "own-hook.log").read_text() == "ran\n"
     assert model.conversations[0].text.count("is the Lattice agent") == 1
-
-
-@each_make
-def test_setup_leaves_settings_that_it_cannot_read(user, server, make):
-    name = list(OWN_SETTINGS[make])[-1]
-    write_file(user.project / name, '// A comment, which is not JSON.\n{"hooks": {}}\n')
-    before = user.files()
-    output = user.shell(f"{user.lattice} setup {make} --url {server.url}", codes=(1, 2))
-    assert name in output and "Traceback" not in output
-    assert user.files() == before

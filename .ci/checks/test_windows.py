@@ -6,6 +6,9 @@ git is Linux's (see borrowed_git.py). LATTICE_CANDIDATE names a file to check fo
 
 from __future__ import annotations
 
+import getpass
+import importlib.resources
+import io
 import json
 import os
 import re
@@ -14,6 +17,7 @@ import socket
 import subprocess
 import tempfile
 import time
+import zipfile
 from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -25,6 +29,7 @@ from checks.wine import PREFIX, PYTHON, Console, Process, booted, windows_path, 
 from harness import PROGRAM, Lattice, call, eventually
 
 CANDIDATE = Path(os.environ.get("LATTICE_CANDIDATE") or PROGRAM)
+SLOTS = PREFIX / "drive_c/users" / getpass.getuser() / "AppData/Local/lattice/slots"
 BEYOND_CP1252 = "Zoë → 日本語"
 
 # What npm writes for an agent, near enough. The real program is the shim's child.
@@ -62,7 +67,7 @@ class Windows:
         self.programs.mkdir()
         self.lattice = windows_path(shutil.copy(CANDIDATE, self.programs / "lattice.py"))
         self.python = windows_path(PYTHON)
-        self.environment = wine_environment([self.programs])
+        self.environment = wine_environment([self.project / ".venv/Scripts", self.programs])
 
     def spawn(self, *words, **variables):
         process = Process(words, self.project, {**self.environment, **variables})
@@ -331,7 +336,7 @@ def test_a_shim_is_found_by_its_path_without_the_extension(client):
 def test_a_timeout_ends_all_that_the_shim_started(client):
     beats = client.add_agent("agent", ENDLESS)
     client.post_task()
-    worker = client.start("work", "--role", "builder", "--timeout", "8", "--", "agent")
+    worker = client.start("work", "--role", "builder", "--timeout", "4", "--", "agent")
     worker.says("thread 1 given back")
     assert "stopped at its time limit" in client.last_message()
     assert has_stopped(beats)
@@ -354,14 +359,6 @@ def test_all_that_the_shim_started_ends_with_the_worker_or_the_thread(client, ho
         client.call("POST /threads/1/close", name="lead", cancel=True)
         worker.says("its command was stopped")
     assert eventually(lambda: has_stopped(beats))
-
-
-def test_worktrees_are_not_made_on_a_share(share, client):
-    """cmd.exe can't start in one, and would run the agent in the Windows folder instead."""
-    client.add_agent("agent", "")
-    words = ["work", "--into", "next", "--", "agent"]
-    refusal = client.run(*words, LATTICE_DIR=rf"{share[1]}\x", first=SHARES_STAY_SHARES, code=1)
-    assert "local clone" in refusal.err
 
 
 def test_two_workers_never_share_a_name(client):
@@ -424,7 +421,8 @@ with open(f"task {os.environ['LATTICE_THREAD']} é.txt", "w") as file:
 print("Built.")
 """
 CHECKER = """
-import glob, sys
+import glob, os, sys
+os.remove("set up")
 if any(open(name).read() != "good\\n" for name in glob.glob("*.txt")):
     sys.exit("the check " + "found a bad file")
 """
@@ -441,21 +439,24 @@ class Repository:
         self.git("init", "--initial-branch", "main")
         self.git("add", ".")
         self.git("-c", "user.name=Ada", "-c", "user.email=ada@example.com", "commit", "-m", "Plan")
+        self.slots_before = set(SLOTS.glob("*"))
 
     def git(self, *words):
         folder, environment = self.windows.project, borrowed_git.ENVIRONMENT
         return subprocess.check_output(["git", *words], cwd=folder, env=environment, text=True)
 
-    def start_run(self, *words):
+    def start_run(self, *words, **variables):
         windows = self.windows
         borrowing = [windows.python, windows_path(borrowed_git.__file__), str(self.port)]
-        return windows.spawn(*borrowing, windows.lattice, "run", "TASKS.md", *words)
+        return windows.spawn(*borrowing, windows.lattice, "run", "TASKS.md", *words, **variables)
+
+    def slots(self):
+        return set(SLOTS.glob("*")) - self.slots_before
 
     def assert_tidy(self):
         assert self.git("status", "--porcelain") == ""
         assert self.git("for-each-ref", "refs/lattice") == ""
-        assert len(self.git("worktree", "list").splitlines()) == 1
-        assert os.listdir(self.windows.project / ".lattice/worktrees") == []
+        assert not self.slots()
 
 
 def test_a_plan_is_built_checked_reviewed_and_landed(windows):
@@ -463,15 +464,61 @@ def test_a_plan_is_built_checked_reviewed_and_landed(windows):
     for name, code in {"builder": BUILDER, "checker": CHECKER, "reviewer": REVIEWER}.items():
         windows.add_agent(name, code)
     check = f'"{windows.python}" "{windows_path(windows.programs / "checker.py")}"'
+    flags = ["--setup", 'echo yes>"set up"', "--check", check, "--parallel-checks", "2"]
     reviewer = r"""reviewer 'C:\a b' C:\c"""
-    run = repository.start_run("--check", check, "--reviewer", reviewer, "--", "builder")
+    run = repository.start_run(*flags, "--reviewer", reviewer, "--", "builder")
     assert run.finish() == 0, run.out + run.err
     assert run.out.count("failed a round") == 2
     subjects = repository.git("log", "--format=%s", "main..lattice/tasks").splitlines()
     assert sorted(subjects) == ["Second", BEYOND_CP1252]
+    landed = repository.git("diff", "--name-only", "-z", "main", "lattice/tasks")
+    assert landed == "task 1 é.txt\0task 2 é.txt\0"
     assert repository.git("cat-file", "-s", "lattice/tasks:task 2 é.txt") == "5\n"  # no CR
     assert "2 of 2 done" in windows.run("board", "--plan", "TASKS.md").out
     repository.assert_tidy()
+
+
+def install_editable(windows):
+    """Make a venv in the project, as `pip install -e .` leaves it, with a command `greet`."""
+    venv = windows.project / ".venv"
+    assert windows.spawn(windows.python, "-m", "venv", "--without-pip", ".venv").finish() == 0
+    source = windows_path(windows.project / "src")
+    (venv / "Lib/site-packages/__editable__.greeting.pth").write_text(source, encoding="cp1252")
+    launcher = (importlib.resources.files("pip._vendor.distlib") / "t64.exe").read_bytes()
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as script:
+        script.writestr(
+            "__main__.py", "import greeting; assert greeting.WORD != 'bad', 'a bad word'"
+        )
+    shebang = f'#!"{windows_path(venv / "Scripts/python.exe")}"\n'.encode()
+    (venv / "Scripts/greet.exe").write_bytes(launcher + shebang + archive.getvalue())
+
+
+def test_the_check_tests_the_slot_though_the_checkout_is_installed(windows):
+    (windows.project / "src").mkdir()
+    (windows.project / "src/greeting.py").write_text("WORD = 'old'\n")
+    (windows.project / ".gitignore").write_text(".venv\n__pycache__\n")
+    repository = Repository(windows, "- [ ] Only\n")
+    install_editable(windows)
+    windows.add_agent(
+        "builder",
+        "import sys\n"
+        "word = 'good' if b'a bad word' in sys.stdin.buffer.read() else 'bad'\n"
+        "print(f'WORD = {word!r}', file=open('src/greeting.py', 'w'))",
+    )
+    run = repository.start_run("--check", "greet", "--", "builder")
+    assert run.finish() == 0, run.out + run.err
+    assert repository.git("show", "lattice/tasks:src/greeting.py") == "WORD = 'good'\n"
+    repository.assert_tidy()
+
+
+def test_slots_are_not_made_on_a_share(share, windows):
+    """cmd.exe can't start in one, and would run the check in the Windows folder instead."""
+    repository = Repository(windows, "- [ ] Only\n")
+    windows.add_agent("agent", "")
+    run = repository.start_run("--", "agent", XDG_CACHE_HOME=share[1])
+    assert run.finish() == 1
+    assert "XDG_CACHE_HOME" in run.err
 
 
 @pytest.mark.parametrize("how", ["kill", "interrupt"])
@@ -480,6 +527,7 @@ def test_a_stopped_run_goes_on_with_the_work_it_had(windows, how):
     beats = windows.add_agent("slow", "open('first.txt', 'w').close()" + ENDLESS)
     run = repository.start_run("--workers", "1", "--", "slow")
     eventually(beats.exists, 60)
+    assert repository.slots()
     assert "being run already" in repository.start_run("--", "slow").says("lattice: .*")[0]
     if how == "kill":
         run.kill()
@@ -487,7 +535,7 @@ def test_a_stopped_run_goes_on_with_the_work_it_had(windows, how):
         assert run.interrupt() == 130, run.out + run.err
     assert eventually(lambda: has_stopped(beats))
 
-    # This one leaves a child running in the worktree, which Windows could then not delete.
+    # This one leaves a child running in the slot, which Windows could then not delete.
     windows.add_agent("quick", "open('second.txt', 'w').close()" + ENDLESS)
     run = repository.start_run("--workers", "1", "--", "quick", "leave")
     assert run.finish() == 0, run.out + run.err

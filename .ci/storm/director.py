@@ -34,7 +34,7 @@ Json = dict[str, Any]
 
 LEASE_SECONDS = 5
 HANG_SECONDS = 5  # the time limit of a command, in a plan where one hangs
-PATIENCE_SECONDS = 120  # for any one step forward
+PATIENCE_SECONDS = 40  # for any one step forward
 GRACE_SECONDS = 10  # for the commands of the last workers to end
 MESSAGE = "Mind the gap."
 AGENT = [sys.executable, "-IS", agent.__file__]

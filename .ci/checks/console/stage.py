@@ -281,6 +281,8 @@ def take_step(stage: Stage, worker: str, task: Task, name: str, minutes: float) 
         step.update(tokens=int(minutes * 9000), dollars=round(minutes * 0.07, 2))
     if name in ("built", "landed"):
         step.update(change_of(task, thread))
+    if kind == "land":
+        step["note"] = commit
     stage.act(worker, f"{path}/steps", ms=int(minutes * 60_000), **step)
     if goes_to == "person":
         stage.act(worker, f"{path}/ask", body=note)

@@ -61,17 +61,17 @@ def test_the_timeline_splits_each_task_and_says_what_it_waited_for(page, billing
     visit(page, billing, PLAN)
     expect(page.locator("li.lane .name")).to_have_text([task.title for task in BILLING])
     assert bars(lane(page, "yearly plans")) == [
-        f"Waited for #{ids['schema']}: 10m",
-        "Waited for paths that were held: 11m",
-        "Build by claude: Built: 9m",
-        "Review by codex: Approved: 2m",
-        "In line: Landed: 1m",
+        f"Waited for #{ids['schema']} · 10m",
+        "Waited for paths that were held · 11m",
+        "claude: built · 9m",
+        "codex: approved · 2m",
+        "In line: landed · 1m",
     ]
     assert bars(lane(page, "Prorate"))[-1].startswith("Waited for a person to answer")
     signatures = lane(page, "webhook signatures")
     drawn = widths(signatures.locator(".building, .review, .line"))
     assert [round(width / drawn[0] * 9) for width in drawn] == [9, 2, 2, 5, 2, 1]
-    expect(signatures.locator(".failed")).to_have_attribute("title", "In line: Check failed: 2m")
+    expect(signatures.locator(".failed")).to_have_attribute("title", "In line: check failed · 2m")
     holds(signatures, "2 rounds", "+217 −22", "$1.26")
     holds(lane(page, "PDF").locator(".activity"), "pdf.py")
 
@@ -153,7 +153,10 @@ def test_a_thread_shows_its_change_cost_agents_and_rounds(page, billing):
         ["billing/hooks.py+69 −18", "tests/test_hooks.py+148 −4"]
     )
     expect(page.locator(".round summary")).to_have_text(
-        ["Round 1 Check failed The check failed: pytest -q exited with 1.", "Round 2 Landed"]
+        [
+            "Round 1 Check failed The check failed: pytest -q exited with 1.",
+            f"Round 2 Landed {landed['commit'][:10]}",
+        ]
     )
     expect(page.locator(".round pre")).to_be_hidden()
     page.get_by_text("Round 1").click()
@@ -175,10 +178,10 @@ def test_conflicts_outages_and_silent_reviews_are_called_what_they_are(page, sta
     ]
     ids = play_run(stage, "TASKS.md", tasks, 10)
     visit(page, stage, PLAN)
-    assert bars(lane(page, "Hot")).count("In line: Conflict: 1m") == 2
+    assert bars(lane(page, "Hot")).count("In line: conflict · 1m") == 2
     waited, held = bars(lane(page, "Limited"))
     assert waited.startswith("Waited for an agent that was available") and "Held by" in held
-    assert bars(lane(page, "Unjudged"))[1] == "Review by codex: No verdict: 1m"
+    assert bars(lane(page, "Unjudged"))[1] == "codex: no verdict · 1m"
     page.goto(f"{stage.url}/#/threads/{ids['c']}")
     holds(page.locator(".round summary"), "No verdict")
     expect(fact(page, "Reviewed by")).to_have_count(0)
@@ -201,7 +204,14 @@ def post_step(stage, kind, outcome, **fields):
 
 
 def test_a_resting_agent_is_shown_until_it_is_back(page, worked):
+    post_step(worked, "build", "unavailable", agent="claude", ms=900)
+    for minute in (1, 2):  # The worker takes the task only to find that its agent still rests.
+        worked.act("ann", "/threads/1/unclaim", wants_role="builder", managed=True)
+        worked.set_clock(minute)
+        assert worked.act("ann", "/next", managed=True)["thread"]["id"] == 1
+    worked.act("ann", "/threads/1/unclaim", wants_role="builder", managed=True)
     visit(page, worked, PLAN)
+    assert bars(lane(page, "One")) == ["Waited for an agent that was available · 2m"]
     until = worked.call("GET /board")["now"] + 3_600_000
     worked.act("ann", "/rests", agent="claude", why="You hit your usage limit.", until=until)
     holds(page.locator(".attention"), "Resting", "claude rests until", "your usage limit")
@@ -224,9 +234,9 @@ def test_a_task_shows_its_place_in_line_and_stops_growing_when_its_run_is_killed
     expect(page.locator(".progress")).not_to_contain_text("in progress")
     expect(page.locator(".activity")).to_have_count(0)
     assert bars(lane(page, "One")) == [
-        "Build by claude: Built: 1m",
-        "In line: 0s",
-        "No word from ann: 4m",
+        "claude: built · 1m",
+        "In line · 0s",
+        "No word from ann · 4m",
     ]
 
 
@@ -248,7 +258,7 @@ def test_counts_are_of_the_file_and_what_was_not_reported_is_unknown(page, worke
 
 def test_a_checks_output_is_plain_and_whole_and_a_question_shows_its_end(page, worked):
     output = "#1 0x5d in main\n\n```\n" + "coverage\n" * 200 + "https://example.com 1 failed"
-    post_step(worked, "check", "failed", note=f"It failed.\n\n\x1b[1;31m{output}\x1b[0m")
+    post_step(worked, "check", "failed", note=f"It failed in #1.\n\n\x1b[1;31m{output}\x1b[0m")
     question = "Some background.\n" * 900 + "So, `which one`?"
     worked.act("ann", "/threads/1/ask", body=question, managed=True)
     visit(page, worked, PLAN)

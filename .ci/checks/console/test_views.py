@@ -85,9 +85,9 @@ def test_every_card_and_thread_that_is_not_moving_says_why(page, stage):
     stage.post("bob", "Further behind", "builder", blocked_by=[5])
     whys = {n: as_shown(stage, thread(stage, n)["why"]) for n in range(2, 7)}
     visit(page, stage)
-    expect(page.locator(".card .why")).to_have_count(5)
     for n, why in whys.items():
-        expect(page.locator(f"[data-key=card-{n}] .why")).to_have_text(why)
+        entry = "parked-4" if n == 4 else f"card-{n}"
+        expect(page.locator(f"[data-key={entry}] .why")).to_have_text(why)
     for n, why in whys.items():
         page.goto(f"{stage.url}/#/threads/{n}")
         expect(page.locator(".callout")).to_have_text(why)
