@@ -434,6 +434,11 @@ def move_into_place(draft: Path, path: Path) -> None:
             os.close(folder)
 
 
+def parse_location(value: str) -> Path:
+    """An absolute path, with ~ and links resolved."""
+    return Path(os.path.realpath(os.path.expanduser(value)))
+
+
 def git_dir_of(root: Path) -> Path:
     """The git folder of a working tree. That of a worktree or a submodule is named in a file."""
     marker = root / ".git"
@@ -451,6 +456,13 @@ def file_name(text: str) -> str:
     """A name that is safe in any file system, and different for each folded text."""
     readable = NOT_ALPHANUMERIC.sub("-", fold(text))[:40]
     return f"{readable}-{digest(fold(text))[:10]}".lstrip("-")
+
+
+def inode_of(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None
 
 
 class Interrupted(Exception):
@@ -599,11 +611,6 @@ def parse_token(value: str) -> str:
     if not is_printable_ascii(value):
         raise ValueError("must be printable ASCII, to fit in a header")
     return value
-
-
-def parse_location(value: str) -> Path:
-    """An absolute path, with ~ and links resolved."""
-    return Path(os.path.realpath(os.path.expanduser(value)))
 
 
 def parse_folder(value: str) -> Path:
@@ -1399,13 +1406,6 @@ def connect(path: Path, mode: str, patience: float = 5) -> sqlite3.Connection:
 def ids_used(db: sqlite3.Connection) -> dict[str, int]:
     """The highest id that each table has given out."""
     return dict(db.execute("SELECT name, seq FROM sqlite_sequence").fetchall())
-
-
-def inode_of(path: Path) -> int | None:
-    try:
-        return path.stat().st_ino
-    except OSError:
-        return None
 
 
 def ids_file(db_path: Path) -> Path:
@@ -8803,7 +8803,7 @@ def came_with_the_clone(home: Path) -> bool:
     return is_tracked or ran.returncode != 0
 
 
-# Credentials, and the marks of workers' names, of plans that were run and of branches that were made
+# Credentials, and the marks of workers' names, of plans that were run and of branches made
 EARLIER_FILES = ("agents.json", "*-*/*.json", "*-*/*.worker", "locks/run-*", "locks/made-*")
 
 

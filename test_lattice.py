@@ -718,7 +718,7 @@ def test_the_embedded_console_is_admin_html():
 
 
 def test_landed_migrations_never_change():
-    landed = ["3220e33b365f5d31", "02e0b23722c41f8b"]
+    landed = ["3220e33b365f5d31", "02e0b23722c41f8b", "51e6c43e9ff8533e"]
     sums = [hashlib.sha256(script.encode()).hexdigest()[:16] for script in lattice.MIGRATIONS]
     assert sums == landed, "add a migration, and its sum here"
 
@@ -7932,7 +7932,9 @@ def test_strays_are_left_out_and_named_and_their_lookalikes_land(project, ann):
         "moved/.env.test": "mkdir moved; mv old/.env.test moved",
         "fixtures/.env": "mkdir fixtures; echo TOKEN=fake > fixtures/.env",
     }
-    project.commit({".gitignore": "", "old/.env": "", "old/.env.test": "A=1", "old/.env.sample": "B=1"})
+    project.commit(
+        {".gitignore": "", "old/.env": "", "old/.env.test": "A=1", "old/.env.sample": "B=1"}
+    )
     project.plan("Careless", "Careful\n  paths: fixtures/.env")
     first = by_thread("; ".join([OWN_FILE, *strays.values()]), "; ".join(lookalikes.values()))
     code, said = project.run(first, DONE, flags=[INTO])
@@ -9863,12 +9865,6 @@ def side_by_side(project, count):
 
 def on_thread(thread_id, then, otherwise=OWN_FILE):
     return f"if [ $LATTICE_THREAD = {thread_id} ]; then {then}\nelse {otherwise}; fi"
-
-
-def by_thread(*scripts):
-    """A script that does the first of these on thread 1, the second on thread 2, and so on."""
-    cases = [f"{number}) {script}\n;;" for number, script in enumerate(scripts, 1)]
-    return "\n".join(["case $LATTICE_THREAD in", *cases, "esac"])
 
 
 def board_of(project):
