@@ -1,4 +1,4 @@
-"""The releases, oldest first. Adding a line puts one under checks/test_releases.py."""
+"""The releases, oldest first. Adding a line puts one under checks/releases."""
 
 from __future__ import annotations
 

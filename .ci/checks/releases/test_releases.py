@@ -1,6 +1,6 @@
 """The two promises, proved against each release: its callers go on working, and its data opens.
 
-    python -m pytest .ci/checks/test_releases.py
+    python -m pytest .ci/checks/releases
 
 Each release's lattice.py comes from git history. What it answers is recorded, and today's file must
 answer the same, as far as that release's user docs showed it: routes, fields, errors, flags,
@@ -28,7 +28,7 @@ from typing import NamedTuple
 
 import pytest
 
-from checks.calls import (
+from checks.releases.calls import (
     ADMIN_TOKEN,
     OPENING,
     Call,

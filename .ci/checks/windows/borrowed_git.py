@@ -32,7 +32,7 @@ real_popen = subprocess.Popen
 
 def linux_path(word: str) -> str:
     """Translate a word that is a path on one of Wine's drives. Z is the whole file system."""
-    from checks.wine import PREFIX  # which a Python under Wine can't import
+    from checks.windows.wine import PREFIX  # which a Python under Wine can't import
 
     drives = {"Z:": "", "C:": str(PREFIX / "drive_c")}
     return drives[word[:2]] + word[2:].replace("\\", "/") if word[:2] in drives else word

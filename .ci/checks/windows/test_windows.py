@@ -24,8 +24,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from checks import borrowed_git
-from checks.wine import PREFIX, PYTHON, Console, Process, booted, windows_path, wine_environment
+from checks.windows import borrowed_git
+from checks.windows.wine import PREFIX, PYTHON, Console, Process, booted, windows_path, wine_environment
 from harness import PROGRAM, Lattice, call, eventually
 
 CANDIDATE = Path(os.environ.get("LATTICE_CANDIDATE") or PROGRAM)

@@ -1,0 +1,1 @@
+"""Lattice on Windows' Python, under Wine."""
