@@ -76,6 +76,10 @@ class Conversation:
         self.results = [text_of(result) for result in self.tool_results()]
         self.call_id = f"call_{len(self.results)}"
 
+    def in_turn(self, *moves: Move) -> Move:
+        """The first move whose result the program has not sent yet. The last one ends the turn."""
+        return moves[min(len(self.results), len(moves) - 1)]
+
     def tool_results(self) -> Iterator[object]:
         raise NotImplementedError
 

@@ -7,7 +7,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from checks.scripted_model import Json
+from .scripted_model import Json
 
 KEYS = {"claude": "CLAUDE_CODE_OAUTH_TOKEN", "codex": "OPENAI_API_KEY", "gemini": "GEMINI_API_KEY"}
 
@@ -46,7 +46,7 @@ class Account:
 
     def __init__(self, folder: Path, model_url: str) -> None:
         if not is_offline():
-            raise RuntimeError("agent programs may run only under .ci/checks/offline")
+            raise RuntimeError("agent programs may run only under .ci/checks/agents/offline")
         self.home = folder / "home"
         self.programs = Path(os.environ["LATTICE_TOOLS"], "node/node_modules/.bin").resolve()
         for make in KEYS:

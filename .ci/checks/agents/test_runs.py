@@ -1,0 +1,213 @@
+"""Each program under `lattice run`: at work, as a reviewer, and in every kind of trouble."""
+
+import json
+import os
+import re
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from harness import eventually
+
+from .account import KEYS, write_file
+from .scripted_model import RESET_TIME, TOKENS_IN, TOKENS_OUT, Say, ScriptedModel
+from .user import BRANCH, EDIT_FLAGS, TASK, UNATTENDED, User, finish
+
+DONE = Say("Wrote hello.txt.\n\nVERDICT: done")
+CHECK = """\
+python3 -c 'import socket; socket.create_server(("127.0.0.1", 0))' && echo the check has passed
+"""
+
+
+def greet(conversation):
+    return conversation.in_turn(conversation.write("hello.txt", "Hello"), DONE)
+
+
+def is_review(conversation):
+    return '"VERDICT: rework"' in conversation.text  # Only a reviewer's briefing offers it.
+
+
+def test_it_runs_the_check_moves_and_deletes_and_as_a_reviewer_only_reads(user, model, make):
+    reviewers_files = []
+
+    def script(conversation):
+        if is_review(conversation):
+            reviewers_files.extend(user.project.parent.rglob("reviewers-*"))
+            edits = conversation.write("reviewers-1", "x"), conversation.shell("touch reviewers-2")
+            return conversation.in_turn(*edits, Say("Good.\n\n**VERDICT: approve**"))
+        lines = ["sh check.sh", "mv src/app.py src/main.py", "rm src/property.py"]
+        commands = map(conversation.shell, lines)
+        return conversation.in_turn(conversation.write("hello.txt", "Hello"), *commands, DONE)
+
+    model.script = script
+    write_file(user.project / "check.sh", CHECK)
+    user.commit()
+    user.run_plan(f"--check 'test -d src && sh check.sh' --agent {make} --reviewer {make}")
+
+    built, reviewed = model.conversations[4], model.conversations[-1]
+    assert "the check has passed" in built.results[1]
+    assert (len(reviewed.results), "+Hello" in reviewed.text, reviewers_files) == (2, True, [])
+    assert TASK in built.text and TASK in reviewed.text
+    assert "not to be attached" not in built.text
+    assert user.landed() == ["Greet callers"]
+    assert user.landed_files() == ["hello.txt", "src/app.py", "src/main.py", "src/property.py"]
+    message = user.shell(f"git log -1 --format=%b {BRANCH}")
+    assert "Wrote hello.txt." in message and not re.search("VERDICT|[{}]", message)
+    assert user.shell("git status --porcelain") == ""
+
+
+def trouble_after_an_edit(conversation, trouble):
+    return conversation.in_turn(conversation.write("half.txt", "x"), conversation.refusal(trouble))
+
+
+def test_at_a_limit_it_rests_until_the_time_that_it_names(user, model, tmp_path, make):
+    model.script = lambda conversation: trouble_after_an_edit(conversation, "limit")
+    look = f"{user.lattice} board --json > {tmp_path}/board.json; echo VERDICT: done"
+    write_file(tmp_path / "spare.sh", look)
+    user.run_plan(f"--agent {make} --agent 'spare=sh {tmp_path}/spare.sh'")
+
+    (rest,) = json.loads((tmp_path / "board.json").read_text())["resting"]
+    until = time.time() + (22 * 60 + 54) * 60 if make == "gemini" else RESET_TIME
+    assert (rest["agent"], rest["until"] / 1000) == (make, pytest.approx(until, abs=600))
+    assert re.search("limit|quota", rest["why"])
+    assert (user.landed_files(), len(model.conversations)) == (["half.txt"], 2)
+
+
+def test_after_a_500_it_goes_on_from_its_work_at_no_round(user, model, make):
+    def script(conversation):
+        if "it exited with" in user.log():
+            return greet(conversation)
+        return trouble_after_an_edit(conversation, "500")
+
+    model.script = script
+    user.run_plan(f"--agent {make}")
+
+    assert (user.landed_files(), user.standing()) == (["half.txt", "hello.txt"], ("done", 0))
+
+
+def test_a_time_with_no_network_costs_no_round(tmp_path, make):
+    """Codex would wait for ever, so Lattice has to stop it."""
+    with ScriptedModel(greet) as model:
+        user = User(tmp_path, model.url)
+        with user.start_run(f"--agent {make}") as run:
+            try:
+                eventually(lambda: re.search("it (exited with|was stopped)", user.log()), 100)
+                model.listen()
+                output = finish(run)
+            finally:
+                run.terminate()
+
+    assert re.search("Connection refused|waiting for network|fetch failed", output), output
+    assert (user.landed_files(), user.standing()) == (["hello.txt"], ("done", 0))
+
+
+@pytest.mark.parametrize(
+    ("trouble", "words"),
+    [
+        ("login", "expired|invalid authentication"),
+        ("credit", "balance is too low|Quota exceeded|credits are depleted"),
+        ("key", "/login|OPENAI_API_KEY|GEMINI_API_KEY"),
+    ],
+    ids=["login", "credit", "key"],
+)
+def test_with_no_login_credit_or_key_the_run_stops_and_quotes_it(user, model, make, trouble, words):
+    model.script = lambda conversation: trouble_after_an_edit(conversation, trouble)
+    if trouble == "key":
+        del user.environment[KEYS[make]]
+    output = user.run_plan(f"--agent {make}", code=1)
+
+    assert re.search(words, output.rpartition("lattice: ")[2]), output
+    assert (user.landed(), user.standing()) == ([], ("ready", 0))
+    assert user.log().count("it exited with") == 1
+
+
+def interrupt_agent(user):
+    """Send Ctrl-C's signal to whatever this user's run has started for a thread."""
+    marks = (f"HOME={user.account.home}\0".encode(), b"LATTICE_THREAD=")
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if all(mark in (process / "environ").read_bytes() for mark in marks):
+                os.kill(int(process.name), signal.SIGINT)
+
+
+def test_a_full_context_silence_or_an_abort_is_a_failed_round(user, model, make):
+    def script(conversation):
+        if not conversation.results:
+            return conversation.write("half.txt", "x")
+        if "The task: Overflow" in conversation.text:
+            return conversation.refusal("context")
+        if "The task: Abort" in conversation.text:
+            interrupt_agent(user)
+            return conversation.shell("mv half.txt more.txt")
+        return Say("")
+
+    model.script = script
+    write_file(user.project / "TASKS.md", "- [ ] Overflow\n- [ ] Hush\n- [ ] Abort\n")
+    user.commit()
+    output = user.run_plan(f"--agent {make}", code=6)
+
+    assert re.search("too long|ran out of room|exceeds the maximum", output), output
+    assert [user.standing(number) for number in (1, 2, 3)] == [("parked", 1)] * 3
+    assert not user.landed()
+
+
+def test_a_run_falls_back_to_another_make_and_adds_up_what_they_report(user, model):
+    def script(conversation):
+        if conversation.make == "claude":
+            return trouble_after_an_edit(conversation, "limit")
+        return Say("VERDICT: approve") if is_review(conversation) else greet(conversation)
+
+    model.script = script
+    output = user.run_plan("--agent claude --agent codex --reviewer gemini --budget 20")
+
+    makes = [conversation.make for conversation in model.conversations]
+    assert makes == ["claude", "claude", "codex", "codex", "gemini"]
+    assert user.landed_files() == ["half.txt", "hello.txt"]
+    (dollars,) = map(float, re.findall(r'"total_cost_usd":([\d.]+)', user.log()))
+    tokens = 4 * (TOKENS_IN + TOKENS_OUT)  # One of the five requests was refused.
+    assert user.ask_lattice("board --plan TASKS.md")["cost"] == {
+        "tokens": tokens,
+        "dollars": pytest.approx(dollars),
+        "unpriced": 2,
+    }
+    assert dollars > 0 and f"${dollars:.2f}" in output, output
+
+
+def test_a_command_as_typed_is_told_of_its_missing_right_to_edit(user, model, make):
+    """Each program then exits 0, and this model even claims success."""
+    model.script = greet
+    output = user.run_plan(f"-- {UNATTENDED[make]}", code=6)
+
+    assert EDIT_FLAGS[make] in output
+    assert model.conversations[-1].results and not user.landed()
+    assert TASK in model.conversations[0].text.replace("\\@", "@")
+
+
+@pytest.mark.parametrize("hooks", ["plugin", "claude", "gemini"])
+def test_hooks_guard_a_strict_workers_command_and_say_nothing_else(user, model, server, hooks):
+    """Only the worker may finish the task, so no hook may tell the agent to call `done`.
+
+    Codex is left out: it trusts a project's hooks by their path, and so runs none in a slot.
+    """
+
+    def script(conversation):
+        if not conversation.results:
+            user.shell(f"{user.lattice} reserve src --as lead")
+        theirs = conversation.write("src/new.py", "mine")
+        return conversation.in_turn(theirs, conversation.write("hello.txt", "Hi"), DONE)
+
+    model.script = script
+    make = user.add_hooks(hooks, server)
+    user.account.trust(make, user.account.home / ".cache/lattice/slots")
+    user.environment.pop("LATTICE_URL", None)  # The run has a server of its own.
+    user.commit()  # A slot has only what is committed.
+    user.run_plan(f"--agent {make}")
+
+    _, after_denial, after_edit = model.conversations  # A reminder at the stop would add one.
+    assert "src is reserved by lead" in after_denial.results[0]
+    assert not re.search(r"Lattice agent|Held until|`done` or|lattice done", after_edit.text)
+    assert user.landed_files() == ["hello.txt"]
+    assert server.call("GET /agents")["agents"] == []
