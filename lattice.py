@@ -38,7 +38,7 @@ The map
 -------
 Each section starts with a banner and uses only those above it. The heart is the store and the
 operations. To add a route, with its command and MCP tool, read `class Operation`. To add an agent
-program, add a record to AGENT_PROGRAMS. To follow a task to the branch, read `Attempt.round`.
+program, subclass `AgentProgram`. To follow a task to the branch, read `Attempt.round`.
 
     Basics        text, time, private files and the lock
     Settings      Config, and the flags and variables that fill it
@@ -140,7 +140,6 @@ PIECE_OF_TEXT = re.compile(r"(?s).{1,1024}\W{0,30}")  # up to 1,024 characters, 
 COLOUR_CODE = re.compile(r"\x1b\[[0-9;:]{0,40}[mK]")  # ESC[1;31m
 CARRIAGE_RETURN = re.compile(r"\r{1,3}(?=\n|\Z)")  # at the end of a line
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # ESC
-LAST_LINE_VERDICT = re.compile(r"(?i)\n[ *_`#>]*verdict\b.{0,12}\s*\Z")  # **VERDICT: done**
 BACKSLASHES_TO_DOUBLE = re.compile(r'\\+(?="|\Z)')  # those before a quote, or at the end
 NOT_ALPHANUMERIC = re.compile(r"[^a-z0-9]+")
 
@@ -268,10 +267,17 @@ def gist(text: str, most: int = 300) -> str:
     return line if len(line) <= most else line[: most - 1] + "…"
 
 
+def is_bare_verdict(line: str) -> bool:
+    """Whether a line says no more than "VERDICT: ask", which is meant for a worker."""
+    words = line.strip(" *_`#>").lower().split()
+    return 0 < len(words) <= 2 and words[0].startswith("verdict") and ":" in words[0]
+
+
 def headline(text: str) -> str:
     """A message's first paragraph, unless that says too little, on one line."""
     first = text.partition("\n\n")[0]
-    return gist(LAST_LINE_VERDICT.sub("", first if len(first) > 40 else text), 400)
+    start, _, last_line = (first if len(first) > 40 else text).rstrip().rpartition("\n")
+    return gist(start if start and is_bare_verdict(last_line) else f"{start} {last_line}", 400)
 
 
 def fair_share(lengths: Collection[int], room: int) -> int:
@@ -3112,12 +3118,6 @@ def in_backticks(words: Sequence[str]) -> str:
 def noun_for(thread: Row) -> str:
     """What a person calls a thread: whoever wrote a plan knows only of tasks."""
     return "task" if thread["plan"] else "thread"
-
-
-def is_bare_verdict(line: str) -> bool:
-    """Whether a line says no more than "VERDICT: ask", which is meant for a worker."""
-    words = line.strip(" *_`#>").lower().split()
-    return 0 < len(words) <= 2 and words[0].startswith("verdict") and ":" in words[0]
 
 
 def without_middle(text: str, most: int) -> str:
@@ -11836,7 +11836,7 @@ def stamps_with_work(branch: Branch) -> set[str]:
 # Workers: clones that borrow their objects
 # ==================================================================================================
 
-LENT_SETTINGS = (  # what a clone takes from its source's settings
+INHERITED_SETTINGS = (  # what a clone takes from its source's settings
     "user.name",
     "user.email",
     "filter.",
@@ -11890,7 +11890,11 @@ class Source:
             "core.repositoryformatversion": "1",
             "core.longpaths": "true",
             "extensions.objectformat": self.settings.get("extensions.objectformat", "sha1"),
-            **{key: value for key, value in self.settings.items() if key.startswith(LENT_SETTINGS)},
+            **{
+                key: value
+                for key, value in self.settings.items()
+                if key.startswith(INHERITED_SETTINGS)
+            },
         }
         if self.upstream:
             settings["remote.origin.url"] = self.upstream
@@ -12738,13 +12742,9 @@ class Line:
 
     def __init__(self, branch: Branch, check: Check, locks: Path, workers: int) -> None:
         self.branch, self.check = branch, check
-        self.room = threading.Semaphore(
-            workers + check.parallel
-        )  # for work that no worker waits on
+        self.room = threading.Semaphore(workers + check.parallel)  # for work whose worker moved on
         self.hot_files: set[str] = set()  # on which tasks have conflicted
-        self.moving = (
-            threading.Lock()
-        )  # from the last look at the first in line until it has landed
+        self.moving = threading.Lock()  # from the last look at the first in line until it lands
         self.tip = ""
         self.landed = self.held_up = 0  # candidates; of those, how many waited for a free check
         self._lock_path = locks / f"landing-{file_name(branch.name)}"
@@ -12804,6 +12804,9 @@ class Line:
         def is_in_vain() -> bool:
             return candidate.should_stop() or self._parent_for(candidate) != parent
 
+        def may_be_checked() -> bool:
+            return checks_ahead_of(candidate, line) < self.check.parallel
+
         work, conflicts = carry(repository, candidate.work, parent)
         parents = [parent, work.merges] if work.merges else [parent]
         commit = "" if conflicts else repository.commit(work.tree, parents, candidate.message)
@@ -12813,8 +12816,7 @@ class Line:
             self._set_standing(candidate, standing)
         if not conflicts:
             began = time.monotonic()
-            has_room = lambda: checks_ahead_of(candidate, line) < self.check.parallel  # noqa: E731
-            self._wait(candidate, has_room, is_in_vain)
+            self._wait(candidate, may_be_checked, is_in_vain)
             self.held_up += time.monotonic() - began > 0.5
             candidate.tell("being checked")
             result = candidate.result = self.check.run(commit, work.tree, candidate.log, is_in_vain)
@@ -16406,9 +16408,8 @@ class Run:
 
     def _how_to_merge(self, tip: str) -> str:
         repository, name = self.repository, self.branch.name
-        if repository.contains("HEAD", tip) or repository.tree_of(tip) == repository.tree_of(
-            "HEAD"
-        ):
+        has_same_files = repository.tree_of(tip) == repository.tree_of("HEAD")
+        if has_same_files or repository.contains("HEAD", tip):
             return f"HEAD has all that is on {name}."
         if repository.contains(tip, "HEAD"):
             return f"To take the work: {shell_line(['git', 'merge', name])}"
