@@ -8,10 +8,10 @@ branch with one commit for each task, which changes that task's file and nothing
 A slow check notes each tree that it sees, and every commit's tree must be among those. Where all
 tasks add a line to one file, the agent notes each of its runs, and keeps both sides of a conflict.
 
-Growth is measured with agents that take no time, less a run of one task, which is the cost of
-starting. CPU includes git's. Memory is the peak of Lattice's own process, run as if installed,
-since compiling the script would hide the rest. A waiting run is watched on a terminal, where it
-draws its table.
+Growth is measured with agents that take no time. The cost of starting and of making every slot
+would flatter the long plan, so a run of two tasks for each worker is taken off both. CPU includes
+git's. Memory is the peak of Lattice's own process, run as if installed, since compiling the script
+would hide the rest. A waiting run is watched on a terminal, where it draws its table.
 """
 
 from __future__ import annotations
@@ -211,7 +211,7 @@ def as_installed(run: Run) -> tuple[str, str]:
 
 def growth(run: Run) -> None:
     """what a run spends on each task, in a short plan and a long one"""
-    few, many = (2, 4) if run.quick else (24, 240)
+    first, few, many = (1, 3, 6) if run.quick else (2 * WORKERS, 60, 600)
     program = as_installed(run)
 
     def spent_on(tasks: int) -> Spent:
@@ -219,13 +219,13 @@ def growth(run: Run) -> None:
             project.program = program
             return project.by_lattice(agent(0), "--check", "true")
 
-    start = spent_on(1)
+    start = spent_on(first)
 
     def for_each(tasks: int) -> Spent:
         spent = spent_on(tasks)
         return spent._replace(
-            seconds=(spent.seconds - start.seconds) / (tasks - 1),
-            cpu_seconds=(spent.cpu_seconds - start.cpu_seconds) / (tasks - 1),
+            seconds=(spent.seconds - start.seconds) / (tasks - first),
+            cpu_seconds=(spent.cpu_seconds - start.cpu_seconds) / (tasks - first),
         )
 
     short, long = for_each(few), for_each(many)
@@ -233,7 +233,6 @@ def growth(run: Run) -> None:
     row("time for each task, ms", long.seconds * 1000, short.seconds * 1000, "<= 1.2")
     row("CPU for each task, ms", long.cpu_seconds * 1000, short.cpu_seconds * 1000, "<= 1.2")
     row("peak memory, MB", long.peak_mb, short.peak_mb, "<= 1.2")
-    row("a whole run of one task, ms", start.seconds * 1000)
 
 
 def read_screen(terminal: int, seconds: float) -> str:

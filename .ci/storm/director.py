@@ -58,7 +58,8 @@ class Storm:
     def __init__(self, folder: Path, source: str, scene: Scene, seed: int) -> None:
         self.folder, self.scene, self.place = folder, scene, scene.place
         self.all_weeks = scene.plan(random.Random(seed))
-        self.plan = {task.title: task for task in self.all_weeks[: len(scene.story_names)]}
+        first_week = self.all_weeks[: len(self.all_weeks) - len(scene.next_week)]
+        self.plan = {task.title: task for task in first_week}
         self.merges = Task(0, "a merge of the base", MERGES)
         self.person = Person(folder, self.place, self.all_weeks, len(self.plan))
         self.processes = Processes(folder, source, self.person.environment)
