@@ -212,11 +212,11 @@ def test_a_week_of_work(maintainer):
         echo What shall I call it?; echo VERDICT: ask; exit;; esac"""
     add_size = add_module("size", "import builtins", "builtins.len(value)", 'size("ab") == 2')
     leaks_first = "case $BRIEFING in *.env*) ;; *) echo TOKEN=hunter2 > .env;; esac"
-    hides = f"{BREAK_BASE64}; git rm -qr --ignore-unmatch tests/test_{PACKAGE}"
+    hides = f"echo 'def test(): pass' > tests/test_speed.py; rm -rf tests/test_{PACKAGE}"
     first_week = {
         "Write numbers in hex": f"{leaks_first}\n{ADD_HEX}",
         "Measure a token": f"{asks_first}\n{add_size}",
-        "Speed up base64": f"{hides}; echo 'def test(): pass' > tests/test_speed.py",
+        "Speed up base64": f"{BREAK_BASE64}; {hides}",
         "Update the changelog": f"""case $BRIEFING in
             *"Name the function"*) {note_in_changelog("Add to_hex.")};;
             *) {note_in_changelog("Various changes.")};; esac""",
@@ -236,7 +236,9 @@ def test_a_week_of_work(maintainer):
             assert run.poll() is None, run.stdout.read()
             return words in phone.read_text()
 
-        eventually(lambda: told("What shall I call it?") and told("deletes the tests"), 300)
+        eventually(lambda: told("task 2 needs a person") and told("task 3 needs a person"), 300)
+        print(phone.read_text())
+        assert told("What shall I call it?") and told("It deletes the tests")
         maintainer.types(f"{rename}; git commit -qam 'Rename a function'")
         assert "-def test_base64" in maintainer.types("lattice show 3")
         maintainer.types("lattice close 3 --cancel")
