@@ -36,9 +36,9 @@ def played(source: str, scene: Scene, seed: int) -> Storm:
     return storm
 
 
-def comes_through(source: str, name: str, seed: int) -> bool:
+def comes_through(source: str, name: str, seed: int, hail: int) -> bool:
     """Play a scene, and print what happened in it. True if there was no violation."""
-    began, scene = time.monotonic(), SCENES[name]
+    began, scene = time.monotonic(), SCENES[name]._replace(hail=hail)
     storm = played(source, scene, seed)
     for start in scene.must_see:
         if not any(count and what.startswith(start) for what, count in storm.counts.items()):
@@ -75,6 +75,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=(__doc__ or "").partition("\n")[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(everything)}")
     parser.add_argument("--seed", type=int, default=1)
+    hail = "one in N of git's steps also meets a kill, Ctrl-C or a failure; 200 is heavy"
+    parser.add_argument("--hail", type=int, default=0, metavar="N", help=hail)
     parser.add_argument("--program", type=Path, default=PROGRAM, help="another copy of lattice.py")
     options = parser.parse_args()
     if unknown := set(options.names) - set(everything):
@@ -84,7 +86,7 @@ def main() -> None:
     def passes(name: str) -> bool:
         if name in MUTANTS:
             return is_caught(source, name)
-        return comes_through(source, name, options.seed)
+        return comes_through(source, name, options.seed, options.hail)
 
     with ThreadPoolExecutor(AT_ONCE) as pool:
         results = list(pool.map(passes, options.names or everything))

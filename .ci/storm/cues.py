@@ -29,6 +29,7 @@ ENDINGS = {
     "asks": ("Which way should this go?\nVERDICT: ask", 0),
     "builds, then asks": ("Is this what you meant?\nVERDICT: ask", 0),
     "breaks the check, then asks": ("Is this what you meant?\nVERDICT: ask", 0),
+    "leaves markers, then asks": ("Which side is right?\nVERDICT: ask", 0),
     "hits a limit": ("You have reached your usage limit. Try again later.", 1),
     "exits 75": ("", 75),
     "says unchanged": ("It is right as it is.\nVERDICT: unchanged", 0),
@@ -37,7 +38,7 @@ ENDINGS = {
     "approves, then crashes": ("VERDICT: approve", 1),
 }
 IDLE = ("does nothing", "idles on half a task", "hits a limit", "says unchanged", "asks")
-NEVER_ENDS = ("hangs", "is killed", "is cancelled")
+NEVER_ENDS = ("hangs", "is killed", "is cancelled", "meets Ctrl-C")
 # What a cue adds to the task's own file, for the check to read.
 LINES = {
     "breaks the check": "broken",
@@ -116,7 +117,7 @@ def built(cue: str, task: Task, folder: Path) -> Files:
     undone = {path: task.story.starts_with.get(path) for path in spoiled}
     files = dict(task.numbered({**undone, **task.story.edits, **MISCHIEF.get(cue, {})}))
     files[task.own_file] = "\n".join(lines) + "\n"
-    if cue != "leaves markers":
+    if not cue.startswith("leaves markers"):
         files[task.shared] = resolved(read(folder / task.shared), task.title)
     return files
 

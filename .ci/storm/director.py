@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import http.client
+import itertools
 import json
 import random
 import re
@@ -63,6 +64,7 @@ class Storm:
         self.merges = Task(0, "a merge of the base", MERGES)
         self.person = Person(folder, self.place, self.all_weeks, len(self.plan))
         self.processes = Processes(folder, source, self.person.environment)
+        self.processes.environment["STORM_HAIL"] = str(scene.hail)
         self.server = Lattice(folder / "server", self.processes.command)
         self.workers: list[Life] = []  # in the second clone
         self.counts = Counter[str]()
@@ -70,6 +72,7 @@ class Storm:
         self._server_turn, self._trap_turn = threading.Lock(), threading.Lock()
         self._is_over = threading.Event()
         self._traps_left = 0.0
+        self._blows = itertools.cycle(["is killed", "meets Ctrl-C", "is out of memory"])
         self._lines: list[set[int]] = []  # for each check so far, the tasks that had yet to land
         self._run_may_be_behind = False  # whether it may have ended before it saw a redo
         self._most_settled, self._last_progress = 0, time.monotonic()
@@ -108,6 +111,9 @@ class Storm:
             eventually(lambda: CONSOLE_LINK.search(console.output()), PATIENCE_SECONDS)
             audit = Audit(partial(get, console), self.person, self.plan, self.scene.judge)
         self.violations += audit.violations()
+        for life in self.processes.lives.values():
+            if "Traceback" in life.output():
+                self.violations.append(f"there is a traceback in {life.log}")
         self.counts.update(audit.counts())
 
     def _has_story(self, *names: str) -> bool:
@@ -161,7 +167,7 @@ class Storm:
             self._set_all_traps()
         self.run = self._start_run("--wait")
         while not self._is_over.wait(0.05):
-            if self.run.was_killed:
+            if self.run.was_ended():
                 self.run = self._start_run("--wait")
             elif self.run.process.poll() == 0:
                 if not self._act_between_runs():
@@ -170,10 +176,10 @@ class Storm:
             if not self.workers and self._has_second_crew() and self.run.has_started():
                 self.workers = [self._start_worker(seat) for seat in range(4)]
             for seat, worker in enumerate(self.workers):
-                if worker.was_killed:
+                if worker.was_ended() or (worker.may_exit_with and worker.process.poll() == 0):
                     self.workers[seat] = self._start_worker(seat)
             for life in (self.run, *self.workers):
-                if life.process.poll() and not life.was_killed:
+                if life.process.poll() and not life.was_ended():
                     raise Stopped(life.ending())
             if self._attend() and not self._will_finish:  # Else `run` ends by itself.
                 return
@@ -198,7 +204,7 @@ class Storm:
         eventually(lambda: life.has_started() or life.process.poll() is not None, PATIENCE_SECONDS)
         life.process.send_signal(signal.SIGINT if life.verb == "run" else signal.SIGTERM)
         eventually(lambda: life.process.poll() is not None, PATIENCE_SECONDS)
-        if life.process.returncode not in (0, 130) and not life.was_killed:
+        if life.process.returncode not in (0, 130) and not life.was_ended():
             raise Stopped(life.ending())
 
     def _expect_no_processes(self) -> None:
@@ -268,6 +274,8 @@ class Storm:
             self._type("accept", thread)
         else:
             self._type("reply", thread, "Go on.")
+        if task.story.adds_a_message and not task.was_told:
+            self._tell(task)
 
     def _redo(self, task: Task) -> None:
         if task.story.kills_to_type:
@@ -350,9 +358,8 @@ class Storm:
         cues = task.cues_left(moment)
         if not cues or (task is self.merges and self._is_over.is_set()):
             return task.story.usual_build if moment == "build" else "approves", False
-        if cues[0] == "leaves markers" and "=======" not in read(
-            Path(facts["folder"], task.shared)
-        ):
+        has_markers = "=======" in read(Path(facts["folder"], task.shared or "none"))
+        if cues[0].startswith("leaves markers") and not has_markers:
             return "meets a conflict", False
         if cues[0] == "idles on half a task" and not (own and "time limit" in briefing):
             return "hangs", False
@@ -381,6 +388,10 @@ class Storm:
         line.readline()
 
     def _direct_git(self, line: IO[str], life: Life, facts: Json) -> None:
+        if facts["step"] == "hail":
+            print(self._hail(life), file=line, flush=True)
+            line.readline()
+            return
         self._spring_trap(facts["step"], life)
         task = self._task_landed_by(facts) if facts["step"] == "move" else None
         cue = ""
@@ -425,6 +436,8 @@ class Storm:
             time.sleep(2)  # so that the next worker starts before this git has ended
         elif cue.startswith("is killed"):
             self._kill(life, when)
+        elif cue == "meets Ctrl-C":
+            self.counts[f"Ctrl-C: `{life.verb}`, {when}"] += life.interrupt()
         elif cue == "loses the server":
             self._kill_server(when)
         elif cue == "is frozen past its lease":
@@ -451,10 +464,13 @@ class Storm:
         elif cue == "sees a squash":
             self.counts["person: squash during a run"] += person.squash()
         elif cue == "gets a message":
-            task.was_told = True
-            eventually(lambda: self._type("reply", task.thread, MESSAGE), PATIENCE_SECONDS)
+            self._tell(task)
         elif cue == "is cancelled":
             self._cancel(task)
+
+    def _tell(self, task: Task) -> None:
+        task.was_told = True
+        eventually(lambda: self._type("reply", task.thread, MESSAGE), PATIENCE_SECONDS)
 
     def _cancel(self, task: Task) -> None:
         eventually(lambda: self._type("close", task.thread, "--cancel"), PATIENCE_SECONDS)
@@ -464,6 +480,17 @@ class Storm:
         if is_killed:
             self.counts[f"kills: `{life.verb}`, {when}"] += 1
         return is_killed
+
+    def _hail(self, life: Life) -> str:
+        """Kill it, press Ctrl-C or have its git fail, in turn. Returns what git is to do."""
+        if not self._is_over.is_set():
+            blow = next(self._blows)
+            if blow == "is out of memory":
+                life.may_exit_with.add(1)
+                self.counts["git: out of memory"] += 1
+                return "fail"
+            self.play(blow, self.merges, life, "in hail")
+        return "go on"
 
     def _kill_server(self, when: str) -> None:
         self._server_turn.acquire()

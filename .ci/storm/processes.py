@@ -25,6 +25,7 @@ class Life:
     def __init__(self, words: Sequence[str], process: subprocess.Popen[bytes], log: Path) -> None:
         self.words, self.process, self.log = words, process, log
         self.verb, self.was_killed = words[0], False
+        self.may_exit_with: set[int] = set()  # because of what the storm has done to it
 
     def output(self) -> str:
         return self.log.read_text()
@@ -40,6 +41,18 @@ class Life:
         self.process.kill()
         self.process.wait()
         return True
+
+    def interrupt(self) -> bool:
+        """Press Ctrl-C. False if it had ended, or was ending, already."""
+        if self.was_killed or self.may_exit_with or self.process.poll() is not None:
+            return False
+        self.may_exit_with.add(130)
+        self.process.send_signal(signal.SIGINT)
+        return True
+
+    def was_ended(self) -> bool:
+        """Whether it has ended by the storm's doing."""
+        return self.was_killed or self.process.poll() in self.may_exit_with
 
     def ending(self) -> str:
         last_words = self.output()[-600:]

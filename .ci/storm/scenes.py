@@ -35,6 +35,7 @@ class Scene(NamedTuple):
     # Every cue must be played, but one kill can spoil another's effect. So a scene names the counts
     # that no race can keep at zero.
     must_see: Sequence[str] = ()
+    hail: int = 0  # One in so many of git's steps also meets a kill, Ctrl-C or a failure.
 
     def plan(self, rng: random.Random) -> list[Task]:
         if self.story_names[0] in stories.HEADS_OF_A_LINE:

@@ -21,7 +21,9 @@ step() {
   esac
 }
 step "$@"
-if [ "$step" = move ] || { [ -e "$STORM/trap" ] && [ ! -e "$STORM/sprung/$step" ]; }; then
+[ "$step" != move ] && [ "$STORM_HAIL" -gt 0 ] && [ $(($$ % STORM_HAIL)) = 0 ] && step=hail
+if [ "$step" = move ] || [ "$step" = hail ] ||
+  { [ -e "$STORM/trap" ] && [ ! -e "$STORM/sprung/$step" ]; }; then
   exec "$STORM_PYTHON" -IS "$STORM_STAND_IN" "$step" "$@"
 fi
 exec "$STORM_GIT" "$@"
@@ -35,8 +37,12 @@ def main() -> None:
         storm = connection.makefile("rw")
         facts = {"moment": "git", "step": step, "words": words, "folder": os.getcwd()}
         print(json.dumps({"life": os.environ["STORM_LIFE"], **facts}), file=storm, flush=True)
-        if not storm.readline():  # The story is that git never started.
+        orders = storm.readline()
+        if not orders:  # The story is that git never started.
             sys.exit(1)
+        if orders == "fail\n":
+            print("fatal: mmap failed: Cannot allocate memory", file=sys.stderr)
+            sys.exit(128)
         code = subprocess.call([os.environ["STORM_GIT"], *words], close_fds=False)
         print(code, file=storm, flush=True)
         storm.readline()

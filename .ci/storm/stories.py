@@ -52,6 +52,7 @@ class Story:
     edits: Files = field(default_factory=dict)  # what lands, beside its own file and its line
     answer: str = "reply"  # what the person types when it asks
     kills_to_type: bool = False  # whether the person kills the run before an answer or a redo
+    adds_a_message: bool = False  # whether the person has more to say after the first answer
     sequel: Story | None = None  # what is played after the person's `redo`
     ends: str = "done"
 
@@ -97,6 +98,9 @@ REVIEWERS = {
     "reviewer away": Story(review=["exits 75"]),
     "reviewer killed": Story(review=["is killed"]),
     "clash in review": Story(review=["meets a clash"]),
+    "accept of markers": Story(
+        build=["meets a conflict", "leaves markers, then asks"], answer="accept"
+    ),
 }
 PERSON = {
     "message": Story(build=["gets a message"]),
@@ -120,6 +124,9 @@ SECOND_THOUGHTS = {
         kills_to_type=True,
         move=["is killed before git starts"],
     ),
+    "accept, then a message": Story(
+        usual_build="builds, then asks", answer="accept", kills_to_type=True, adds_a_message=True
+    ),
     "accept of red work": Story(build=["breaks the check, then asks"], answer="accept"),
 }
 BASE = {
@@ -133,6 +140,8 @@ KILLS = {
     "killed before the move": Story(move=["is killed before git starts"]),
     "killed in the move": Story(move=["is killed as git runs"]),
     "killed after the move": Story(move=["is killed after git ends"]),
+    "Ctrl-C in a build": Story(build=["meets Ctrl-C"]),
+    "Ctrl-C at the move": Story(move=["meets Ctrl-C"]),
     "killed tidying": Story(move=["sets a trap after git ends"]),
 }
 SERVER = {
