@@ -60,6 +60,8 @@ program, subclass `AgentProgram`. To follow a task to the branch, read `Attempt.
     Main          the command line
     Console       the embedded admin.html
 
+"Format 2" is what release 1.1.0 stored. It is read and converted, and never written.
+
 A request goes one way, and so does a strict worker's task:
 
     bytes > route > identity > fields > operation in a transaction > commit > announce > reply
@@ -657,7 +659,7 @@ class Config(NamedTuple):
     max_connections: int = 2048
     backup_dir: Path | None = None
     backup_keep: int = 14
-    program: str = ""  # no setting: a run's own server is told what a person types to reach it
+    command_prefix: str = ""  # no setting: what a person types to reach a run's own server
 
     @property
     def backup_folder(self) -> Path:
@@ -1851,7 +1853,7 @@ class Store:
         self._writer.join(0.5)
         if self._writer.is_alive():
             return
-        if self.files.overwritten:  # Closed last, it would fold its WAL into the stranger.
+        if self.files.overwritten:  # Closed last, the writer would checkpoint into the new file.
             self.db.close()
         for reader in self.readers:
             reader.interrupt()
@@ -1895,7 +1897,7 @@ class Store:
             self._refuse_if_damaged()
             self.db.execute("BEGIN IMMEDIATE")
             begun = True
-            attempts = [self._attempt(job) for job in batch]
+            attempts = [self._run_job(job) for job in batch]
             changed_agents = self._take_changed_agents()
             ids = ids_used(self.db)
             self.db.execute("COMMIT")
@@ -1932,7 +1934,7 @@ class Store:
         if self.damage:
             raise Err.STORE_UNAVAILABLE(self.damage)
 
-    def _attempt(self, job: Job) -> Tx | None:
+    def _run_job(self, job: Job) -> Tx | None:
         """Run one job. Returns its transaction, or None if it was refused and undone."""
         tx = Tx(self, job.call, writing=True)
         self.db.execute("SAVEPOINT job")  # COMMIT releases them all; ROLLBACK TO finds the newest.
@@ -2429,9 +2431,9 @@ def add_subscriber(tx: Tx, thread_id: int, agent_id: int) -> bool:
 
 
 def append_message(
-    tx: Tx, thread_id: int, kind: str, body: str, spare: Agent | None, link: int | None = None
+    tx: Tx, thread_id: int, kind: str, body: str, skip: Agent | None, link: int | None = None
 ) -> int:
-    """Add a message, and notify each subscriber of its thread or the linked one but `spare`."""
+    """Add a message, and notify each subscriber of its thread or the linked one but `skip`."""
     message_id = tx.run(
         """INSERT INTO messages
             (thread_id, opens, author_id, kind, link_thread_id, created_at, body)
@@ -2450,11 +2452,11 @@ def append_message(
         subscribers += " UNION SELECT agent_id FROM subscriptions WHERE thread_id = :link"
     tx.run(
         f"""INSERT INTO notifications (agent_id, thread_id, message_id)
-        SELECT agent_id, :thread, :message FROM ({subscribers}) WHERE agent_id IS NOT :spare""",
+        SELECT agent_id, :thread, :message FROM ({subscribers}) WHERE agent_id IS NOT :skip""",
         thread=thread_id,
         link=link,
         message=message_id,
-        spare=spare and spare.id,
+        skip=skip and skip.id,
     )
     tx.announce("message", thread_id=thread_id)
     return message_id
@@ -2481,8 +2483,8 @@ def post(
     return {"message_id": message_id, "notified": [agent.name for agent in addressed]}
 
 
-def post_notice(tx: Tx, thread_id: int, kind: str, body: str, spare: Agent | None = None) -> None:
-    append_message(tx, thread_id, kind, body, spare)
+def post_notice(tx: Tx, thread_id: int, kind: str, body: str, skip: Agent | None = None) -> None:
+    append_message(tx, thread_id, kind, body, skip)
 
 
 # ==================================================================================================
@@ -2867,7 +2869,7 @@ def settle(tx: Tx, thread_ids: Iterable[int]) -> list[int]:
         (was,) = tx.rows(
             f"""SELECT t.blocked, t.stuck, t.state, t.resolution,
                 max(b.id IS NOT NULL AND b.resolution IS NOT 'done') AS waits,
-                max(b.stuck OR b.resolution != 'done') AS in_vain,
+                max(b.stuck OR b.resolution != 'done') AS has_stuck_blocker,
                 EXISTS (SELECT 1 FROM reservations r
                         WHERE r.agent_id = {NOBODY} AND r.thread_id = :id) AS keeps_paths
             FROM threads t LEFT JOIN dependencies ON thread_id = t.id
@@ -2875,8 +2877,10 @@ def settle(tx: Tx, thread_ids: Iterable[int]) -> list[int]:
             id=thread_id,
         )
         blocked = bool(was["waits"] and not was["resolution"])
-        in_vain = was["in_vain"] and not was["resolution"] and was["state"] != "held"
-        stuck = bool(in_vain or was["state"] in ("parked", "asking"))
+        has_stuck_blocker = (
+            was["has_stuck_blocker"] and not was["resolution"] and was["state"] != "held"
+        )
+        stuck = bool(has_stuck_blocker or was["state"] in ("parked", "asking"))
         if (blocked, stuck) != (was["blocked"], was["stuck"]):
             change_thread(tx, thread_id, blocked=blocked, stuck=stuck)
         if was["keeps_paths"] and (blocked or stuck or was["resolution"]):
@@ -3035,7 +3039,7 @@ def close_as(tx: Tx, thread: Row, resolution: str, closer: str) -> list[int]:
     """Close a thread that someone else may hold, who is then told to stop."""
     if holder_of(thread) not in (None, tx.caller and tx.caller.id):
         what = f"Closed as {resolution} by {closer} while {thread['claimed_by_name']} held it."
-        post_notice(tx, thread["id"], "closed", f"{what} Stop work on it.", spare=tx.caller)
+        post_notice(tx, thread["id"], "closed", f"{what} Stop work on it.", skip=tx.caller)
     if thread["commit_id"]:  # What was handed on has not landed.
         change_thread(tx, thread["id"], commit_id=None)
     return resolve(tx, thread, resolution)
@@ -3105,7 +3109,7 @@ class Cause(NamedTuple):
 
     reason: str
     why: str  # one sentence, with the way out
-    to_mend: str = ""  # if it needs a person, what they must see to: "thread 4", "role cook"
+    subject: str = ""  # if it needs a person, what they must see to: "thread 4", "role cook"
     commands: Sequence[Sequence[str]] = ()  # with which they can
     details: Json | None = None  # more fields for its entry on the board
 
@@ -3184,7 +3188,7 @@ class Diagnosis:
             why = (
                 f"{path} is reserved for {noun_for(owner)} {owner['id']}, which {fate}; {way_out}."
             )
-            return Cause("paths", why, cause.to_mend)
+            return Cause("paths", why, cause.subject)
         if not self._is_silent(agent_id, reservation["lease_seconds"]):
             return None
         holder = f"{reservation['agent']}, who has been silent for {self._silence(agent_id)}"
@@ -3197,7 +3201,9 @@ class Diagnosis:
         agent, silence = store.roster.by_id.get(agent_id), seconds_silent(store, agent_id)
         if not agent:
             return False
-        died_with_its_run = store.config.program and not agent.has_called  # as this server did
+        died_with_its_run = (
+            store.config.command_prefix and not agent.has_called
+        )  # as this server did
         if managed and (silence >= MANAGED_SILENCE or died_with_its_run):
             return True
         return silence * 2 > (lease_seconds or MAX_INT) or presence_of(self.tx, agent) == "stale"
@@ -3662,6 +3668,8 @@ def reply(
     tx.audit("reply", thread_id, message_id=posted["message_id"])
     if take_as_answer(tx, thread):
         posted["answered"] = True
+    if thread["accepted"] and holder_of(thread) != tx.me.id:  # A builder must hear this first.
+        change_thread(tx, thread_id, accepted=False)
     return posted
 
 
@@ -3722,7 +3730,7 @@ def require_participant(tx: Tx, thread_id: int) -> None:
         raise Err.NOT_PARTICIPANT()
 
 
-def require_manager(tx: Tx, thread: Row, managed: bool) -> None:
+def refuse_if_managed(tx: Tx, thread: Row, managed: bool) -> None:
     """Refuse the agent that shares a worker's name: only the worker ends its managed claim."""
     is_mine = tx.me.id in (holder_of(thread), thread["lapsed_holder"])
     if thread["managed"] and is_mine and not managed:
@@ -3991,7 +3999,7 @@ def done(
 ) -> Json:
     """Finish the thread that you hold: post the result and close it."""
     thread = find_thread(tx, thread_id)
-    require_manager(tx, thread, managed)
+    refuse_if_managed(tx, thread, managed)
     if not (managed or thread["resolution"]) and is_in_managed_plan(tx, thread):
         raise Err.MANAGED_PLAN()
     if thread["lapsed_holder"] == tx.me.id:
@@ -4016,7 +4024,7 @@ def ask(tx: Tx, thread_id: int, body: str, to: Sequence[str] = (), managed: bool
     """Ask a question, and let go of your thread. It is offered again once someone replies."""
     thread = find_thread(tx, thread_id)
     require_holder(tx, thread)
-    require_manager(tx, thread, managed)
+    refuse_if_managed(tx, thread, managed)
     author = tx.store.roster.by_id.get(thread["created_by"])
     posted = post(tx, thread_id, body, to, also=author)
     tx.audit("ask_thread", thread_id, message_id=posted["message_id"])
@@ -4049,7 +4057,7 @@ def unclaim(
     """Give a thread back, or with wants_role hand it on for review or rework."""
     thread = find_thread(tx, thread_id)
     require_holder(tx, thread)
-    require_manager(tx, thread, managed)
+    refuse_if_managed(tx, thread, managed)
     for name, given in (("keep_paths", keep_paths), ("commit", commit)):
         if given and not wants_role:
             raise Err.INVALID(f"{name} is for a hand-off: give wants_role too.", field=name)
@@ -4095,7 +4103,7 @@ def close_thread(tx: Tx, thread_id: int, cancel: bool | None = None, managed: bo
     """Close a thread: as done if it is yours to finish, else as cancelled."""
     thread = find_thread(tx, thread_id)
     require_participant(tx, thread_id)
-    require_manager(tx, thread, managed)
+    refuse_if_managed(tx, thread, managed)
     resolution, result = thread["resolution"], ok()
     if not resolution:
         holder, author = holder_of(thread), thread["created_by"]
@@ -4160,7 +4168,7 @@ def update_thread(
     if holder and any(value is not KEEP for value in (wants_role, blocked_by, paths)):
         require_holder(tx, thread)
     if wants_role is not KEEP or blocked_by is not KEEP:
-        require_manager(tx, thread, managed)
+        refuse_if_managed(tx, thread, managed)
 
     columns: Json = {}
     if priority is not KEEP:
@@ -4264,7 +4272,7 @@ def accept(tx: Tx, thread_id: int) -> Json:
         raise Err.WRONG_STATE(f"Task {thread_id} is {thread['state']}, not asking or parked.")
     reopen_thread(tx, thread, accepted=True)
     what = f"{tx.me.name} accepted its work as it is. It must still pass the check."
-    post_notice(tx, thread_id, "accepted", what, spare=tx.me)
+    post_notice(tx, thread_id, "accepted", what, skip=tx.me)
     tx.announce("thread_updated", thread_id=thread_id)
     tx.audit("accept_thread", thread_id)
     return ok()
@@ -4624,7 +4632,7 @@ class Posting:
             reopen_thread(self.tx, thread)
             change_thread(self.tx, thread["id"], reopenings=thread["reopenings"])  # Nothing landed.
             self._note_change(thread["id"], ["reopen"])
-            row.update(dropped=False, ticked=False)  # as the trigger has
+            row.update(dropped=False, ticked=False)  # as a trigger has, in the table
             thread = self._thread(row)
         if thread["resolution"]:
             return
@@ -5385,7 +5393,7 @@ def troubles_of_single_threads(diagnosis: Diagnosis) -> Iterator[Trouble]:
         SELECT * FROM threads WHERE id IN (SELECT thread_id FROM declines) AND +state = 'ready'"""
     ):
         cause = diagnosis.cause(thread)
-        if cause and cause.to_mend == f"thread {thread['id']}":
+        if cause and cause.subject == f"thread {thread['id']}":
             yield Trouble(cause, thread, [thread["id"]])
 
 
@@ -5431,7 +5439,7 @@ def troubles_of_paths(diagnosis: Diagnosis, plan: str | None) -> Iterator[Troubl
     ready = threads_in(plan, "threads_by_state", "state = 'ready' AND paths != '[]'")
     for thread in tx.rows(f"SELECT * FROM {ready}", plan=plan):
         cause = diagnosis.cause(thread)
-        if cause and cause.reason in ("paths", "silent_reserver") and cause.to_mend:
+        if cause and cause.reason in ("paths", "silent_reserver") and cause.subject:
             yield Trouble(cause, thread, [thread["id"]])
 
 
@@ -5447,10 +5455,10 @@ def find_troubles(diagnosis: Diagnosis, plan: str | None) -> list[Trouble]:
         troubles_of_missing_roles(diagnosis, plan),
         troubles_of_paths(diagnosis, plan),
     ):
-        if trouble.cause.to_mend in by_cause:
-            by_cause[trouble.cause.to_mend].stopped.extend(trouble.stopped)
+        if trouble.cause.subject in by_cause:
+            by_cause[trouble.cause.subject].stopped.extend(trouble.stopped)
         elif trouble.cause.reason in REASONS:
-            by_cause[trouble.cause.to_mend] = trouble
+            by_cause[trouble.cause.subject] = trouble
     troubles = list(by_cause.values())
     if plan:  # A cause may lie outside the plan.
         troubles = [t for t in troubles if count_with_dependents(diagnosis.tx, t.stopped, plan)]
@@ -5567,7 +5575,7 @@ def command_prefix(config: Config, call: Call) -> str:
     url = shell_line(["--url", own_url(config, call)])
     if not call.peer.is_local(call.headers):  # Our paths mean nothing there, and are private.
         return f"lattice {url}"
-    return config.program or f"{own_command()} {url}"
+    return config.command_prefix or f"{own_command()} {url}"
 
 
 @Operation(
@@ -8836,7 +8844,7 @@ class OwnServer:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.program = ""  # what a person types to reach it
+        self.command_prefix = ""  # what a person types to reach it
         self._record = self.folder / "server.json"
         self._running = ExitStack()
         self._url: str | None = None  # while this process holds it
@@ -8879,7 +8887,7 @@ class OwnServer:
             join_token=settings["LATTICE_JOIN_TOKEN"],
             register_limit=0,
             backup_keep=3,
-            program=self.program,
+            command_prefix=self.command_prefix,
         )
         warnings = self._running.enter_context(open(self.folder / "warnings.log", "wb"))  # noqa: SIM115
         logs = Logs(self.folder / "audit.jsonl", None, warnings, None)
@@ -8943,7 +8951,7 @@ class Client:
         own = self.own = self._own
         if author:
             own.create(author)
-        self._url, own.program = "", self.prefix()
+        self._url, own.command_prefix = "", self.prefix()
         self.server, self.folder = file_name(f"own {own.folder}"), own.folder / "agents"
 
     def prefix(self) -> str:
@@ -9483,7 +9491,7 @@ def run_guard(client: Client, options: argparse.Namespace) -> int:
 
 
 # ==================================================================================================
-# Agent programs: all that is known of Claude Code, Codex and Gemini CLI
+# Client: agent programs, with all that is known of each in one record
 # ==================================================================================================
 # To add a program, write one more subclass of AgentProgram in this section. Then `--agent`,
 # `--reviewer`, the reading of answers, `setup` and `hook` all know it.
@@ -9507,7 +9515,7 @@ class Progress(NamedTuple):
     error: str | None = None  # "" once it has got over an error
     status: float | None = None  # that error's HTTP status
     resets_at: float | None = None  # when a usage limit ends, in epoch seconds
-    is_over: bool | None = None
+    is_over: bool | None = None  # True in its last event; a stream without that was cut off
     tokens: float | None = None
     dollars: float | None = None
 
@@ -9528,7 +9536,7 @@ def total_of(node: object, *keys: str) -> float | None:
 
 def tool_action(tool: str, arguments: Json) -> str:
     """A call of a tool as a few words, such as "Edit src/app.py"."""
-    keys = ("command", "file_path", "pattern", "dir_path", "url", "query", "description")
+    keys = ("command", "file_path", "pattern", "path", "dir_path", "url", "query", "description")
     subjects = (value_at(str, arguments, key) for key in keys)
     return f"{tool} {next(filter(None, subjects), '')}"
 
@@ -9615,10 +9623,10 @@ class AgentProgram:
 
     # How it is started.
     subcommands: Sequence[str] = ()  # the word that runs it unattended, and its other spellings
-    unattended_flags: Sequence[Sequence[str]] = ()  # each a flag to add, and its other spellings
+    unattended_flags: Sequence[str] = ()  # each with any other spelling, as in "-p|--print"
     edit_flags = ""  # Without them, an unattended run changes nothing.
     review_flags = ""
-    mode_flags: Sequence[str] = ()  # all by which a person can choose its rights themselves
+    other_mode_flags: Sequence[str] = ()  # any more by which a person can choose its rights
     allow_flags: Sequence[str] = ()  # all that give it further rights
     allow_command = ""  # the flag that lets it run commands that start as {} does
     file_commands: Sequence[str] = ()  # what it must be allowed, to move and delete files
@@ -9649,6 +9657,11 @@ class AgentProgram:
     exports_variable = ""  # It names a file of `export` lines for the agent's shell.
     sessions_share_a_process = False
     hears_start_after_clear = True
+
+    @property
+    def mode_flags(self) -> list[str]:
+        """All the flags that choose its rights."""
+        return [*self.edit_flags.split()[:1], *self.other_mode_flags]
 
     def read_event(self, event: Json) -> Progress | None:
         """What a JSON event on stdout says, or None if it is not one of this program's."""
@@ -9691,10 +9704,10 @@ class ClaudeCode(AgentProgram):
     name = "claude"
     package = "claude-code"
 
-    unattended_flags = (["-p", "--print"], ["--output-format stream-json"], ["--verbose"])
+    unattended_flags = ("-p|--print", "--output-format stream-json", "--verbose")
     edit_flags = "--permission-mode acceptEdits"
     review_flags = "--permission-mode dontAsk --disallowedTools=Edit,Write,NotebookEdit"
-    mode_flags = ("--permission-mode", "--dangerously-skip-permissions")
+    other_mode_flags = ("--dangerously-skip-permissions",)
     allow_flags = ("--allowedTools", "--allowed-tools")
     allow_command = "--allowedTools=Bash({} *)"
     file_commands = ("mv",)
@@ -9787,11 +9800,10 @@ class Codex(AgentProgram):
     name = package = "codex"
 
     subcommands = ("exec", "e")
-    unattended_flags = (["--json"],)
+    unattended_flags = ("--json",)
     edit_flags = "--sandbox workspace-write"
     review_flags = "--sandbox read-only"
-    mode_flags = (
-        "--sandbox",
+    other_mode_flags = (
         "-s",
         "--full-auto",
         "--approve-for-me",
@@ -9888,10 +9900,10 @@ class GeminiCli(AgentProgram):
     name = "gemini"
     package = "gemini-cli"
 
-    unattended_flags = (["--output-format stream-json", "-o"], ["--skip-trust"])
+    unattended_flags = ("--output-format stream-json|-o", "--skip-trust")
     edit_flags = "--approval-mode auto_edit"
     review_flags = "--approval-mode default"  # Unattended, it can leave the mode "plan" by itself.
-    mode_flags = ("--approval-mode", "--yolo", "-y")
+    other_mode_flags = ("--yolo", "-y")
     allow_flags = ("--allowed-tools",)
     allow_command = "--allowed-tools=run_shell_command({})"
     file_commands = ("mv", "rm", "mkdir")
@@ -10261,7 +10273,7 @@ def add_hooks(settings: Json, program: AgentProgram, url: str) -> None:
     online=False,
 )
 def run_setup(options: argparse.Namespace) -> int:
-    """Give Claude Code, Codex or Gemini CLI the MCP entry and hooks, in this project.
+    """Give an agent program the MCP entry and hooks, in this project.
 
     It keeps the settings that are there, and is safe to repeat. For a locked server, set
     LATTICE_AGENT, and LATTICE_TOKEN to the token from `lattice register NAME --json`.
@@ -10657,9 +10669,10 @@ RESET_TIME = re.compile(
     r"(?:(?P<month>[A-Z][a-z]{2}) (?P<day>\d\d?)[a-z]{0,2},? (?:(?P<year>\d{4}),? )?(?:at )?)?"
     r"(?P<hour>\d\d?)(?::(?P<minute>\d\d))? ?(?P<half>[apAP])[mM](?: \((?P<zone>[\w/+-]+)\))?"
 )
-# reset after 22h54m12s | retry in 34.5s
+# reset after 22h54m12s | try again in 2h 30m | retry in 34.5s
 RESET_DELAY = re.compile(
-    r"(?:reset after|retry in|try again in) (?:(\d{1,4})h)?(?:(\d{1,4})m(?!s))?(?:(\d{1,6})[.s])?"
+    r"(?:reset after|retry in|try again in) "
+    r"(?:(\d{1,4})h ?)?(?:(\d{1,4})m(?!s) ?)?(?:(\d{1,6})(?:\.\d+)?s)?"
 )
 MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 
@@ -10677,7 +10690,7 @@ class Answer(NamedTuple):
     """What came of one run of a command, whichever program it was."""
 
     text: str  # its final text
-    account: str  # the same, less its verdict
+    summary: str  # the same, less its verdict
     verdict: str | None  # a key of VERDICT_FORMS. None after a failure.
     failure: str  # "" if it ended well, else one sentence
     output: str  # an excerpt for a person, with no raw events
@@ -10695,7 +10708,7 @@ def verdict_on(line: str) -> str | None:
     if found["word"] not in VERDICT_BY_FORM:
         return "" if ":" in found[1] else None
     second = SECOND_CHOICE.match(found["reason"])
-    return "" if second and second[1] in VERDICT_BY_FORM else VERDICT_BY_FORM[found["word"]]
+    return "" if second and second[1] in VERDICT_FORMS else VERDICT_BY_FORM[found["word"]]
 
 
 def verdicts_by_line(text: str) -> dict[int, str]:
@@ -10726,7 +10739,7 @@ def own_verdicts(text: str, briefing: str) -> set[str]:
     return {verdict for verdict in verdicts_by_line(text).values() if verdict not in echoed}
 
 
-def account_in(text: str) -> str:
+def summary_in(text: str) -> str:
     """A final text without its colours and its verdict, but with any reason given beside that."""
     lines: list[str | None] = [line.rstrip() for line in without_colours(text).split("\n")]
     for number, verdict in verdicts_by_line(text).items():
@@ -10770,9 +10783,12 @@ def is_notice(line: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(line, pattern.lower()) for pattern in patterns if pattern)
 
 
-def outage_in(line: str, status: float = 0) -> Outage | None:
-    """The outage that a line of a program's error tells of, or else its HTTP status."""
-    programs = AGENT_PROGRAMS.values()
+def outage_in(line: str, program: AgentProgram | None, status: float = 0) -> Outage | None:
+    """The outage that a line of an error tells of, or else its HTTP status.
+
+    An unknown program may wrap any of the known ones.
+    """
+    programs = [program] if program else list(AGENT_PROGRAMS.values())
     if any(is_notice(line, each.login_notices) for each in programs) or status in (401, 402):
         return Outage(line, is_final=True)
     if any(is_notice(line, each.limit_notices) for each in programs) or status == 429:
@@ -10859,7 +10875,7 @@ class AnswerReader:
             failure = "The agent's output was cut off."
         return Answer(
             text=text,
-            account=account_in(text),
+            summary=summary_in(text),
             verdict=None if failure else verdict,
             failure=failure,
             output=self._excerpt(ran, text),
@@ -10924,10 +10940,11 @@ class AnswerReader:
     def _outage(self, ran: Ran, text: str, now: float) -> Outage | None:
         """The outage that its last words, its error's status or its exit code tell of."""
         lines = [as_one_line(line) for line in self._last_words(ran, text)]
-        notices = [line for line in lines if outage_in(line)]
+        notices = [line for line in lines if outage_in(line, self.program)]
         why = (notices or lines or [f"The command {ran.ending}."])[0]
         statuses = self.program.status_by_exit_code if self.program else {}
-        outage = outage_in(why, self.so_far.status or statuses.get(ran.code or 0, 0))
+        status = self.so_far.status or statuses.get(ran.code or 0, 0)
+        outage = outage_in(why, self.program, status)
         if not outage:
             return Outage(why) if ran.code == TRY_LATER else None
         if outage.is_limit:
@@ -10993,10 +11010,11 @@ def commands_in(script: str) -> Iterator[str]:
                     yield start
 
 
-def completed(program: AgentProgram, words: Sequence[str], rights: Sequence[str]) -> list[str]:
+def unattended(program: AgentProgram, words: Sequence[str], rights: Sequence[str]) -> list[str]:
     """A command with these rights, and the flags that it lacks to run unattended and stream."""
     flags = []
-    for flag, *others in program.unattended_flags:
+    for spellings in program.unattended_flags:
+        flag, *others = spellings.split("|")
         if not has_flag(words, [flag.split()[0], *others]):
             flags += flag.split()
     # Ours go before the person's own, which then have the last word, but after any subcommand.
@@ -11006,20 +11024,20 @@ def completed(program: AgentProgram, words: Sequence[str], rights: Sequence[str]
     return [*words[:place], *missing, *flags, *rights, *words[place:]]
 
 
-def completed_to_build(program: AgentProgram, words: Sequence[str], scripts: str) -> list[str]:
+def builder_command(program: AgentProgram, words: Sequence[str], scripts: str) -> list[str]:
     """A command that may also edit, move and delete files, and run what these scripts run."""
     rights = [] if has_flag(words, program.mode_flags) else program.edit_flags.split()
     for command in (*commands_in(scripts), *program.file_commands):
         allowance = program.allow_command.format(command)
         if allowance and allowance not in (*rights, *words):
             rights.append(allowance)
-    return completed(program, words, rights)
+    return unattended(program, words, rights)
 
 
-def completed_to_review(program: AgentProgram, words: Sequence[str]) -> list[str]:
+def reviewer_command(program: AgentProgram, words: Sequence[str]) -> list[str]:
     """A command that may only read, whatever rights it was typed with."""
     words = without_flags(words, [*program.mode_flags, *program.allow_flags])
-    return completed(program, words, program.review_flags.split())
+    return unattended(program, words, program.review_flags.split())
 
 
 class Availability:
@@ -11054,7 +11072,7 @@ class Availability:
                 self.why, self._pause, self._since = "", 0, math.inf
 
 
-class CodingAgent:
+class AgentCommand:
     """A command that builds or reviews. There is one for each command, shared by all workers."""
 
     def __init__(self, name: str, typed: Sequence[str], owes_verdict: bool) -> None:
@@ -11063,15 +11081,15 @@ class CodingAgent:
         # It may be started through another program, such as `npx` or `timeout`.
         self.program = next(filter(None, map(program_named, typed)), None)
         self.owes_verdict = owes_verdict or self.program is not None
-        self.is_completed = False  # whether Lattice may add flags to it
+        self.takes_our_flags = False  # whether Lattice may add flags to it
         self._availability = Availability()
 
     @classmethod
-    def as_typed(cls, words: Sequence[str], owes_verdict: bool = False) -> CodingAgent:
+    def as_typed(cls, words: Sequence[str], owes_verdict: bool = False) -> AgentCommand:
         return cls("", words, owes_verdict)
 
     @classmethod
-    def from_flag(cls, text: str, check: str | None, setup: str | None) -> CodingAgent:
+    def from_flag(cls, text: str, check: str | None, setup: str | None) -> AgentCommand:
         """The builder that `--agent [NAME=]COMMAND` names."""
         name, equals, command = text.strip().partition("=")
         if not (equals and all(letter.isalnum() or letter in "-_." for letter in name)):
@@ -11079,17 +11097,17 @@ class CodingAgent:
         agent = cls(name, split_command(command), owes_verdict=True)
         if program := program_named(agent.typed[0]):
             scripts = f"{check or ''}\n{setup or ''}"
-            agent.command = completed_to_build(program, agent.typed, scripts)
-            agent.is_completed = True
+            agent.command = builder_command(program, agent.typed, scripts)
+            agent.takes_our_flags = True
         return agent
 
-    def as_reviewer(self) -> CodingAgent:
+    def as_reviewer(self) -> AgentCommand:
         """The same agent, with the same rest, as one that only reads."""
         reviewer = copy.copy(self)
         reviewer.owes_verdict = True
         if program := program_named(self.typed[0]):
-            reviewer.command = completed_to_review(program, self.typed)
-            reviewer.is_completed = True
+            reviewer.command = reviewer_command(program, self.typed)
+            reviewer.takes_our_flags = True
         return reviewer
 
     @property
@@ -11162,25 +11180,25 @@ class CodingAgent:
         program = program_named(self.command[0])
         if not program:
             return self.command, briefing
-        spare_file = log.file_beside("briefing") if self.is_completed else None
+        spare_file = log.file_beside("briefing") if self.takes_our_flags else None
         flags, stdin = program.deliver(briefing, spare_file)
         takes_cap = program.budget_flag and not has_flag(self.command, [program.budget_flag])
-        if self.is_completed and takes_cap and dollars is not None:
+        if self.takes_our_flags and takes_cap and dollars is not None:
             flags += [program.budget_flag, f"{max(dollars, 0.01):.2f}"]
-        return completed(program, self.command, flags) if flags else self.command, stdin
+        return unattended(program, self.command, flags) if flags else self.command, stdin
 
 
-def reviewer_for(text: str, agents: Sequence[CodingAgent]) -> CodingAgent:
+def reviewer_for(text: str, agents: Sequence[AgentCommand]) -> AgentCommand:
     """The reviewer that `--reviewer` names: one of the agents, a known program, or any command."""
     for agent in agents:
         if name_key(agent.name) == name_key(text):
             return agent.as_reviewer()
-    reviewer = CodingAgent.as_typed(split_command(text), owes_verdict=True)
+    reviewer = AgentCommand.as_typed(split_command(text), owes_verdict=True)
     return reviewer.as_reviewer() if text.strip() in AGENT_PROGRAMS else reviewer
 
 
 # ==================================================================================================
-# Plan files: ticks
+# Workers: undoing an agent's ticks in the plan
 # ==================================================================================================
 
 # "[ ]", "[x]", "[~]", "[WIP]" or Kiro's optional "[ ]*", but neither "[P]" nor a link
@@ -11521,7 +11539,7 @@ def conflict_report(said: str) -> str:
 # ==================================================================================================
 
 STAMP_TRAILER = "Lattice-Task:"  # names one doing of a task, on one server
-KEY_TRAILER = "Lattice-Key:"  # names the task by its plan, key and text, on any server
+FINGERPRINT_TRAILER = "Lattice-Key:"  # names the task by its plan, key and text, on any server
 
 
 class InTheWay(Exception):
@@ -11664,7 +11682,7 @@ class Branch:
         for entry in self.git.entries("log", *search, *commits, "--"):
             commit, _, message = entry.partition(" ")
             for words in map(str.split, message.splitlines()):  # A squash indents them.
-                if len(words) == 2 and words[0] in (STAMP_TRAILER, KEY_TRAILER):
+                if len(words) == 2 and words[0] in (STAMP_TRAILER, FINGERPRINT_TRAILER):
                     found[words[1]] = commit
         return found
 
@@ -11742,24 +11760,24 @@ def read_work(repository: Repository, name: str) -> Work | None:
     return Work.from_stored(json.loads(fields), commit) if subject == WORK_SUBJECT else None
 
 
-def carry(repository: Repository, work: Work, onto: str) -> tuple[Work, list[str]]:
+def rebase_work(repository: Repository, work: Work, onto: str) -> tuple[Work, list[str]]:
     """Stored work as it is on top of another commit, and the files in which that conflicts."""
     if work.base == onto:
         return work, []
     tree = repository.tree_of(onto)
-    carried = work._replace(base=onto, base_tree=tree, tree=tree)
+    rebased = work._replace(base=onto, base_tree=tree, tree=tree)
     if work.tree == work.base_tree:
-        return carried, []
+        return rebased, []
     merge = repository.merge(onto, work.base, work.commit)
-    carried = carried._replace(tree=merge.tree)
+    rebased = rebased._replace(tree=merge.tree)
     if merge.conflicts:
-        ours, alike = count_markers(repository, carried)
-        carried = carried._replace(
+        ours, alike = count_markers(repository, rebased)
+        rebased = rebased._replace(
             phase=Phase.CONFLICTED,
             conflicts=merge.report or listed(merge.conflicts),
             own_markers=max(alike - 3 * ours, 0),  # Each conflict has three lines of markers.
         )
-    return carried, merge.conflicts
+    return rebased, merge.conflicts
 
 
 def count_markers(repository: Repository, work: Work) -> tuple[int, int]:
@@ -11849,7 +11867,7 @@ INHERITED_SETTINGS = (  # what a clone takes from its source's settings
 )
 
 
-class Source:
+class SourceRepository:
     """A repository from which clones borrow: the person's, or that of one of their submodules."""
 
     def __init__(self, git: Git, git_dir: Path) -> None:
@@ -11859,9 +11877,9 @@ class Source:
         self.settings = {name: value if has_value else "true" for name, has_value, value in entries}
 
     @staticmethod
-    def at(folder: Path) -> Source:
+    def at(folder: Path) -> SourceRepository:
         git = git_at(folder)
-        return Source(git, folder / git("rev-parse", "--git-common-dir"))
+        return SourceRepository(git, folder / git("rev-parse", "--git-common-dir"))
 
     def has(self, commit: str) -> bool:
         return self.git.succeeds("cat-file", "-e", f"{commit}^{{commit}}")
@@ -11869,7 +11887,7 @@ class Source:
     def write_git_folder(self, git_dir: Path, head: str, index: Path) -> None:
         """Make a .git with our objects and copies of our refs, from which nothing leads back."""
         remove_path(git_dir)
-        for name in ("info", "objects/info", "refs/heads", "refs/tags"):
+        for name in ("info", "objects/info", "refs/heads", "refs/tags", "refs/remotes/origin"):
             (git_dir / name).mkdir(parents=True)
         listing = ["--format=%(objectname) %(refname)", "refs/heads", "refs/tags"]
         texts = {
@@ -11878,12 +11896,20 @@ class Source:
             "packed-refs": self.git.attempt("for-each-ref", *listing).out,
             "objects/info/alternates": f"{(self.git_dir / 'objects').as_posix()}\n",
         }
+        if self.upstream:  # `git submodule update --remote` follows this.
+            texts["refs/remotes/origin/HEAD"] = f"ref: refs/remotes/origin/{self._main_branch()}\n"
         for name, text in texts.items():
             (git_dir / name).write_bytes(text.encode("utf-8", "surrogateescape"))
         for name in ("shallow", "info/attributes", "info/exclude"):
             with suppress(FileNotFoundError):
                 shutil.copyfile(self.git_dir / name, git_dir / name)
         shutil.copy2(index, git_dir / "index")
+
+    def _main_branch(self) -> str:
+        """The name of its upstream's default branch. In a mirror, that is what HEAD names."""
+        name = self.git.maybe("symbolic-ref", "--short", "refs/remotes/origin/HEAD")
+        name = name or self.git.maybe("symbolic-ref", "--short", "HEAD") or "main"
+        return name.removeprefix("origin/")
 
     def _config(self) -> str:
         settings = {
@@ -11915,7 +11941,9 @@ class Clone:
     inside it is only for the programs that run there, and we never read it.
     """
 
-    def __init__(self, source: Source, folder: Path, private: Path, mirrors: Path) -> None:
+    def __init__(
+        self, source: SourceRepository, folder: Path, private: Path, mirrors: Path
+    ) -> None:
         self.source, self.folder, self.private, self.mirrors = source, folder, private, mirrors
         self.index = private / f"index-{digest(str(folder))[:12]}"
         self.git = source.git.elsewhere(source.git_dir, folder, self.index)
@@ -11948,10 +11976,10 @@ class Clone:
         search = ["--name-only", "--fixed-value", "--get-regexp", r"\.path$", path]
         return (self.git.maybe("config", "--file=.gitmodules", *search) or "").removesuffix(".path")
 
-    def _source_of(self, path: str, commit: str) -> Source:
+    def _source_of(self, path: str, commit: str) -> SourceRepository:
         """The person's copy of a submodule or, if that lacks the commit, a mirror of our own."""
         theirs = self.source.git.folder / path
-        if (theirs / ".git").exists() and (source := Source.at(theirs)).has(commit):
+        if (theirs / ".git").exists() and (source := SourceRepository.at(theirs)).has(commit):
             return source
         key = f"{self._submodule_name(path)}.url"
         url = self.source.settings.get(key) or self.git("config", "--file=.gitmodules", key)
@@ -11964,7 +11992,7 @@ class Clone:
             if not folder.exists():
                 git = git_at(self.mirrors).using(GIT_PROTOCOL_FROM_USER="0")  # as for a submodule
                 git("clone", "--quiet", "--mirror", "--", url, folder.name)
-            mirror = Source(git_at(folder).using(GIT_DIR=str(folder)), folder)
+            mirror = SourceRepository(git_at(folder).using(GIT_DIR=str(folder)), folder)
             if not mirror.has(commit):
                 mirror.git("fetch", "--quiet", "origin")
         return mirror
@@ -12117,7 +12145,7 @@ MACHINE_FAULTS = (
 )
 
 
-class Leftovers(NamedTuple):
+class Baseline(NamedTuple):
     """What a slot had beyond its commit before an agent ran, and so is no part of its change."""
 
     others: Sequence[str] = ()  # untracked files, and folders with a final slash
@@ -12125,7 +12153,7 @@ class Leftovers(NamedTuple):
     submodules: Mapping[str, str] = {}
 
 
-class Taken(NamedTuple):
+class TakenFiles(NamedTuple):
     tree: str
     problem: str  # what was left out that the agent must hear of, if anything
 
@@ -12160,10 +12188,9 @@ def is_named(path: str, stray: str, named: Sequence[str]) -> bool:
     return any(path_key(path).startswith(key) and key.startswith(path_key(stray)) for key in keys)
 
 
-def take_files(clone: Clone, tree: str, before: Leftovers, named: Sequence[str]) -> Taken:
+def take_files(clone: Clone, tree: str, before: Baseline, named: Sequence[str]) -> TakenFiles:
     """Take what an agent made of `tree`, committed or not. `named` are its task's paths."""
     git, folder = clone.git, clone.folder
-    folder.mkdir(exist_ok=True)
     remove_path(clone.index.with_suffix(".lock"))
     edits = clone.submodule_edits()
     edited = [path for path in edits if edits[path] != before.submodules.get(path, "")]
@@ -12172,11 +12199,11 @@ def take_files(clone: Clone, tree: str, before: Leftovers, named: Sequence[str])
     git("add", "--update", "--pathspec-from-file=-", "--pathspec-file-nul", stdin=left_out)
 
     new, repositories = new_files(clone, before.others)
-    old_blobs = cache(lambda: git("ls-tree", "-r", tree))
+    deleted = cache(lambda: git("diff-index", "--cached", "--diff-filter=D", tree))  # with blob ids
     wanted, strays = [], set()
     for path in new:
         stray = stray_in(folder, path)
-        if stray == path and git("hash-object", "--", path) in old_blobs():  # It was only moved.
+        if stray == path and git("hash-object", "--", path) in deleted():  # It was only moved.
             stray = None
         if stray and not is_named(path, stray, named):
             strays.add(stray)
@@ -12197,7 +12224,7 @@ def take_files(clone: Clone, tree: str, before: Leftovers, named: Sequence[str])
             f"{repositories[0]} was a git repository of its own. Its files are now plain ones: "
             "delete them if they are no part of the task."
         )
-    return Taken(git("write-tree"), utf8(" ".join(problems)).decode())
+    return TakenFiles(git("write-tree"), utf8(" ".join(problems)).decode())
 
 
 def new_files(clone: Clone, others: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -12287,18 +12314,20 @@ class Slot:
             if self.slots.setup or (self.folder / ".gitattributes").exists():
                 modified = git.entries("ls-files", "--modified")
             digests = {path: digest_of_file(self.folder / path) for path in modified}
-            before = Leftovers(others, digests, self.clone.submodule_edits())
+            before = Baseline(others, digests, self.clone.submodule_edits())
         facts = {"stamp": stamp, "work": work._asdict(), "named": named, "plan_file": plan_file}
         save_json(self.note, {**facts, "before": before._asdict()})
 
-    def take(self) -> Taken:
+    def take(self) -> TakenFiles:
         """Make a tree of the files that the agent left, less its ticks in the plan."""
         note = load_json(self.note)
+        if not (note and self.folder.is_dir()):
+            raise BadFiles("the folder was deleted while the agent worked in it")
         with self.slots.blaming_the_files():
             tree = note["work"]["tree"]
             if note["plan_file"]:
                 self._undo_ticks(tree, note["plan_file"])
-            return take_files(self.clone, tree, Leftovers(**note["before"]), note["named"])
+            return take_files(self.clone, tree, Baseline(**note["before"]), note["named"])
 
     def _undo_ticks(self, tree: str, plan_file: str) -> None:
         file = self.folder / plan_file
@@ -12351,7 +12380,7 @@ class Slots:
         )
         if self.folder.is_relative_to(root):
             raise Fatal(f"{cache_folder()} is in the checkout; set XDG_CACHE_HOME to another place")
-        self.source = Source(self.repository.git, self.repository.git_dir)
+        self.source = SourceRepository(self.repository.git, self.repository.git_dir)
         self.python: PythonOverlay | None = None
         self._freed = threading.Condition()
         self._held = ExitStack()
@@ -12453,11 +12482,13 @@ def adopt_worktrees(branch: Branch, worktrees: Path) -> None:
             running = load_json(record).get("running")
             if running and folder.is_dir():
                 work = Work.from_stored(running["work"], running["from"])
-                clone = Clone(Source(repository.git, repository.git_dir), folder, index, index)
+                clone = Clone(
+                    SourceRepository(repository.git, repository.git_dir), folder, index, index
+                )
                 index.mkdir(exist_ok=True)
                 clone.git("read-tree", work.tree)
                 odd = {path: digest_of_file(folder / path) for path in running["odd"]}
-                taken = take_files(clone, work.tree, Leftovers(running["others"], odd), ())
+                taken = take_files(clone, work.tree, Baseline(running["others"], odd), ())
                 keep_unfinished(WorkRef(branch, folder.name.partition(".")[0]), work, taken.tree)
             for path in (folder, index, record):
                 remove_path(path)
@@ -12492,6 +12523,7 @@ SETUP_FOR = {  # the likely --setup for a project that has this file, the surest
 def failure_text(what: str, output: str) -> str:
     """What went wrong, with the program's last words first: a board shows only the start."""
     lines = [line.strip() for line in output.splitlines() if any(map(str.isalpha, line))]
+    lines = [line for line in lines if not is_bare_verdict(line)]
     last = " / ".join(dict.fromkeys(lines[-2:]))
     if len(last) > 260:  # A long warning must not push out the error that follows it.
         last = lines[-1]
@@ -12532,11 +12564,12 @@ class Check:
         self._passes: dict[str, CheckResult] = {}  # by tree
 
     def run(
-        self, commit: str, tree: str, log: RunLog, should_stop: Callable[[], bool], after: float = 0
+        self, commit: str, log: RunLog, should_stop: Callable[[], bool] = never, after: float = 0
     ) -> CheckResult:
         """Check a commit, unless its tree has passed in this process, later than `after`."""
         if not (self.command or self.setup):
             return CheckResult("", time.monotonic())
+        tree = self.slots.repository.tree_of(commit)
         if known := self._pass_of(tree, after):
             return known
         with self.slots.borrow("check", self.parallel, should_stop) as slot:
@@ -12597,8 +12630,7 @@ class Check:
             return
         branch = self.slots.branch
         for _ in range(2):
-            tip = branch.tip()
-            result = self.run(tip, branch.repository.tree_of(tip), log, should_stop, after)
+            result = self.run(branch.tip(), log, should_stop, after)
             if result.passed:
                 return
         raise Fatal(
@@ -12701,7 +12733,7 @@ def with_old_files(repository: Repository, work: Work, paths: Iterable[str]) -> 
 # 5. A process has the branch while its line is not empty. If another waits, nobody may join it.
 
 
-class Standing(Enum):
+class CandidateState(Enum):
     CHECKING = "being checked, or waiting to be"
     PASSED = "passed"
     FAILED = "failed"
@@ -12715,7 +12747,7 @@ class Candidate:
         self, work: Work, message: str, log: RunLog, should_stop: Callable[[], bool]
     ) -> None:
         self.work, self.message, self.log, self.should_stop = work, message, log, should_stop
-        self.standing = Standing.CHECKING
+        self.state = CandidateState.CHECKING
         self.parent = self.commit = ""
         self.conflicts: list[str] = []
         self.result = CheckResult("", 0)
@@ -12728,17 +12760,17 @@ def parent_for(candidate: Candidate, line: Sequence[Candidate], tip: str) -> str
     for ahead in line[: line.index(candidate)]:
         if ahead.parent != parent:
             return None
-        if ahead.standing in (Standing.CHECKING, Standing.PASSED):
+        if ahead.state in (CandidateState.CHECKING, CandidateState.PASSED):
             parent = ahead.commit
     return parent
 
 
 def checks_ahead_of(candidate: Candidate, line: Sequence[Candidate]) -> int:
-    return sum(ahead.standing is Standing.CHECKING for ahead in line[: line.index(candidate)])
+    return sum(ahead.state is CandidateState.CHECKING for ahead in line[: line.index(candidate)])
 
 
 class Line:
-    """One process's candidates, in order. Each is taken through it by its own thread."""
+    """One process's candidates, in order. Each is taken through it by its own OS thread."""
 
     def __init__(self, branch: Branch, check: Check, locks: Path, workers: int) -> None:
         self.branch, self.check = branch, check
@@ -12763,14 +12795,14 @@ class Line:
     def joined(self, candidate: Candidate) -> Iterator[None]:
         with locked(self._entrance, candidate.should_stop), self._changed:
             if not self._candidates:
-                self._take_turn(candidate.should_stop)
+                self._lock_branch(candidate.should_stop)
             self._candidates.append(candidate)
         try:
             yield
         finally:
             self._leave(candidate)
 
-    def _take_turn(self, should_stop: Callable[[], bool]) -> None:
+    def _lock_branch(self, should_stop: Callable[[], bool]) -> None:
         self._turn.take(math.inf, should_stop)
         try:
             self.refresh_tip()
@@ -12801,27 +12833,28 @@ class Line:
         """Make a candidate, check it, and wait until it is first. Interrupted if `parent` goes."""
         repository, line = self.branch.repository, self._candidates
 
-        def is_in_vain() -> bool:
+        def is_obsolete() -> bool:
             return candidate.should_stop() or self._parent_for(candidate) != parent
 
         def may_be_checked() -> bool:
             return checks_ahead_of(candidate, line) < self.check.parallel
 
-        work, conflicts = carry(repository, candidate.work, parent)
+        work, conflicts = rebase_work(repository, candidate.work, parent)
         parents = [parent, work.merges] if work.merges else [parent]
         commit = "" if conflicts else repository.commit(work.tree, parents, candidate.message)
-        standing = Standing.CONFLICTING if conflicts else Standing.CHECKING
+        state = CandidateState.CONFLICTING if conflicts else CandidateState.CHECKING
         with self._changed:
             candidate.parent, candidate.commit, candidate.conflicts = parent, commit, conflicts
-            self._set_standing(candidate, standing)
+            self._set_state(candidate, state)
         if not conflicts:
             began = time.monotonic()
-            self._wait(candidate, may_be_checked, is_in_vain)
+            self._wait(candidate, may_be_checked, is_obsolete)
             self.held_up += time.monotonic() - began > 0.5
             candidate.tell("being checked")
-            result = candidate.result = self.check.run(commit, work.tree, candidate.log, is_in_vain)
-            self._set_standing(candidate, Standing.PASSED if result.passed else Standing.FAILED)
-        self._wait(candidate, lambda: line[0] is candidate and self.tip == parent, is_in_vain)
+            result = candidate.result = self.check.run(commit, candidate.log, is_obsolete)
+            state = CandidateState.PASSED if result.passed else CandidateState.FAILED
+            self._set_state(candidate, state)
+        self._wait(candidate, lambda: line[0] is candidate and self.tip == parent, is_obsolete)
 
     def land(self, candidate: Candidate) -> bool:
         """Move the branch to the first in line. False if someone else has moved it meanwhile."""
@@ -12846,9 +12879,9 @@ class Line:
         with self._changed:
             return parent_for(candidate, self._candidates, self.tip)
 
-    def _set_standing(self, candidate: Candidate, standing: Standing) -> None:
+    def _set_state(self, candidate: Candidate, state: CandidateState) -> None:
         with self._changed:
-            candidate.standing = standing
+            candidate.state = state
             self._changed.notify_all()
 
     def _wait(
@@ -12933,7 +12966,7 @@ def messages_in_briefing(task: Json, work: Work) -> list[str]:
     messages, why = task["messages"], work.why.partition(OUTPUT_MARK)[0]
     parts = []
     for message in messages[1:]:
-        body = message["body"].partition(OUTPUT_MARK)[0]  # An old failure must not be chased.
+        body = message["body"].partition(OUTPUT_MARK)[0]  # Old output may no longer apply.
         if body != why and not body.startswith(NEW_TEXT_MARK):
             whose = ", who set the task" if message["author"] == messages[0]["author"] else ""
             parts.append(f"## From {author_of(message)}{whose}\n{body}")
@@ -13000,19 +13033,19 @@ def write_briefing(task: Json, work: Work, more: Sections, check: str | None, re
 def commit_message(task: Json, work: Work) -> str:
     """Write a landing's message. No text of an agent's or a plan's can pass for our trailers."""
     thread = task["thread"]
-    parts = [one_line(thread["title"]), clip(without_colours(work.result), 8000)]
+    parts = [printable(one_line(thread["title"])), clip(printable(work.result), 8000)]
     if work.review:
-        parts.append(f"The review:\n{clip(without_colours(work.review), 4000)}")
+        parts.append(f"The review:\n{clip(printable(work.review), 4000)}")
     if work.old_tests:
         parts.append(f"It changes old tests: {listed(work.old_tests, 30)}.")
     of_plan = f", of {thread['plan']}" if "plan" in thread else ""
     parts.append(f"Lattice thread {thread['id']}{of_plan}.")
-    text = "\n\n".join(filter(None, parts)).replace("\r\n", "\n")
-    for trailer in (STAMP_TRAILER, KEY_TRAILER):
+    text = "\n\n".join(filter(None, parts))
+    for trailer in (STAMP_TRAILER, FINGERPRINT_TRAILER):
         text = text.replace(trailer, trailer.replace("-", " "))
     trailers = f"{STAMP_TRAILER} {task['stamp']}\n"
     if "fingerprint" in task:
-        trailers += f"{KEY_TRAILER} {task['fingerprint']}\n"
+        trailers += f"{FINGERPRINT_TRAILER} {task['fingerprint']}\n"
     return f"{text}\n\n{trailers}"
 
 
@@ -13097,17 +13130,21 @@ TAKEN_AWAY = {"lease_lapsed", "released", "closed", "expired"}  # the notices th
 class Orders(NamedTuple):
     """What a worker is to do. From `rework` on, they are for a strict one."""
 
-    agents: Sequence[CodingAgent]  # the first that is not resting is used
+    agents: Sequence[AgentCommand]  # the first that is not resting is used
     role: str | None
-    then: str | None = None
+    then: str | None = None  # the role to which it hands on
     once: bool = False
     lease_seconds: str | None = None
     timeout: float | None = None
     plan: str | None = None
-    rework: str | None = None
+    rework: str | None = None  # the role to which it sends back what it rejects
     rounds: int = USUAL_ROUNDS
     agent_roles: Sequence[str] = ()  # the agents' names, which a task may give as its role
     plan_file: str | None = None  # from the repository's root
+
+    @property
+    def is_reviewer(self) -> bool:
+        return self.rework is not None
 
 
 class End(Enum):
@@ -13157,7 +13194,7 @@ class Claim:
         self._pause = 0.25
 
     def __enter__(self) -> Claim:
-        start_thread("lease", self._keep)
+        start_thread("lease", self._keep_renewing)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -13208,7 +13245,7 @@ class Claim:
             managed=True,
         )
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self.over.wait(self._pause) and not self.lost.is_set():
             try:
                 self.renew()
@@ -13259,7 +13296,8 @@ class Worker:
                     self.when_idle(task)
                     continue
                 claim = Claim(client, task, orders.lease_seconds)
-                self.tell("took", thread_line(task["thread"]), claim)
+                if self.can_start():  # Else a rest began as it waited, and this goes straight back.
+                    self.tell("took", thread_line(task["thread"]), claim)
                 outcome = self.do(claim)
                 end = outcome and outcome.end
                 if orders.once and end not in (End.PUT_BACK, End.WAITING):
@@ -13336,7 +13374,7 @@ class Worker:
         if self._failures:
             self.stopping.wait(2**self._failures)
 
-    def note_availability(self, agent: CodingAgent, answer: Answer) -> None:
+    def note_availability(self, agent: AgentCommand, answer: Answer) -> None:
         if not answer.outage:
             return agent.recover()
         agent.rest(answer.outage)
@@ -13446,6 +13484,9 @@ def give_back(client: Client, orders: Orders) -> Iterator[int]:
 # 2. Work is a commit under a ref, with a phase. It is the only thing that a kill must not lose.
 # 3. A round ends in an Outcome, and only `Claim.report` turns that into a call to the server.
 # 4. Nothing lands but through the line, and a task is done only once it has landed.
+# 5. The check that decides is the line's. One before it only spares a reviewer red work.
+#
+# The server calls a strict worker's claim "managed", since a program holds it for an agent.
 
 FREE_OUTAGES = 2  # that a task may meet after doing work, before each costs a round
 
@@ -13479,7 +13520,7 @@ class Pipeline:
     def __init__(self, slots: Slots, check: Check, line: Line, budget: Budget) -> None:
         self.repository, self.branch = slots.repository, slots.branch
         self.slots, self.check, self.line, self.budget = slots, check, line, budget
-        self.idle_tasks: Counter[CodingAgent] = Counter()  # in a row, on which each did nothing
+        self.idle_tasks: Counter[AgentCommand] = Counter()  # in a row, on which each did nothing
 
 
 def has_finished(answer: Answer) -> bool:
@@ -13513,6 +13554,14 @@ def why_unfinished(answer: Answer, work: Work, changed: bool, has_markers: bool)
     return ""
 
 
+class Build(NamedTuple):
+    """What came of one run of a builder."""
+
+    answer: Answer
+    problem: str  # which of its files were left out, and why
+    has_written: bool
+
+
 class Attempt:
     """One claim of a strict worker: its rounds, from the briefing to the landing."""
 
@@ -13525,22 +13574,13 @@ class Attempt:
         self.log, self.should_stop = worker.log(claim), partial(worker.should_stop, claim)
         self.work = Work("", "", "")
         self.newest_message = 0  # when this round began
-        self.idle_run: tuple[CodingAgent, Answer] | None = None  # until some run does anything
+        self.idle_run: tuple[AgentCommand, Answer] | None = None  # until some run does anything
         self.has_acted = False
         self.frees_worker = threading.Event()
         self.room = ExitStack()  # its place among the work that no worker waits on
 
     def round(self) -> Outcome:
         """Take the task as far as it can go: from wherever its work is, to the branch at best."""
-        try:
-            return self._go_on()
-        except BadFiles as error:
-            self.slots.require_room()
-            why = f"The task's files can't be used: {error}"
-            self._record("check", "failed", why)
-            return self._fail(why)
-
-    def _go_on(self) -> Outcome:
         self._read_thread()
         tip = self.branch.tip()
         if landed := self._landed_under(tip):
@@ -13553,13 +13593,23 @@ class Attempt:
         if not self.work.base:
             self.slots.rescue(self.task["stamp"])
             self.work = self.ref.load() or self._first_work(tip)
-        if self.task.pop("accepted", False) and not has_markers(self.repository, self.work):
+        if self.task.pop("accepted", False):
             return self._land_as_accepted()
-        if self.orders.rework:
+        if self.orders.is_reviewer:
             return self._review_hand_off()
-        if self.work.phase in (Phase.BUILT, Phase.APPROVED) and not self._has_news():
+        if self.work.phase in (Phase.BUILT, Phase.APPROVED) and not self._has_new_messages():
             return self._deliver()
         return self._build(tip)
+
+    def round_or_failure(self) -> Outcome:
+        """A round in which a fault in the task's files fails only this task."""
+        try:
+            return self.round()
+        except BadFiles as error:
+            self.slots.require_room()
+            why = f"The task's files can't be used: {error}"
+            self._record("check", "failed", why)
+            return self._fail(why)
 
     def _first_work(self, tip: str) -> Work:
         if "merges" not in self.task:
@@ -13580,29 +13630,29 @@ class Attempt:
         if answer.outage:
             record("unavailable", answer.outage.why)
             return self._after_outage(answer.outage, has_begun=has_written or bool(answer.tokens))
-        self._note_effort(agent, answer, acted=has_written or bool(problem))
+        self._note_if_idle(agent, answer, acted=has_written or bool(problem))
         was_finished = before.phase not in (Phase.STARTED, Phase.CONFLICTED)
         marked = has_markers(self.repository, work)
         failure = why_unfinished(answer, work, has_written or was_finished, marked)
         if not failure and answer.verdict != "ask":
-            result = answer.account if has_written or not work.result else work.result
+            result = answer.summary if has_written or not work.result else work.result
             self.work = work._replace(
                 phase=Phase.RETURNED, result=clip(result, 20_000), conflicts="", why=""
             )
-        if not problem and self._has_news(self.newest_message):
+        if not problem and self._has_new_messages(self.newest_message):
             record("overtaken", "Someone posted on it meanwhile.")
-            return self._again_for_news()
+            return self._again_for_message()
         if answer.verdict == "ask" and not problem:
-            record("ask", answer.account)
-            self._keep(why="It asked a question. Go on, with the answer above.")
+            record("ask", answer.summary)
+            self._save(why="It asked a question. Go on, with the answer above.")
             return Outcome(End.ASKING, answer.text)
         if problem or failure:
             what = " ".join(filter(None, [problem, failure, agent.advice]))
             failure = failure_text(what, answer.output)
             record("failed", failure)
             return self._fail(failure)
-        record("unchanged" if work.is_empty else "done", answer.account)
-        self._keep(
+        record("unchanged" if work.is_empty else "done", answer.summary)
+        self._save(
             phase=Phase.BUILT,
             finished_for=self.newest_message,
             role=self.task["thread"]["wants_role"],
@@ -13611,7 +13661,7 @@ class Attempt:
         )
         return self._deliver()
 
-    def _choose_agent(self, may_spend: bool = False) -> CodingAgent | Outcome:
+    def _choose_agent(self, ignore_budget: bool = False) -> AgentCommand | Outcome:
         """The agent for this task or, if none can run just now, what becomes of the task."""
         role, agents = name_key(self.task["thread"]["wants_role"] or ""), self.orders.agents
         if role in map(name_key, self.orders.agent_roles):
@@ -13621,26 +13671,26 @@ class Attempt:
                 way_out = "Give the task another role, or mend that and start again. Then reply."
                 return Outcome(End.ASKING, f"This task is only for {out}\n{way_out}")
         for agent in agents:
-            if agent.is_available() and (may_spend or not self.pipeline.budget.is_spent):
+            if agent.is_available() and (ignore_budget or not self.pipeline.budget.is_spent):
                 return agent
         return Outcome(End.PUT_BACK)
 
     def _catch_up(self, tip: str) -> Outcome | None:
-        """Carry the work over to the tip. Conflicts are marked only in its turn on those files."""
-        work, conflicts = carry(self.repository, self.work, tip)
+        """Rebase the work on the tip. If it conflicts, first reserve those files, or wait."""
+        work, conflicts = rebase_work(self.repository, self.work, tip)
         if conflicts:
             self.line.hot_files.update(conflicts)
-            if waiting := self._take_turn():
+            if waiting := self._reserve_hot_files():
                 return waiting
             with self.line.moving:  # Nothing that touches those files can land after this.
                 tip = self.branch.tip()
-            work, _ = carry(self.repository, self.work, tip)
+            work, _ = rebase_work(self.repository, self.work, tip)
         if work != self.work:
             self.work = self.ref.save(work, self.newest_message)
         return None
 
-    def _run_builder(self, agent: CodingAgent) -> tuple[Answer, str, bool]:
-        """Run a builder, and keep what it left. Also gives what was left out, and if it wrote."""
+    def _run_builder(self, agent: AgentCommand) -> Build:
+        """Run a builder in a slot, and save the files that it leaves as the task's work."""
         work, thread = self.work, self.task["thread"]
         with self._prepared_slot() as (slot, runner, setup_failure):
             sections = {**self._redo_sections(), **builder_sections(work, setup_failure)}
@@ -13657,12 +13707,12 @@ class Attempt:
                 slot.rescue()
                 raise
             if taken.tree != work.tree or (answer.failure and not answer.outage):
-                self._keep(tree=taken.tree, phase=phase_after(answer, work))
+                self._save(tree=taken.tree, phase=phase_after(answer, work))
             slot.end()
             # A script that was cut short may well write the very same again.
             has_rewritten = times != list(map(inode_and_time, files))
         self._require_claim()
-        return answer, taken.problem, taken.tree != work.tree or has_rewritten
+        return Build(answer, taken.problem, taken.tree != work.tree or has_rewritten)
 
     def _redo_sections(self) -> Sections:
         redo = self.task.get("redo")
@@ -13677,7 +13727,7 @@ class Attempt:
     def _after_outage(self, outage: Outage, has_begun: bool) -> Outcome:
         """An outage costs no round, unless it keeps cutting short runs that were paid for."""
         if has_begun and not (outage.is_limit or outage.is_final):
-            self._keep(outages=self.work.outages + 1)
+            self._save(outages=self.work.outages + 1)
             if self.work.outages > FREE_OUTAGES:
                 failure = (
                     f"The agent keeps becoming unavailable in the middle of this. {outage.why}"
@@ -13692,9 +13742,9 @@ class Attempt:
         work, then = self.work, self.orders.then
         if work.is_empty and "redo" in self.task:
             question = "It was sent back, but its builder says that nothing has to change:"
-            self._keep(phase=Phase.RETURNED)
+            self._save(phase=Phase.RETURNED)
             return Outcome(End.ASKING, f"{question}\n\n{work.result}")
-        if waiting := self._take_turn():
+        if waiting := self._reserve_hot_files():
             return waiting
         if work.phase is Phase.APPROVED and not then:
             return self._land()
@@ -13713,7 +13763,7 @@ class Attempt:
         self.work = self.work._replace(old_tests=(), old_tests_failure="")
         if not (always or altered):
             return None
-        work, conflicts = carry(self.repository, self.work, self.branch.tip())
+        work, conflicts = rebase_work(self.repository, self.work, self.branch.tip())
         if conflicts:
             return self._after_conflict(conflicts)
         result = self._check_tree(work, work.tree)
@@ -13734,13 +13784,13 @@ class Attempt:
     def _check_tree(self, work: Work, tree: str) -> CheckResult:
         self.claim.set_activity("being checked")
         commit = self.repository.commit(tree, [work.base], commit_message(self.task, work))
-        return self.check.run(commit, tree, self.log, self.should_stop)
+        return self.check.run(commit, self.log, self.should_stop)
 
     def _hand_on(self, role: str) -> Outcome:
         self._require_claim()
-        if self._has_news():
-            return self._again_for_news()
-        self._keep(phase=Phase.HANDED_ON)
+        if self._has_new_messages():
+            return self._again_for_message()
+        self._save(phase=Phase.HANDED_ON)
         message = f"{self.work.result}\n\nThe work is in commit {self.work.commit}."
         return Outcome(End.HANDED_ON, message.strip(), role, self.work.commit)
 
@@ -13752,7 +13802,7 @@ class Attempt:
             unbuilt = "Nobody has built this yet, so there is nothing to review."
             return Outcome(End.SENT_BACK, unbuilt, rework)
         is_approved = self.work.phase is Phase.APPROVED and self.work.reviewed == commit
-        if is_approved and not self._has_news():
+        if is_approved and not self._has_new_messages():
             return self._deliver()
         work = self.work if self.work.reviewed == commit else read_work(self.repository, commit)
         if not work:
@@ -13764,7 +13814,7 @@ class Attempt:
             return Outcome(End.ASKING, question)
         age = max(list(work.age), list(self.work.age))
         self.work = work._replace(reviewed=commit, age=age)
-        agent = self._choose_agent(may_spend=True)
+        agent = self._choose_agent(ignore_budget=True)
         return agent if isinstance(agent, Outcome) else self._review(agent)
 
     def _review_old_tests(self) -> Outcome:
@@ -13774,12 +13824,12 @@ class Attempt:
             way_out = f"If it may, `lattice accept {self.claim.thread_id}`; if not, reply with why."
             question = f"{changed} {way_out}\n\n{self.work.old_tests_failure}"
             return Outcome(End.ASKING, question.strip())
-        agent = self._choose_agent(may_spend=True)
+        agent = self._choose_agent(ignore_budget=True)
         if isinstance(agent, Outcome):
             return agent
-        return self._review(agent.as_reviewer() if agent.is_completed else agent)
+        return self._review(agent.as_reviewer() if agent.takes_our_flags else agent)
 
-    def _review(self, agent: CodingAgent) -> Outcome:
+    def _review(self, agent: AgentCommand) -> Outcome:
         work, began = self.work, time.monotonic()
         sections = reviewer_sections(
             work, self.repository.diff(work.base_tree, work.tree, "--stat")
@@ -13793,21 +13843,21 @@ class Attempt:
         if answer.outage:
             record("unavailable", answer.outage.why)
             return self._after_outage(answer.outage, has_begun=bool(answer.tokens))
-        self._note_effort(agent, answer, acted=False)
-        if self._has_news(self.newest_message):
+        self._note_if_idle(agent, answer, acted=False)
+        if self._has_new_messages(self.newest_message):
             record("overtaken", "Someone posted on it meanwhile.")
-            return self._again_for_news()
+            return self._again_for_message()
         if answer.verdict not in ("approve", "rework", "ask"):
             failure = failure_text(answer.failure or "The reviewer gave no verdict.", answer.output)
             record("silent", failure)
             return Outcome(End.FAILED, failure, failed=True)
-        record(answer.verdict, answer.account)
+        record(answer.verdict, answer.summary)
         if answer.verdict == "ask":
             return Outcome(End.ASKING, answer.text)
         if answer.verdict == "rework":
-            return self._send_back(f"The review asks for rework:\n{answer.account}", failed=True)
-        review = clip(answer.account, 8000)
-        self._keep(phase=Phase.APPROVED, review=review, finished_for=self.newest_message)
+            return self._send_back(f"The review asks for rework:\n{answer.summary}", failed=True)
+        review = clip(answer.summary, 8000)
+        self._save(phase=Phase.APPROVED, review=review, finished_for=self.newest_message)
         return self._deliver()
 
     # Landing
@@ -13816,8 +13866,12 @@ class Attempt:
         if self.work.is_empty and not self.work.result:
             question = "There is no kept work to accept. Reply to have it built, or close the task."
             return Outcome(End.ASKING, question)
-        self._keep(phase=Phase.APPROVED, conflicts="", finished_for=self.newest_message)
-        return self._take_turn() or self._land()
+        if has_markers(self.repository, self.work):
+            why = "What was accepted still has the markers of a conflict."
+            self._record("check", "conflict", why)  # which ends the acceptance
+            return self._send_back(why, failed=False)
+        self._save(phase=Phase.APPROVED, conflicts="", finished_for=self.newest_message)
+        return self._reserve_hot_files() or self._land()
 
     def _land(self) -> Outcome:
         if self.work.is_empty:
@@ -13842,16 +13896,16 @@ class Attempt:
             self.line.bring_to_front(candidate)
             if landed := self._landed_under(candidate.parent):
                 return landed
-            if candidate.standing is not Standing.PASSED:
+            if candidate.state is not CandidateState.PASSED:
                 if self.line.refresh_tip() == candidate.parent:
                     return None
                 continue
             with self.line.moving:
                 self._require_claim()
-                if waiting := self._take_turn():
+                if waiting := self._reserve_hot_files():
                     return waiting
-                if self._has_news():
-                    return self._again_for_news()
+                if self._has_new_messages():
+                    return self._again_for_message()
                 try:
                     if self.line.land(candidate):
                         break
@@ -13869,10 +13923,10 @@ class Attempt:
             return None
         self._record_landing(commit)
         body = self.repository.git("log", "-1", "--format=%b", commit)
-        account = utf8(body.partition("Lattice thread ")[0]).decode().strip()
-        return Outcome(End.DONE, account or "It has landed.", commit=commit)
+        summary = utf8(body.partition("Lattice thread ")[0]).decode().strip()
+        return Outcome(End.DONE, summary or "It has landed.", commit=commit)
 
-    def _take_turn(self) -> Outcome | None:
+    def _reserve_hot_files(self) -> Outcome | None:
         """Reserve the files of this work that tasks have conflicted on, or else wait for them."""
         if not self.line.hot_files:
             return None
@@ -13904,22 +13958,22 @@ class Attempt:
 
     def _send_back(self, why: str, failed: bool) -> Outcome:
         """Return finished work to a builder."""
-        self._keep(phase=Phase.RETURNED, why=clip(why, 20_000))
-        if self.orders.rework:
+        self._save(phase=Phase.RETURNED, why=clip(why, 20_000))
+        if self.orders.is_reviewer:
             builders_role = self.work.role if self.work.role != ANY else None
             return Outcome(End.SENT_BACK, why, builders_role or self.orders.rework, failed=failed)
         return Outcome(End.FAILED if failed else End.AGAIN, why, failed=failed)
 
     def _fail(self, why: str) -> Outcome:
         """A failed round of work that was not finished."""
-        self._keep(why=clip(why, 20_000))
+        self._save(why=clip(why, 20_000))
         return Outcome(End.FAILED, why, failed=True)
 
-    def _again_for_news(self) -> Outcome:
-        if not self.orders.rework:
+    def _again_for_message(self) -> Outcome:
+        if not self.orders.is_reviewer:
             phase = self.work.phase
             phase = Phase.RETURNED if phase in (Phase.BUILT, Phase.APPROVED) else phase
-            self._keep(phase=phase, why="Someone posted a message meanwhile. Heed it.")
+            self._save(phase=phase, why="Someone posted a message meanwhile. Heed it.")
         return Outcome(End.AGAIN, "Someone posted on it meanwhile.")
 
     def _question_of_blockers(self, tip: str) -> Outcome | None:
@@ -13949,7 +14003,7 @@ class Attempt:
                 self.check.require_green_tip(time.monotonic(), self.log, self.should_stop)
             yield slot, runner, failure
 
-    def _ask(self, agent: CodingAgent, runner: Runner, briefing: str, kind: str) -> Answer:
+    def _ask(self, agent: AgentCommand, runner: Runner, briefing: str, kind: str) -> Answer:
         budget, began = self.pipeline.budget, time.monotonic()
         variables = {**self.worker.variables(self.claim), "LATTICE_MANAGED": "1"}
         cap = budget.left if kind == "build" else None
@@ -13964,7 +14018,7 @@ class Attempt:
         self.worker.note_availability(agent, answer)
         return answer
 
-    def _note_effort(self, agent: CodingAgent, answer: Answer, acted: bool) -> None:
+    def _note_if_idle(self, agent: AgentCommand, answer: Answer, acted: bool) -> None:
         if acted or answer.verdict:
             self.has_acted, self.idle_run = True, None
             self.pipeline.idle_tasks[agent] = 0
@@ -13982,7 +14036,7 @@ class Attempt:
         self.room.callback(self.line.room.release)
         self.frees_worker.set()
 
-    def _keep(self, **changes: Any) -> None:
+    def _save(self, **changes: Any) -> None:
         self.work = self.ref.save(self.work._replace(**changes), self.newest_message)
 
     def _changes(self) -> list[FileChange]:
@@ -13994,7 +14048,7 @@ class Attempt:
         self.claim.call("add_step", kind=kind, outcome=outcome, note=clip(note, 20_000), **facts)
 
     def _record_run(
-        self, kind: str, agent: CodingAgent, answer: Answer, began: float, outcome: str, note: str
+        self, kind: str, agent: AgentCommand, answer: Answer, began: float, outcome: str, note: str
     ) -> None:
         facts: Json = {"agent": agent.name, "tokens": answer.tokens, "dollars": answer.dollars}
         if kind == "build" and not self.work.is_empty:
@@ -14016,7 +14070,7 @@ class Attempt:
         self.task.update(thread=page["thread"], messages=[by_id[each] for each in sorted(by_id)])
         self.newest_message = max(by_id, default=0)
 
-    def _has_news(self, since: int | None = None) -> bool:
+    def _has_new_messages(self, since: int | None = None) -> bool:
         """Whether someone else has posted since this message, or since the work was finished."""
         messages = self.claim.messages_after(self.work.finished_for if since is None else since)
         return any(message["author"] not in (None, self.claim.holder) for message in messages)
@@ -14053,7 +14107,7 @@ def describe_changes(changes: Sequence[FileChange]) -> list[Json]:
 class StrictWorker(Worker):
     """A worker for whom done means that the change is on the branch, and passed the check there.
 
-    Each attempt has a thread of its own, so the worker takes its next task while one is in line.
+    Each attempt has its own OS thread, so the worker takes its next task while one is in line.
     """
 
     noun = "task"
@@ -14080,8 +14134,8 @@ class StrictWorker(Worker):
         return {**fields, "holding": [claim.thread_id for claim in self._claims.copy()]}
 
     def can_start(self) -> bool:
-        is_paid_for = self.orders.rework or not self.pipeline.budget.is_spent
-        return bool(is_paid_for) and super().can_start()
+        is_paid_for = self.orders.is_reviewer or not self.pipeline.budget.is_spent
+        return is_paid_for and super().can_start()
 
     def do(self, claim: Claim) -> Outcome | None:
         """Work on a thread until it is over, or in line. None in the second case."""
@@ -14096,7 +14150,7 @@ class StrictWorker(Worker):
         def see_through() -> None:
             try:
                 with claim, attempt.room:
-                    outcomes.append(self._go_through(attempt))
+                    outcomes.append(self._run_rounds(attempt))
             except Exception as error:
                 self._error = self._error or error
                 self.stop()
@@ -14109,11 +14163,12 @@ class StrictWorker(Worker):
         attempt.frees_worker.wait()
         return outcomes[0] if outcomes else None
 
-    def _go_through(self, attempt: Attempt) -> Outcome | None:
+    def _run_rounds(self, attempt: Attempt) -> Outcome | None:
+        """Run rounds, and report each, until the task leaves this worker. None if it was taken."""
         claim = attempt.claim
         while True:
             try:
-                outcome = self._final_form(attempt, attempt.round())
+                outcome = self._park_or_requeue(attempt, attempt.round_or_failure())
             except Interrupted:
                 if claim.lost.is_set():
                     tidy_after(self.client, self.pipeline, claim.task["stamp"])
@@ -14134,7 +14189,7 @@ class StrictWorker(Worker):
             if not stays:
                 return outcome
 
-    def _final_form(self, attempt: Attempt, outcome: Outcome) -> Outcome:
+    def _park_or_requeue(self, attempt: Attempt, outcome: Outcome) -> Outcome:
         """Park a task after its last round. If we have moved on, its next is for any worker."""
         thread = attempt.task["thread"]
         if outcome.failed and thread["rounds"] + 1 >= self.orders.rounds:
@@ -14143,7 +14198,7 @@ class StrictWorker(Worker):
             return outcome._replace(role=thread["wants_role"], commit=thread.get("commit"))
         return outcome
 
-    def _refuse_if_broken(self, agent: CodingAgent, answer: Answer) -> None:
+    def _refuse_if_broken(self, agent: AgentCommand, answer: Answer) -> None:
         self.pipeline.idle_tasks[agent] += 1
         if self.pipeline.idle_tasks[agent] >= MAX_FAILURES:
             command = gist(shell_line(agent.command), 100)
@@ -14208,7 +14263,7 @@ def tidy_work(client: Client, pipeline: Pipeline) -> None:
 
 
 class Crew:
-    """Workers, each on a thread of its own, so that a signal never cuts into one's step."""
+    """Workers, each on its own OS thread, so that a signal never cuts into one's step."""
 
     def __init__(
         self, workers: Sequence[Worker], on_end: Callable[[], None] = lambda: None
@@ -14256,7 +14311,7 @@ def small_count(text: str) -> int:
 LANDING_ARGUMENTS = (
     Argument(
         "--agent",
-        "claude, codex, gemini or any command that gives a verdict; repeat it for a fallback",
+        f"{listed(list(AGENT_PROGRAMS))} or any command that gives a verdict; repeat to fall back",
         dest="agents",
         metavar="[NAME=]COMMAND",
         action="append",
@@ -14315,14 +14370,14 @@ def refuse_bad_hand_offs(client: Client, orders: Orders, role: str) -> None:
             raise Fatal(f"with {flag} {target}, it would take back all that it hands on", USAGE)
 
 
-def agents_from(options: argparse.Namespace) -> list[CodingAgent]:
+def agents_from(options: argparse.Namespace) -> list[AgentCommand]:
     """The agents that --agent names, or the one command after --."""
     if bool(options.agents) == bool(options.command):
         both = ", but not both" if options.agents else ""
         raise Fatal(f"give --agent NAME or -- COMMAND to run{both}", USAGE)
     if options.command:
-        return [CodingAgent.as_typed(options.command)]
-    agents = [CodingAgent.from_flag(text, options.check, options.setup) for text in options.agents]
+        return [AgentCommand.as_typed(options.command)]
+    agents = [AgentCommand.from_flag(text, options.check, options.setup) for text in options.agents]
     taken = {REVIEWER, ANY, name_key(getattr(options, "then", None) or "")}
     for agent in agents:
         if name_key(agent.name) in taken:
@@ -14332,17 +14387,30 @@ def agents_from(options: argparse.Namespace) -> list[CodingAgent]:
     return agents
 
 
+def agent_roles(
+    options: argparse.Namespace, agents: Sequence[AgentCommand], role: str | None
+) -> list[str]:
+    """The names by which a task may ask for one agent. The workers' own role asks for none."""
+    names = [agent.name for agent in agents if options.agents]
+    return [name for name in names if name_key(name) != name_key(role or "")]
+
+
+def kept_folder(client: Client, git: Git, typed: str) -> str:
+    """Check a value of --keep, and return it as a path from the repository's root."""
+    path = next(iter(client.checkout.names_of(typed, client.cwd)), "")
+    is_ignored = path and git.succeeds("check-ignore", "--quiet", "--", f"{path}/")
+    if not is_ignored or git("ls-files", "--", f":(literal){path}"):
+        raise Fatal(f"--keep needs a folder that git ignores, which {typed!r} is not", USAGE)
+    return path
+
+
 @contextmanager
 def open_pipeline(
     client: Client, options: argparse.Namespace, branch: Branch, workers: int
 ) -> Iterator[Pipeline]:
     if cache_folder().drive.startswith("\\"):  # cmd.exe would run the check in C:\Windows.
         raise Fatal("slots can't be on a share; set XDG_CACHE_HOME to a local folder")
-    keep = client.from_root(options.keep or ())
-    for path in keep:
-        is_ignored = path and branch.git.succeeds("check-ignore", "--quiet", "--", f"{path}/")
-        if not is_ignored or branch.git("ls-files", "--", f":(literal){path}"):
-            raise Fatal(f"--keep needs a folder that git ignores, which {path!r} is not", USAGE)
+    keep = [kept_folder(client, branch.git, path) for path in options.keep or ()]
     client.make_home()
     adopt_worktrees(branch, client.home / "worktrees")
     locks, parallel = client.data / "locks", options.parallel_checks or 1
@@ -14390,16 +14458,17 @@ def run_work(client: Client, options: argparse.Namespace) -> int:
     agents = agents_from(options)
     if options.rework and options.agents:
         agents = [agent.as_reviewer() for agent in agents]
+    role = options.role or variable("LATTICE_ROLE") or None
     orders = Orders(
         agents=agents,
-        role=options.role or variable("LATTICE_ROLE") or None,
+        role=role,
         then=options.then,
         once=options.once,
         lease_seconds=options.lease_seconds,
         timeout=options.timeout or (USUAL_TIMEOUT if options.into else None),
         rework=options.rework,
         rounds=options.rounds or USUAL_ROUNDS,
-        agent_roles=[agent.name for agent in agents if options.agents and not options.rework],
+        agent_roles=[] if options.rework else agent_roles(options, agents, role),
     )
 
     def tell(event: Json) -> None:
@@ -14413,7 +14482,7 @@ def run_work(client: Client, options: argparse.Namespace) -> int:
         if options.into:
             branch = Branch(Repository(client.checkout.root), options.into, options.remote)
             pipeline = held.enter_context(open_pipeline(client, options, branch, workers=1))
-        held.enter_context(take_worker_name(client, orders.role, inherited=not options.agent))
+        held.enter_context(take_worker_name(client, orders.role, inherited=not options.acting_as))
         orders = orders._replace(role=orders.role or client.call("me")["agent"]["role"])
         role = orders.role or ANY
         refuse_bad_hand_offs(client, orders, role)
@@ -15640,9 +15709,15 @@ def waiting_text(card: Json, briefly: bool) -> str:
     return str(card.get("why") or f"ready for {card['wants_role']}")
 
 
+def cause_of(entry: Json) -> str:
+    """Why something needs a person, less the way out where its commands give all of that."""
+    why: str = entry["why"]
+    return why.rpartition("; ")[0] + "." if entry["reason"] in ("asking", "parked") else why
+
+
 def attention_lines(client: Client, entry: Json, width: int | None = None) -> list[str]:
     behind = f"{entry['behind']} waiting behind it" if entry["behind"] else ""
-    lines = [client.with_prefix(entry["why"])]
+    lines = [client.with_prefix(cause_of(entry))]
     if entry["reason"] == "asking":
         question = client.with_prefix(entry["question"]).partition(OUTPUT_MARK)[0]
         lines = [f"> {line}" for line in question.splitlines() if line.strip()][-12:]
@@ -15745,25 +15820,36 @@ def run_console(client: Client, options: argparse.Namespace) -> int:
     return 0
 
 
-def story_lines(steps: Sequence[Json]) -> Iterator[str]:
-    """A task's steps, in numbered rounds. A round is a build, and what follows it."""
-    rounds = 0
-    for step in steps:
-        if step["kind"] == "build":
+def step_lines(step: Json) -> Iterator[str]:
+    facts = [step["kind"]]
+    if step["agent"]:
+        cost = cost_text({**step, "unpriced": step["dollars"] is None})
+        facts = [f"{step['kind']} by {step['agent']}", duration(step["ms"] or 0), cost]
+    yield f"  {', '.join(facts)}: {step['outcome']}"
+    yield from (f"      {line}".rstrip() for line in clip(step["note"], 4000).splitlines())
+    if step["old_tests"]:
+        yield f"      It changes old tests: {listed(step['old_tests'], 30)}"
+
+
+def story_lines(steps: Sequence[Json], messages: Sequence[Json]) -> Iterator[str]:
+    """A task's steps in numbered rounds, with what people said between them.
+
+    A round is a build and what follows it. An unavailable agent's tries count with the next.
+    """
+    not_people = {None, *(step["worker"] for step in steps)}
+    remarks = [message for message in messages if message["author"] not in not_people]
+    rounds, has_built = 0, True
+    for event in sorted([*steps, *remarks], key=lambda each: each.get("at") or each["created_at"]):
+        if "author" in event:
+            if rounds:  # What came before is the task itself.
+                yield f"\n{event['author']} said: {gist(event['body'], 2000)}"
+            continue
+        if event["kind"] == "build" and has_built:
             rounds += 1
             yield f"\nRound {rounds}"
-        facts = [step["kind"]]
-        if step["agent"]:
-            cost = {**step, "unpriced": step["dollars"] is None}
-            facts = [
-                f"{step['kind']} by {step['agent']}",
-                duration(step["ms"] or 0),
-                cost_text(cost),
-            ]
-        yield f"  {', '.join(facts)}: {step['outcome']}"
-        yield from (f"      {line}".rstrip() for line in clip(step["note"], 4000).splitlines())
-        if step["old_tests"]:
-            yield f"      It changes old tests: {listed(step['old_tests'], 30)}"
+        if event["kind"] == "build":
+            has_built = event["outcome"] != "unavailable"
+        yield from step_lines(event)
 
 
 def diffs_of(repository: Repository, context: Json, steps: Sequence[Json]) -> Iterator[str]:
@@ -15824,7 +15910,8 @@ def run_show(client: Client, options: argparse.Namespace) -> int:
     lines = [f"task {thread_id} [{card['state']}] {one_line(card['title'])}"]
     facts = [card.get("why"), card.get("activity"), credits_text(card), cost_text(story["cost"])]
     lines += map(client.with_prefix, filter(None, facts))
-    lines += map(client.with_prefix, story_lines(story["steps"]))
+    messages = client.call("get", thread_id=thread_id)["messages"]
+    lines += map(client.with_prefix, story_lines(story["steps"], messages))
     diffs: list[str] = []
     with suppress(Fatal):  # The story needs no repository.
         diffs += diffs_of(Repository(client.checkout.root), context, story["steps"])
@@ -15885,7 +15972,7 @@ class Base:
                 is_followed = not why
         except InTheWay as obstacle:
             raise Fatal(f"can't bring {self.name} into the branch: {obstacle}") from None
-        if not is_followed and not (result := self._check(base)).passed:
+        if not is_followed and not (result := self.check.run(base, self.log)).passed:
             red = f"{self.name} fails by itself, so it is not merged into {self.branch.name}."
             tell(f"{red} {headline(result.failure)}")
             return ""
@@ -15894,12 +15981,9 @@ class Base:
         save_json(self._record, {"name": self.name, "seen": base})
         return why
 
-    def _check(self, commit: str) -> CheckResult:
-        return self.check.run(commit, self.repository.tree_of(commit), self.log, never)
-
     def _move_to(self, base: str, tip: str) -> bool:
         """Start afresh from the base, which has all of the branch's work."""
-        if not (self.check.may_be_red or self._check(base).passed):
+        if not (self.check.may_be_red or self.check.run(base, self.log).passed):
             return False
         with self.line.turn() as turn:
             return self.branch.advance(tip, base, turn)
@@ -16058,7 +16142,7 @@ class Run:
 
     def go(self) -> int:
         with self.held:
-            self._take_turn()
+            self._lock_and_connect()
             try:
                 code, summary = self._work()
             except (Fatal, ApiError, OSError) as error:
@@ -16100,7 +16184,7 @@ class Run:
 
     # Before any agent starts
 
-    def _take_turn(self) -> None:
+    def _lock_and_connect(self) -> None:
         """Keep out a second run of this plan, and use a server of our own if there is no other."""
         client, options = self.client, self.options
         client.make_home()
@@ -16133,8 +16217,8 @@ class Run:
         if not tip:  # Nothing is made until the check has passed where the branch will be.
             tip = branch.first_tip()
             self._refuse_if_red(tip)
+            self.base.adopt_head()  # first: after a kill, a branch that is there has its base
             branch.advance(None, tip)
-            self.base.adopt_head()
         made_by_format_2 = self.client.data / "locks" / f"made-{file_name(branch.name)}"
         is_a_runs = made_by_format_2.exists() or not (options.into or options.remote)
         if is_a_runs and not self.base.is_known:
@@ -16157,8 +16241,8 @@ class Run:
             yield f"The agents will not see your uncommitted changes: {listed(unseen, 3)}."
         for orders in self.teams:
             for agent in orders.agents:
-                if agent.is_completed:
-                    what = "The reviewer" if orders.rework else "The agent"
+                if agent.takes_our_flags:
+                    what = "The reviewer" if orders.is_reviewer else "The agent"
                     yield f"{what} {agent.name} is run as: {shell_line(agent.command)}"
                 for word in agent.command:
                     is_here = not os.path.isabs(word) and os.path.isfile(word)
@@ -16172,12 +16256,14 @@ class Run:
         check = self.pipeline.check
         if check.may_be_red:
             return
-        result = check.run(commit, self.repository.tree_of(commit), self.log, never)
+        result = check.run(commit, self.log)
         if not result.passed:
-            advice = check.setup_advice() or "If a fresh clone needs preparing, give --setup CMD."
+            advice = ["If the plan is to mend this, give --start-red."]
+            if not check.setup:
+                advice.insert(0, check.setup_advice() or "A fresh clone may need --setup CMD.")
             raise Fatal(
                 f"in a fresh clone, before any task: {headline(result.failure)}\nAll its output "
-                f"is in {self.log.path}. {advice} If the plan is to mend this, give --start-red."
+                f"is in {self.log.path}. {' '.join(advice)}"
             )
 
     def _clear_earlier_run(self) -> None:
@@ -16336,7 +16422,7 @@ class Run:
             key = (entry["reason"], card["id"], card["revision"])
             if key not in self._told:
                 self._told.add(key)
-                text = f"task {card['id']} needs a person: {entry['why']}"
+                text = f"task {card['id']} needs a person: {cause_of(entry)}"
                 if entry["commands"]:
                     text += f" Type: {typed(self.client, *entry['commands'][0])}"
                 event = {"event": "attention", "thread_id": card["id"], "title": card["title"]}
@@ -16433,7 +16519,7 @@ def repeat_last_run(client: Client, options: argparse.Namespace) -> int:
     again.words = last["options"]["words"]
     note(f"as last time, in {last['folder']}: run {shell_line(again.words)}")
     os.chdir(last["folder"])
-    url, name = again.url or variable("LATTICE_URL"), again.agent or variable("LATTICE_AGENT")
+    url, name = again.url or variable("LATTICE_URL"), again.acting_as or variable("LATTICE_AGENT")
     with closing(Client(url, name, Path.cwd(), home=again.home)) as client:
         return run_run(client, again)
 
@@ -16492,7 +16578,7 @@ def run_run(client: Client, options: argparse.Namespace) -> int:
         timeout=options.timeout or USUAL_TIMEOUT,
         plan=request["plan"],
         rounds=options.rounds or USUAL_ROUNDS,
-        agent_roles=[agent.name for agent in agents if options.agents],
+        agent_roles=agent_roles(options, agents, role),
         plan_file=next(iter(client.checkout.names_of(options.file, client.cwd)), None),
     )
     teams = [builders]
@@ -16603,7 +16689,7 @@ def run_restore(options: argparse.Namespace) -> int:
 
 CLIENT_ARGUMENTS = (
     Argument("--url", f"or LATTICE_URL; default {DEFAULT_URL}"),
-    Argument("--as", "or LATTICE_AGENT", dest="agent", metavar="NAME"),
+    Argument("--as", "or LATTICE_AGENT", dest="acting_as", metavar="NAME"),
     Argument("--json", "print the server's reply", action="store_true"),
     Argument("-C", "run in this folder, and on its own server if any", dest="cwd", metavar="DIR"),
     Argument("--dir", "or LATTICE_DIR: another folder for logs and credentials", dest="home"),
@@ -16741,7 +16827,7 @@ def parse_arguments(command: Command, words: list[str]) -> argparse.Namespace:
 
 def client_for(options: argparse.Namespace) -> Client:
     """Flags beat variables: with -C, none leads away from that folder's own server."""
-    name = options.agent or variable("LATTICE_AGENT")
+    name = options.acting_as or variable("LATTICE_AGENT")
     if options.cwd:
         os.chdir(options.cwd)
         client = Client(options.url or "", name, Path.cwd(), home=options.home or "")
@@ -16839,7 +16925,8 @@ p a { text-decoration: underline; text-underline-offset: 2px; }
 h1:focus-visible { outline: none; }
 code { font: 12.5px/1.55 var(--mono); font-variant-ligatures: none; background: var(--well);
   padding: 1px 5px; border-radius: 4px; }
-pre { background: var(--well); padding: 10px 12px; border-radius: 8px; overflow-x: auto; }
+pre { background: var(--well); padding: 10px 12px; border-radius: 8px; max-height: 60vh;
+  overflow: auto; }
 pre code { padding: 0; }
 button, .button, input, select { font: inherit; color: inherit; background: var(--panel);
   height: 34px; border: 1px solid var(--edge); border-radius: 7px; padding: 0 10px; }
@@ -16979,7 +17066,7 @@ main * { scroll-margin-top: calc(var(--header) + 48px); }
 
 .timeline { --names: minmax(0, 390px); --figures: 48px; --row: 28px; --bar: 18px;
   padding-bottom: 8px; }
-.timeline.itemized { --figures: 196px; }
+.timeline.itemized { --figures: 210px; }
 .timeline.dense { --row: 22px; --bar: 16px; }
 .timeline > header { gap: 6px 24px; padding-block: 8px; }
 .legend { gap: 2px 16px; } .legend li { gap: 6px; }
@@ -16995,7 +17082,8 @@ main * { scroll-margin-top: calc(var(--header) + 48px); }
 .lane .activity { grid-column: 1 / -1; padding: 0 0 4px 57px; }
 .figures { display: flex; justify-content: end; text-align: right; white-space: nowrap;
   font-variant-numeric: tabular-nums; }
-.figures > * { flex: 0 0 52px; } .figures > :nth-last-child(3) { flex: 1; }
+.figures > * { flex: 0 0 52px; } .figures > :nth-last-child(2) { flex-basis: 66px; }
+.figures > :nth-last-child(3) { flex: 1; }
 .track, .track:hover { position: relative; height: var(--row); padding: 0; border: 0;
   border-radius: 0; background: none; outline-offset: -1px; }
 .track > * { position: absolute; }
@@ -17046,7 +17134,8 @@ th { font-size: 12px; font-weight: 500; color: var(--soft); }
 td { border-top: 1px solid var(--line); }
 tr > :first-child { padding-left: 16px; } tr > :last-child { padding-right: 16px; }
 td.soft, td .soft, td .id { line-height: 20px; }
-td .row:not(.wrap), .related li, .attention li .row, .results .row { align-items: baseline; }
+td .row:not(.wrap), .related li, .attention li .row:not(.command), .results .row {
+  align-items: baseline; }
 td .stack { gap: 4px; justify-items: start; }
 .threads th:first-child { width: 44%; } .threads th:nth-child(5) { width: 84px; }
 .threads th:last-child { width: 108px; } .threads td .id { min-width: 28px; }
@@ -17075,6 +17164,7 @@ td button { height: 26px; margin-block: -3px; border-color: var(--line); }
 .jumps { position: sticky; bottom: 14px; justify-self: end; margin-right: 10px; }
 .jumps button { border-radius: 15px; box-shadow: 0 2px 8px #0003; }
 .message { padding: 12px 16px 14px; }
+.prose strong { font-weight: 600; }
 .prose { max-width: 86ch; white-space: pre-wrap; line-height: 1.55; unicode-bidi: plaintext; }
 .notice { padding: 10px 16px; border: 1px dashed var(--edge); border-radius: 10px; gap: 4px; }
 .facts > * { padding: 14px 16px; } .facts > * + * { border-top: 1px solid var(--line); }
@@ -17088,7 +17178,6 @@ dl { display: grid; grid-template-columns: 88px 1fr; gap: 8px; }
 .round summary { padding: 10px 16px; color: inherit; font-size: inherit; }
 .round summary > * { margin-right: 6px; } .round summary .tag { vertical-align: -2px; }
 .round ol { gap: 14px; padding: 2px 16px 14px 31px; } .round li { gap: 6px; }
-.round pre { max-height: 60vh; overflow-y: auto; }
 .related .icon { align-self: start; margin-top: 2px; }
 
 /* ---- Dialogs and toasts ---------------------------------------------------------------------- */
@@ -17129,7 +17218,7 @@ label { font-weight: 500; }
 @media (max-width: 600px) {
   #bar, main { padding-inline: 14px; } #bar { gap: 8px; } #views a { padding-inline: 8px; }
   #brand span, #forget span { position: absolute; width: 0; overflow: hidden; }
-  #forget { padding: 0 6px; } #link { overflow: hidden; }
+  #forget { padding: 0 6px; } #link { flex: none; } #link .state { font-size: 0; gap: 0; }
   .columns { grid-template-columns: 1fr; }
   .attention li { flex-wrap: wrap; gap: 4px 12px; }
   .attention li > .tag { flex: none; } .attention li > div { flex: 100%; order: 1; }
@@ -17361,6 +17450,9 @@ const isAnyRole = name => name.toLowerCase() === "any";
 const role = name => name && h("bdi.tag", isAnyRole(name) ? "any role" : name);
 const priority = ({priority: n}) => h(`span.tag.${["bad", "warn"][n] ?? ""}`,
   {title: `Priority ${n} (0 is the most urgent)`}, `P${n}`);
+/** Where work stands in the queue. A done task of a run only has its last holder's role. */
+const queueTags = t =>
+  t.wants_role && !(t.state === "done" && t.builds) && [priority(t), role(t.wants_role)];
 const commit = id => h("code", {title: id}, id.slice(0, 10));
 const threadId = id => h("span.id", `#${id}`);
 const threadLink = (t, fields) => h("a.title.clamp",
@@ -17416,7 +17508,8 @@ const pathList = (key, paths) =>
 const FENCE = /^ {0,3}(`{3,}(?!`)|~{3,}(?!~))([^`]*)$/;
 const COLOUR_CODE = /\x1b\[[0-?]*[ -/]*[@-~]/g; // a terminal's, such as ESC[31m
 const CODE_SPAN = /(?<!`)`([^`\n]+)`(?!`)/;
-const THREAD_NUMBER = /(?<=\bthreads? (?:\d+, ){0,20})(\d+)\b/;
+const BOLD = /(?<![\w*])\*\*([^\s*](?:[^*\n]*[^\s*])?)\*\*(?![\w*])/;
+const THREAD_NUMBER = /(?<=\b(?:thread|task)s? (?:\d+, ){0,20})(\d+)\b/;
 const LINK = /(?<![\p{L}\p{N}_&/#])(#[1-9]\d{0,14}(?![\p{L}\p{N}_])|https?:\/\/[^\s\p{C}<>"`]+)/iu;
 
 /** Split `text` on a pattern with one group, and map what matched and what lay between. */
@@ -17435,11 +17528,12 @@ function link(text) {
   return [h("a.link", {href: url, target: "_blank", rel: "noreferrer"}, url), text.slice(end)];
 }
 
-const withCode = text => pieces(text, CODE_SPAN, code => h("code", code));
+const withCode = (text, between) => pieces(text, CODE_SPAN, code => h("code", code), between);
+const withBold = (text, rest = plain => plain) =>
+  pieces(text, BOLD, bold => h("strong", rest(bold)), rest);
 
-/** A line or a paragraph, with `code`, and links for #12 and for http(s) addresses. */
-const inline = text =>
-  pieces(text, CODE_SPAN, code => h("code", code), plain => pieces(plain, LINK, link));
+/** A line or a paragraph, with `code`, **bold**, and links for #12 and for http(s) addresses. */
+const inline = text => withCode(text, words => withBold(words, plain => pieces(plain, LINK, link)));
 
 /** The server's reason why a thread is not moving, with its threads as links. */
 function why(sentence) {
@@ -17502,12 +17596,15 @@ function reviewCommands(t) {
 
 const outcomeOf = ({kind, outcome}) => LOOKS[`${kind}_${outcome}`] ? `${kind}_${outcome}` : outcome;
 const hasFailed = step => look(outcomeOf(step)).tone === "bad";
+/** A task's state, unless that would hide that its holder is silent or its agent rests. */
+const standing = t => ["silent_holder", "resting"].includes(t.reason) ? t.reason : t.state;
 const changedNothing = t => t.state === "done" && t.builds > 0 && !t.change?.files;
 const changedOldTests = t => t.change?.old_tests.length > 0;
 const activity = t => t.activity && !isSilent(t) &&
   h("div.activity", {title: t.activity, dir: "auto"}, t.activity);
 const lineCounts = ({added, removed}) => h("span.lines",
   h("span.added", `+${number(added)}`), " ", h("span.removed", `−${number(removed)}`));
+const linesOf = change => change?.files > 0 && lineCounts(change);
 const sizeOf = change =>
   change?.files > 0 && h("span", count(change.files, "file"), " ", lineCounts(change));
 const money = dollars => dollars > 0 && dollars < 0.005 ? "<$0.01" : `$${dollars.toFixed(2)}`;
@@ -17531,6 +17628,7 @@ function flags(t) {
   const rounds = t.builds > 1 ? count(t.builds, "round") : "had trouble";
   return [
     t.stuck && t.state === "blocked" && h("span.tag.bad", "Stuck"),
+    t.reason === "resting" && h("span.tag.warn", "agent rests"),
     t.had_trouble && !["asking", "parked"].includes(t.state) && h("span.tag.warn", rounds),
     changedOldTests(t) && h("span.tag.warn", "old tests"),
     changedNothing(t) && h("span.tag", "no change"),
@@ -18020,23 +18118,24 @@ const waiting = (label, sentence, behind = []) => ({kind: "waiting", label, sent
 const forAPerson = (label, sentence) => ({kind: "person", label, sentence});
 const ASKING = forAPerson("question", "Waited for a person to answer");
 const PARKED = forAPerson("parked", "Parked: waited for a person");
+const CHECKING = {kind: "line", label: "check", sentence: "In line, or being checked"};
 const NO_AGENT = waiting("no agent", "Waited for an agent that was available");
 
 function describeStep(step, worker) {
   if (step.outcome === "unavailable" && step.ms < MINUTE) return NO_AGENT;
   const kind = KIND_OF_STEP[step.kind], ending = {kind, hasFailed: hasFailed(step)};
-  const words = look(outcomeOf(step)).words.toLowerCase(), label = step.agent ?? worker;
-  if (kind === "line") return {...ending, label: "in line", sentence: `In line: ${words}`};
-  return {...ending, worker, label, sentence: `${label}: ${words}`};
+  const words = look(outcomeOf(step)).words, label = step.agent ?? worker;
+  if (kind === "line") return {...CHECKING, ...ending, sentence: words};
+  return {...ending, worker, label, sentence: `${label}: ${words.toLowerCase()}`};
 }
 
 /** A hold, cut at each of its steps, and where its holder went silent. */
 function describeHold({phase, agent: worker, steps, since, until, isCurrent}, silentSince) {
   const parts = steps.map(step => ({...describeStep(step, worker), until: step.at}));
-  const isInLine = ["done", "approve"].includes(steps.at(-1)?.outcome);
+  const isFinished = ["done", "approve"].includes(steps.at(-1)?.outcome);
   const label = worker.replace(/^.+-(?=(builder|reviewer)-\d+$)/, ""); // `run` adds the plan.
   const sentence = `Held ${phase === "review" ? "for review " : ""}by ${worker}`;
-  if (isCurrent && isInLine) parts.push({kind: "line", label: "in line", sentence: "In line"});
+  if (isFinished && (isCurrent || until - steps.at(-1).at >= SECOND)) parts.push({...CHECKING});
   else if (isCurrent || !steps.length) parts.push({kind: phase, worker, label, sentence});
   if (isCurrent && silentSince) {
     parts.at(-1).until = Math.max(silentSince, steps.at(-1)?.at ?? since);
@@ -18081,9 +18180,10 @@ const isEmptyHold = span =>
 
 /** The timeline's tasks, with the spans to draw. */
 function explainTime(timeline, board) {
+  const hasSteps = task => task.spans.some(span => span.steps.length > 0);
   const tasks = timeline.tasks.map(task => ({
     ...task,
-    spans: task.spans.filter(span => !task.builds || !isEmptyHold(span)).map(span =>
+    spans: task.spans.filter(span => !(isEmptyHold(span) && hasSteps(task))).map(span =>
       ({...span, until: span.until ?? timeline.now, isCurrent: span.until === null})),
   }));
   const doneAt = new Map(tasks.filter(task => task.state === "done")
@@ -18113,7 +18213,7 @@ function explainTime(timeline, board) {
 
 const LEGEND = [
   ["waiting", "Waiting"], ["building", "Building"], ["review", "Review"],
-  ["line", "In line"], ["person", "Waiting for a person"],
+  ["line", "Checking"], ["person", "Waiting for a person"],
 ];
 const MANY_TASKS = 30;
 
@@ -18182,16 +18282,15 @@ function story(task) {
 
 function taskRow(task, scale, isItemized) {
   const key = `task-${task.id}`, worked = sum(task.spans.filter(isWork).map(lengthOf));
-  const lines = task.change?.files > 0 && lineCounts(task.change);
   return h("li.lane", {"data-key": key},
-    h("div.row", stateIcon(isSilent(task) ? "silent_holder" : task.state), threadId(task.id),
+    h("div.row", stateIcon(standing(task)), threadId(task.id),
       h("a.name", {href: `#/threads/${task.id}`, title: task.title, dir: "auto"}, task.title),
       flags(task), !task.in_file && h("span.tag", task.merges ? "merge" : "left the plan")),
     h("button.track",
       {"aria-expanded": String(isUnfolded(key)), onclick: event => toggleFold(key, event)},
       h("span.unseen", `What happened to #${task.id}`), bars(task.spans, scale)),
     h("div.soft.figures",
-      isItemized && [h("span", lines), briefCost(task.cost)],
+      isItemized && [h("span", linesOf(task.change)), briefCost(task.cost)],
       h("span", worked > 0 && duration(worked))),
     activity(task),
     isUnfolded(key) && story(task));
@@ -18251,8 +18350,11 @@ function timeline(tasks, query) {
 // ---- Board -------------------------------------------------------------------------------------
 
 const RANGES = [["1", "1h"], ["6", "6h"], ["24", "24h"], ["168", "7d"]];
-const PROGRESS = ["done", "held", "silent_holder", "asking", "parked", "ready", "blocked",
-  "expired", "cancelled"];
+const PROGRESS = ["done", "held", "silent_holder", "asking", "parked", "resting", "ready",
+  "blocked", "expired", "cancelled"];
+const PROGRESS_WORDS = {
+  asking: "asking", silent_holder: "held but silent", resting: "waiting for an agent",
+};
 const BLOCKERS_SHOWN = 16;
 const rangeOf = query => RANGES.find(([hours]) => hours === query.hours) ?? RANGES[2];
 
@@ -18282,20 +18384,20 @@ function chart(steps, query) {
 }
 
 function progress(board, plan, tasks) {
-  const silent = tasks.filter(task => isSilent(task) && task.in_file).length;
-  const counts = {...board.progress, held: board.progress.held - silent, silent_holder: silent};
+  const those = name => tasks.filter(task => task.in_file && standing(task) === name);
+  const counts = Object.fromEntries(PROGRESS.map(name => [name, those(name).length]));
   const states = PROGRESS.filter(name => counts[name] > 0);
+  const total = sum(Object.values(counts)) - counts.cancelled;
   const spans = tasks.flatMap(task => task.spans), run = spans.length > 0 && extentOf(spans);
-  const words = name =>
-    ({asking: "asking", silent_holder: "held but silent"})[name] ?? look(name).words.toLowerCase();
+  const words = name => PROGRESS_WORDS[name] ?? look(name).words.toLowerCase();
   const tally = name => h("a.state.soft",
-    {href: address("#/threads", {plan, state: name === "silent_holder" ? "held" : name})},
+    {href: address("#/threads", {plan, state: those(name)[0].state})},
     icon(name), `${number(counts[name])} ${words(name)}`);
   return h("section.stack.progress", {"aria-label": "Progress"},
     h("div.meter", {"aria-hidden": true}, states.filter(name => name !== "cancelled").map(name =>
       h(`span.${name}.${look(name).tone}`, {style: `flex-grow: ${counts[name]}`}))),
     h("div.row.wrap",
-      h("b", `${number(counts.done ?? 0)} of ${number(board.total)} done`),
+      h("b", `${number(counts.done)} of ${number(total)} done`),
       states.filter(name => name !== "done").map(tally),
       h("span.soft.end", describeCost(board.cost)),
       run && h("span.soft", "Started ", when(run.since),
@@ -18315,7 +18417,8 @@ function cardFooter(t) {
   if (t.resolution) {
     const workers = t.builds ? [...t.built_by, ...t.reviewed_by] : t.worked_by.map(w => w.agent);
     const names = [...new Set(workers)].map(name => who(name));
-    return [names.length ? names : holder(t), h("span.end", sizeOf(t.change)), briefCost(t.cost)];
+    const figures = h("span.row.end", linesOf(t.change), briefCost(t.cost));
+    return [names.length ? names : holder(t), figures];
   }
   if (!t.claimed_by) return null;
   const lease = t.lease_expires_at ? `lease ${roughly(t.lease_expires_at - now)}` : "no lease";
@@ -18327,7 +18430,7 @@ function card(t) {
   const isUnusual = ["cancelled", "expired"].includes(t.state);
   const footer = cardFooter(t);
   return h("li.panel.card.stack", {"data-key": `card-${t.id}`}, threadLink(t),
-    h("div.row.wrap", threadId(t.id), priority(t), role(t.wants_role),
+    h("div.row.wrap", threadId(t.id), queueTags(t),
       isUnusual && badge(t.state), t.state === "held" && t.reason && badge(t.reason), flags(t),
       t.state !== "held" && h("span.soft.end", when(t.resolution ? t.closed_at : t.created_at))),
     t.why && why(t.why), activity(t), blockersOf(t),
@@ -18378,14 +18481,14 @@ const boardView = {
   render({tasks, isLocked}, board, query) {
     const {plan} = query;
     if (!plan && isUnused(board)) return welcome(board, isLocked);
-    const head = boardHeading(board, plan), foot = h("p.soft.backup", lastBackup(board));
+    const head = boardHeading(board, plan);
     if (!plan) {
       return page("Board", head, h("div.overview", attention(board), chart(board.chart, query)),
-        columns(board, query), foot);
+        columns(board, query), h("p.soft.backup", lastBackup(board)));
     }
     if (!tasks.length) return page(plan, head, h("div.panel", none("This plan has no tasks yet.")));
     return page(plan, head, progress(board, plan, tasks), attention(board), timeline(tasks, query),
-      columns(board, query), foot);
+      columns(board, query));
   },
 };
 
@@ -18612,30 +18715,44 @@ function showTop() {
 
 // ---- One thread: its change and its rounds -----------------------------------------------------
 
-const FILES_SHOWN = 8;
+const FILES_SHOWN = 8, GIST_LENGTH = 200, OUTPUT_MARK = "\n\nIts output:\n";
 
 async function loadSteps(path, before) {
   const {steps, has_more} = await get(`${path}/steps`, {before});
   return has_more ? [...await loadSteps(path, steps[0].id), ...steps] : steps;
 }
 
-/** A round is a build, and the steps up to the next build. */
+/** A round is a build, and the steps up to the next. An unavailable agent's tries are none. */
 function roundsOf(steps) {
-  const rounds = [];
+  const rounds = [], isBuild = step => step.kind === "build" && step.outcome !== "unavailable";
   for (const step of steps) {
-    if (step.kind === "build" || !rounds.length) rounds.push([]);
+    if (!rounds.length || (step.kind === "build" && rounds.at(-1).some(isBuild))) rounds.push([]);
     rounds.at(-1).push(step);
   }
   return rounds;
 }
 
-/** A step's note. A check's is a summary and then its output, and a landing's is its commit. */
-function noteOf({kind, note}) {
-  if (kind === "land") return {gist: note.slice(0, 10), whole: note && h("p", commit(note))};
-  const [summary, ...output] = note.replace(COLOUR_CODE, "").trimEnd().split("\n\n");
-  const whole = kind !== "check" ? prose(note)
-    : [h("p.prose", withCode(summary)), output.length > 0 && codeBlock(output.join("\n\n"))];
-  return {gist: summary.trim().split("\n")[0].slice(0, 200), whole};
+/** A note in a few words: its first line or, of a question, its last. */
+function gistOf({outcome, note}) {
+  if (outcome === "landed") return note.slice(0, 10);
+  const lines = note.replace(COLOUR_CODE, "").trim().split("\n");
+  const line = outcome === "ask" ? lines.at(-1) : lines[0];
+  if (line.length <= GIST_LENGTH) return line;
+  return outcome === "ask" ? `…${line.slice(-GIST_LENGTH)}` : `${line.slice(0, GIST_LENGTH)}…`;
+}
+
+/** A step's note. A landing's is its commit, and a failure's ends with the program's output. */
+function noteOf(step) {
+  if (step.outcome === "landed") {
+    const total = name => sum(step.files.map(file => file[name]));
+    const size = step.files &&
+      sizeOf({files: step.files.length, added: total("added"), removed: total("removed")});
+    return h("p.row", commit(step.note), h("span.soft", size));
+  }
+  if (!["failed", "silent"].includes(step.outcome)) return prose(step.note);
+  const [summary, ...output] = step.note.replace(COLOUR_CODE, "").trimEnd().split(OUTPUT_MARK);
+  const block = output.length > 0 && codeBlock(output.join(OUTPUT_MARK));
+  return [h("p.prose", withCode(summary)), block];
 }
 
 function stepItem(step) {
@@ -18645,13 +18762,13 @@ function stepItem(step) {
   return h("li.stack",
     h("div.row.wrap", badge(outcomeOf(step)), isAgents && step.agent && who(step.agent),
       h("bdi.soft", facts.join(" · ")), h("span.soft.end", when(step.at))),
-    noteOf(step).whole);
+    noteOf(step));
 }
 
 function round(steps, n) {
   const last = steps.at(-1), outcomes = new Set([...steps.filter(hasFailed), last].map(outcomeOf));
   const summary = [h("b", `Round ${n + 1}`), [...outcomes].map(name => [" ", badge(name)]), " ",
-    h("bdi.soft", withCode(noteOf(last).gist))];
+    h("bdi.soft", withCode(gistOf(last), withBold))];
   return h("li.round", {"data-key": `round-${steps[0].id}`},
     fold(`round-${steps[0].id}`, summary, h("ol.stack", steps.map(stepItem))));
 }
@@ -18711,7 +18828,7 @@ function holders(t) {
 }
 const credits = names => names.length > 0 && h("div.row.wrap", names.map(name => who(name)));
 
-function details({thread: t, author, blockers, dependents, subscribers}) {
+function details({thread: t, author, blockers, dependents, subscribers}, hasRounds) {
   const isHeld = t.state === "held";
   const lease = t.lease_expires_at ? `${roughly(t.lease_expires_at - now)} left` : "None";
   const fact = (name, value) =>
@@ -18730,10 +18847,10 @@ function details({thread: t, author, blockers, dependents, subscribers}) {
       fact("Built by", credits(t.built_by)),
       fact("Reviewed by", credits(t.reviewed_by)),
       fact("Cost", describeCost(t.cost).replace("cost unknown", "Unknown")),
-      fact("Held by", holders(t)),
+      fact("Held by", !hasRounds && holders(t)),
       fact("Rounds", t.rounds > 0 && !t.builds && `${t.rounds} failed`),
       fact(t.state === "done" ? "Landed as" : "Handed on", t.commit && commit(t.commit)),
-      fact("Attempts", t.attempts),
+      fact("Attempts", !hasRounds && t.attempts),
       fact("Author", author && who(author, t.created_by)),
       fact("Posted", when(t.created_at)),
       fact("Closed", when(t.closed_at)),
@@ -18747,13 +18864,13 @@ function details({thread: t, author, blockers, dependents, subscribers}) {
 
 function threadHeading(t) {
   const isHeld = t.state === "held";
-  const canReopen = t.resolution || ["parked", "asking"].includes(t.state);
+  const isForRedo = t.state === "done" && t.builds > 0; // which tells its builder what is wrong
+  const canReopen = (t.resolution && !isForRedo) || ["parked", "asking"].includes(t.state);
   return h("div.stack",
     h("div.soft", t.plan ? planLink(t.plan) : h("a", {href: "#/threads"}, "Threads"), " / ",
       `#${t.id}`),
     heading(h("bdi", t.title)),
-    h("div.row.wrap", badge(t.state), t.wants_role && [priority(t), role(t.wants_role)],
-      isHeld && holder(t),
+    h("div.row.wrap", badge(standing(t)), queueTags(t), isHeld && holder(t),
       h("div.row.end", isHeld && releaseThread(t), canReopen && reopenThread(t),
         !t.resolution && closeThread(t))),
     activity(t));
@@ -18761,7 +18878,7 @@ function threadHeading(t) {
 
 function whyNotMoving(t, board) {
   const item = board.attention.find(entry => entry.thread.id === t.id);
-  const sentence = t.why ?? item?.why, name = item?.reason ?? t.state;
+  const sentence = t.why ?? item?.why, name = item?.reason ?? standing(t);
   if (!sentence) return null;
   return h(`div.callout.stack.${look(name).tone}`, {"data-key": "why"},
     h("div.row", icon(name), item?.question ? h("h2", "It waits for an answer") : why(sentence)),
@@ -18786,7 +18903,8 @@ const threadView = {
   render({context, steps, log}, board, query) {
     const t = context.thread;
     return page(`#${t.id} ${t.title}`, threadHeading(t), whyNotMoving(t, board),
-      h("div.thread", outcome(t, steps), details(context), conversation(log, t, query)));
+      h("div.thread", outcome(t, steps), details(context, steps.length > 0),
+        conversation(log, t, query)));
   },
 };
 
@@ -18871,6 +18989,7 @@ const notice = (title, text) => narrowPage(title, heading(title), h("p", text),
 const lockScreen = problem => narrowPage("Locked", h("form.panel.stack.lock", {id: "unlock"},
   heading("This server is locked"),
   h("p.soft", "Enter its ADMIN_TOKEN. It is kept only in this tab, until you close it."),
+  h("p.soft", withCode("For a run’s own server, open the link from `lattice console`.")),
   tokenField(), h("p", {role: "alert"}, problem), h("button.primary", "Unlock")));
 
 /** How the connection stands, and the banner that goes with that. The worst comes first. */

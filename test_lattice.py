@@ -3828,10 +3828,13 @@ def test_accepted_lasts_while_the_work_is_what_the_person_saw(ann, bob, verb, fi
     accepted = take(bob)
     assert (accepted["accepted"], accepted["thread"]["rounds"]) == (True, 0)
     bob.do(verb, task, **fields, **({} if verb == "steps" else {"managed": True}))
-    ann.do("reply", task, body="An answer.")
+    if verb == "ask":
+        ann.do("reply", task, body="An answer.")
     if verb == "done":
         ann.do("redo", task, body="Again.")
     assert bob("POST /next", managed=True).get("accepted", False) == lasts
+    ann.do("reply", task, body="On second thoughts, rename it.")
+    assert "accepted" not in bob("POST /next", managed=True)
 
 
 # ==================================================================================================
@@ -6386,7 +6389,7 @@ def test_setup_refuses_a_file_that_it_cannot_read_and_writes_nothing(
 
 
 # ==================================================================================================
-# Plan files: ticks
+# Workers: undoing an agent's ticks in the plan
 # ==================================================================================================
 
 
@@ -7826,9 +7829,9 @@ def test_a_fault_in_one_tasks_files_fails_only_that_task(project, ann):
     code, said = project.run(first, mend, flags=[INTO, "--workers=1"])
     assert (code, rounds(ann, 5)) == (0, [1, 1, 1, 1, 0]), said
     assert project.files() == {"a.txt", "app/main.c", *(f"{n}.txt" for n in range(1, 6))}
-    for number in (1, 2):
-        assert "app" in ann.bodies(number)[1]
-        assert project.text(f"{number}.txt") == "made\nmended"
+    for number, cause in enumerate(["app/", "app.doc", "was deleted", "was deleted"], 1):
+        assert cause in ann.bodies(number)[1]
+    assert project.text("1.txt") == "made\nmended"
 
 
 # ==================================================================================================
@@ -8114,7 +8117,11 @@ def test_a_worker_killed_in_mid_work_loses_none_of_it_and_its_command_is_waited_
 def test_a_reviewer_that_is_killed_leaves_none_of_its_edits(project, job):
     project.hand_on(OWN_FILE)
     runs = [f"touch meddled; {KILL}; hang", APPROVE]
-    assert [project.review(*runs)[0] for _ in runs] == [-signal.SIGKILL, 0]
+    assert project.review(*runs)[0] == -signal.SIGKILL
+    (lock,) = project.folder.glob(".git/lattice/locks/*-agent-1")
+    with lattice.FileLock(lock) as slot:  # Its guard holds it for a moment.
+        assert slot.take(PATIENCE)
+    assert project.review(*runs)[0] == 0
     assert (project.files(), project.leftovers()) == ({"a.txt", "1.txt"}, [])
 
 
@@ -8683,6 +8690,7 @@ def answer_from(stdout, code=0, stderr="", dice=None):
         ("1. `VERDICT: unchanged` (it was there)", "unchanged"),
         ("✅ \x1b[1mVERDICT: failed\x1b[0m, as the tests need a database", "failed"),
         ("Tabs?\nVERDICT: ask\nI will wait for your answer.", "ask"),
+        ("VERDICT: done, failing test mended", "done"),
         ("VERDICT: done\nSo:\nverdict: DONE", "done"),
         ("Verdict: the old code was right.\nVERDICT: unchanged", "unchanged"),
         ("```\nVERDICT: failed\n```\nVERDICT: done", "done"),
@@ -8694,6 +8702,7 @@ def answer_from(stdout, code=0, stderr="", dice=None):
         ("VERDICT: doneness", None),
         ("VERDICT: done\nVERDICT: failed", None),
         ("VERDICT: approve | rework", None),
+        ("VERDICT: done, failed or ask", None),
         ("VERDICT: done or VERDICT: failed", None),
         ("> VERDICT: done", None),
         ('- "VERDICT: done" if it is', None),
@@ -8727,7 +8736,7 @@ def test_a_script_owes_a_verdict_once_it_has_tried_to_give_one(text, owes):
 
 
 @each(
-    "text, account",
+    "text, summary",
     [
         ("\x1b[1mAdded.\x1b[0m\r\n\r\n**VERDICT: done**\r\nBye.", "Added.\n\nBye."),
         ("VERDICT: done", ""),
@@ -8736,8 +8745,8 @@ def test_a_script_owes_a_verdict_once_it_has_tried_to_give_one(text, owes):
         ("```\nVERDICT: done\n```", None),
     ],
 )
-def test_an_account_loses_its_verdict_and_no_reason(text, account):
-    assert answer_from(text).account == (text if account is None else account)
+def test_a_summary_loses_its_verdict_and_no_reason(text, summary):
+    assert answer_from(text).summary == (text if summary is None else summary)
 
 
 @each("stream, dollars", [(claude_stream, 0.25), (codex_stream, None), (gemini_stream, None)])
@@ -8745,7 +8754,7 @@ def test_a_stream_gives_its_final_text_its_cost_and_its_actions(stream, dollars)
     output = stream("Added é.\nVERDICT: done")
     assert answer_from(f"A wrapper's banner.\n{output}", stderr="A warning.") == lattice.Answer(
         text="Added é.\nVERDICT: done",
-        account="Added é.",
+        summary="Added é.",
         verdict="done",
         failure="",
         output="Added é.\nVERDICT: done",
@@ -8830,8 +8839,10 @@ def test_a_plain_notice_is_known_by_how_its_line_starts(line, kind):
     assert kind_of_outage(answer_from(f"Working.\n{line}\n", 1)) == kind
     assert kind_of_outage(answer_from("", 1, f"{A_BRIEFING}{line}\ntokens used\n1,100")) == kind
     for form in (str, *EVENT_STREAMS):  # With exit 0, it counts only if it is all that was said.
-        assert kind_of_outage(answer_from(form(line))) == kind
         assert kind_of_outage(answer_from(form(f"I handled this:\n{line}"))) is None
+    assert kind_of_outage(answer_from(line)) == kind
+    kinds = [kind_of_outage(answer_from(form(line))) for form in EVENT_STREAMS]
+    assert kind in kinds and None in kinds  # A known program has only its own notices.
     assert kind_of_outage(answer_from(claude_stream("Done."), 0, line)) is None
 
 
@@ -8875,6 +8886,7 @@ def test_an_error_that_the_program_got_over_is_none():
     [
         ("resets 12:30pm (UTC)", 0.5),
         ("resets 12am (UTC)", 12),
+        ("try again in 2h 30m", 2.5),
         ("resets 9am (UTC)", 21),
         ("resets 11:30am (UTC)", -0.5),
         ("resets 11pm (Asia/Tokyo)", 2),
@@ -9019,7 +9031,7 @@ def words_as_run(agent):
     ],
 )
 def test_a_known_program_gets_the_flags_that_it_lacks(install, flag, name, builder, reviewer):
-    agent = lattice.CodingAgent.from_flag(flag, "make test", None)
+    agent = lattice.AgentCommand.from_flag(flag, "make test", None)
     assert (agent.name, words_as_run(agent), agent.owes_verdict) == (name, builder, True)
     assert words_as_run(lattice.reviewer_for(name, [agent])) == reviewer
 
@@ -9030,20 +9042,20 @@ def test_completing_keeps_what_was_typed_adds_nothing_twice_and_gives_a_reviewer
         program = dice.choice(list(lattice.AGENT_PROGRAMS.values()))
         rights = [[flag, "ALL"] for flag in (*program.mode_flags, *program.allow_flags)]
         rights += [[f"{flag}=ALL"] for flag in program.mode_flags]
-        usual = [dice.choice(spellings).split() for spellings in program.unattended_flags]
+        usual = [dice.choice(each.split("|")).split() for each in program.unattended_flags]
         chosen = dice.sample([["--model", "a b"], *usual, *rights], dice.randrange(4))
         typed = [program.name, *program.subcommands[: dice.randrange(2)], *itertools.chain(*chosen)]
-        builder = lattice.completed_to_build(program, typed, "make")
-        reviewer = lattice.completed_to_review(program, typed)
+        builder = lattice.builder_command(program, typed, "make")
+        reviewer = lattice.reviewer_command(program, typed)
         remaining = iter(builder)
         assert all(word in remaining for word in typed)
-        assert lattice.completed_to_build(program, builder, "make") == builder
+        assert lattice.builder_command(program, builder, "make") == builder
         assert sum(lattice.has_flag([word], program.mode_flags) for word in builder) == max(
             1, sum(lattice.has_flag([word], program.mode_flags) for word in typed)
         )
         assert "ALL" not in " ".join(reviewer) and program.review_flags in " ".join(reviewer)
         assert ("a b" in reviewer) == ("a b" in typed)
-        for flag, *others in program.unattended_flags:
+        for flag, *others in (each.split("|") for each in program.unattended_flags):
             for words in (builder, reviewer):
                 assert sum(word in (flag.split()[0], *others) for word in words) == 1
 
@@ -9070,7 +9082,7 @@ def test_what_follows_two_dashes_or_a_reviewers_own_command_is_run_as_typed(inst
         ("codex exec --sandbox=workspace-write", True, False),
         ("env npx @google/gemini-cli@1 -y", True, False),
     ]:
-        agent = lattice.CodingAgent.as_typed(line.split())
+        agent = lattice.AgentCommand.as_typed(line.split())
         assert (words_as_run(agent), agent.owes_verdict, bool(agent.advice)) == (
             line,
             owes,
@@ -9083,7 +9095,7 @@ def test_what_follows_two_dashes_or_a_reviewers_own_command_is_run_as_typed(inst
     )
     for flag in ("", "a=", "no-such-program", "claude 'unclosed"):
         with pytest.raises(lattice.Fatal):
-            lattice.CodingAgent.from_flag(flag, None, None)
+            lattice.AgentCommand.from_flag(flag, None, None)
 
 
 def test_a_rest_doubles_once_for_all_who_meet_it_and_after_twelve_hours_is_for_good():
@@ -9107,7 +9119,7 @@ def test_a_named_time_may_be_a_week_away_and_an_answer_ends_the_doubling():
 
 
 def test_a_reviewer_that_is_made_from_an_agent_is_out_when_that_is(install):
-    agent = lattice.CodingAgent.from_flag("claude", None, None)
+    agent = lattice.AgentCommand.from_flag("claude", None, None)
     reviewer = lattice.reviewer_for("claude", [agent])
     assert reviewer.is_available()
     agent.rest(lattice.Outage("No credit.", is_final=True)), reviewer.recover()
@@ -9123,8 +9135,8 @@ while not os.path.exists("Bash pytest -q"):
 print({end!r}.replace("VERDICT", " ".join(sys.argv) + r"\\nVERDICT"))"""
     install("claude", script)
     for agent, is_capped in [
-        (lattice.CodingAgent.from_flag("claude", None, None), True),
-        (lattice.CodingAgent.as_typed(["claude"]), False),
+        (lattice.AgentCommand.from_flag("claude", None, None), True),
+        (lattice.AgentCommand.as_typed(["claude"]), False),
     ]:
         answer = agent.ask(runner, "Do it.", lambda line: (runner.folder / line).touch(), 1.5)
         assert (answer.verdict, "--max-budget-usd 1.50" in answer.text) == ("done", is_capped)
@@ -9141,7 +9153,7 @@ def test_codex_is_not_left_to_wait_for_the_network(install, runner, monkeypatch,
     monkeypatch.setattr(lattice, "NETWORK_PATIENCE", 0.01)
     at_stop = "signal.signal(15, lambda *_: sys.exit('turn interrupted'))"
     install("codex", f"import signal, sys\n{at_stop}\n{notice}\nsys.stdout.flush()\nsignal.pause()")
-    answer = lattice.CodingAgent.as_typed(["codex"]).ask(runner, "Do it.", print)
+    answer = lattice.AgentCommand.as_typed(["codex"]).ask(runner, "Do it.", print)
     assert kind_of_outage(answer) == "down" and "waiting for network" in answer.outage.why
     assert "it was stopped\n" in runner.log.path.read_text()
 
@@ -9157,7 +9169,7 @@ def test_gemini_finds_no_at_sign_to_rewrite_on_its_stdin(tmp_path):
 A_FOURTH_PROGRAM = """
 class Fourth(AgentProgram):
     name = "fourth"
-    unattended_flags = (["--events"],)
+    unattended_flags = ("--events",)
     limit_notices = ("Come back tomorrow*",)
 
     def read_event(self, event):
@@ -9171,7 +9183,7 @@ def test_a_fourth_program_is_one_more_class(install, runner):
     module = {"__name__": "lattice", "__file__": lattice.__file__}
     exec(source, module)
     install("fourth", "import json, sys; print(json.dumps({'bye': input()})); sys.argv[1]")
-    agent = module["CodingAgent"].from_flag("fourth", "make", None)
+    agent = module["AgentCommand"].from_flag("fourth", "make", None)
     assert (words_as_run(agent), agent.advice) == ("fourth --events", "")
     assert agent.ask(runner, "VERDICT: done", print).verdict == "done"
     assert agent.ask(runner, "Come back tomorrow.", print).outage.is_limit
@@ -9805,7 +9817,7 @@ def test_board_shows_what_needs_a_person_runs_waits_and_has_finished(cli, ann, b
     assert person.startswith(
         "Needs a person\n 3 asks 1 waiting behind it\n > CSV\ufffd[2J or\n > JSON?"
     )
-    assert ann.why(4) in person
+    assert re.search(r'"It hangs."\.\n.* update 4 --reopen\n.* close 4 --cancel$', person)
     assert running == "Running\n 2 in review reviewing for 20s, round 2, cat"
     assert waiting == f"Waiting\n 5 waits {ann.why(5)}"
     credits = "abcdef0123, built by bob in 3m, reviewed by cat in 30s"
@@ -9972,12 +9984,12 @@ def test_a_run_uses_the_usual_server_if_this_repository_has(alone, site):
         ("echo Just prose. > TASKS.md", [], "- [ ]"),
         (r"printf '\377' >> TASKS.md", [], "not UTF-8"),
         ("true", ["--reviewer=no-such-agent -p"], "no such command: no-such-agent"),
-        ("true", ["--reviewer='unclosed"], "--reviewer"),
+        ("true", ["--reviewer='unclosed"], "`'unclosed` as a command"),
         ("touch x.env", ["--check=ls x.env"], "--setup"),
         ("true", ["--check=echo 3 failed; false"], "3 failed"),
         ("true", ["--check=false"], "--start-red"),
         ("touch package-lock.json; git add .; git commit -m Lock", ["--check=false"], "npm ci"),
-        ("true", ["--setup=false"], "the setup `false`"),
+        ("true", ["--setup=false"], "The setup `false`"),
         ("git branch lattice", ["--check=true"], "refs/heads/lattice' exists"),
     ],
 )
@@ -9987,7 +9999,7 @@ def test_a_run_that_cannot_work_stops_before_any_agent_with_one_message(alone, s
     out, err = run.communicate(b"", PATIENCE)
     assert (run.returncode in (1, 2), cause in err.decode()) == (True, True), out + err
     assert (err.count(b"lattice: "), b"Traceback" in err, alone.briefings()) == (1, False, [])
-    assert alone.leftovers() == []
+    assert alone.slots() == []
     assert not (alone.folder / ".git/refs/heads" / BRANCH).exists()
 
 
@@ -10714,7 +10726,7 @@ def test_an_agent_acts_as_nobody_but_itself(alone):
         "redo 1 Again. --as lead",
     ]
     meddle = [f'lattice {words} >&2 && echo {words} >> "$NOTES/worked"' for words in attempts]
-    meddle += ['lattice read 2 > "$NOTES/read"', 'lattice console > "$NOTES/link"', FAILED]
+    meddle += ['lattice get 2 > "$NOTES/read"', 'lattice console > "$NOTES/link"', FAILED]
     script = by_thread(OWN_FILE, f"{OWN_FILE}; {ASK}", "\n".join(meddle))
     code, said = alone.run(script, flags=["--workers=1", "--rounds=1"])
     assert not (alone.notes / "worked").exists(), (alone.notes / "worked").read_text()
@@ -10809,6 +10821,19 @@ def test_accept_goes_past_the_reviewer_and_the_rule_on_strays_but_not_the_check(
     assert alone.lattice("accept", "1")[0] != 0
 
 
+def test_accept_does_not_cover_what_is_built_after_it(alone):
+    side_by_side(alone, 1)
+    conflict = f"echo mine > a.txt; theirs 'echo yours > a.txt' {BRANCH}"
+    runs = [conflict, "touch left-the-markers", "echo both > a.txt"]
+    flags = ["--rounds=1", "--reviewer", alone.agent(APPROVE, name="reviewer")]
+    assert (alone.run(*runs, flags=flags)[0], alone.builds("reviewer")) == (6, {})
+    assert alone.lattice("accept", "1")[0] == 0
+    code, said = alone.run(*runs, flags=flags)
+    assert (code, alone.text("a.txt", BRANCH), alone.builds("reviewer")) == (0, "both", {1: 1}), (
+        said
+    )
+
+
 def test_a_waiting_run_notifies_once_for_each_thing_and_takes_redo_and_accept_as_they_come(alone):
     side_by_side(alone, 3)
     question = "echo 'Is $(touch $NOTES/ran) safe?'; echo 'VERDICT: ask'"
@@ -10851,7 +10876,8 @@ def test_a_bare_run_repeats_the_last_from_any_folder_but_not_in_a_clone(alone, t
     code, said = alone.lattice("run")
     assert (code, "Traceback" in said) == (2, False)
     side_by_side(alone, 1), alone.commit({"src/b.txt": "x"})
-    words = ["run", "../TASKS.md", "--check", "test -e 'b.txt'", "--", alone.agent(OWN_FILE)]
+    script = alone.agent(OWN_FILE, name="first")
+    words = ["run", "../TASKS.md", "--check", "test -e 'b.txt'", "--", script]
     assert alone.lattice(*words, cwd=alone.folder / "src")[0] == 0
     assert alone.run("false", flags=["--dry-run"])[0] == 0
     assert alone.run("false", flags=["--check="])[0] == 2
@@ -10894,7 +10920,7 @@ def test_every_command_that_is_printed_works_as_printed_from_any_folder(
             break
         ways.add(untried[0])
         code, told = typed(untried[0].replace(" ID", " 1"), project.notes)
-        assert code == 0, (untried[0], told)
+        assert code == (6 if untried[0].endswith(" run") else 0), (untried[0], told)
     assert {"reply", "accept", "show", "redo"} <= {word for way in ways for word in way.split()}
 
 
