@@ -4555,7 +4555,7 @@ class Posting:
         gone = [row for row in self.rows if row["key"] and not row["in_file"]]
         finished = [row["key"] for row in gone[-50:] if self._thread(row)["state"] == "done"]
         for key in [key for key in self.ids if self.ids[key] in self.created][:50]:
-            for old in nearest(key, finished)[:1]:
+            for old in nearest(key, finished, 0.65)[:1]:
                 yield key, old
 
     def _thread(self, row: Json) -> Row:
@@ -8965,7 +8965,8 @@ class Client:
 
     def with_prefix(self, text: str) -> str:
         """A `why` or a hint, with its commands made to work as printed."""
-        return text.replace("`lattice ", f"`{self.prefix()} ")
+        bare, whole = "`lattice ", f"`{self.prefix()} "
+        return text.replace(whole, bare).replace(bare, whole)  # Some may be whole already.
 
     @property
     def url(self) -> str:
@@ -9370,6 +9371,9 @@ def run_operation(client: Client, options: argparse.Namespace) -> int:
     if result == ok():  # Any service might say that. Only ours also answers this as it should.
         client.call("health")
     show(options, result, as_text(command, with_working_commands(client, result)))
+    gives_work = command.verb in ("redo", "accept") or result.get("answered")
+    if gives_work and client.own and client.own.is_held_here:
+        note(f"no run is going on; to start it again: {client.prefix()} run")
     return NOTHING_AVAILABLE if is_empty(result) else 0
 
 
@@ -11273,6 +11277,18 @@ PRIVATE_INDEX_SETTINGS = (  # An index of our own has every file, and notices ev
     "core.trustctime=true",
     "core.untrackedCache=false",
 )
+GIT_WAS_KILLED = "it was killed, perhaps for want of memory"
+MACHINE_FAULTS = (
+    GIT_WAS_KILLED,
+    "Out of memory",
+    "Cannot allocate memory",
+    "No space left",
+    "Out of diskspace",
+    "Disk quota exceeded",
+    "Read-only file system",
+    "Too many open files",
+    "Input/output error",
+)
 
 
 class GitError(Fatal):
@@ -11320,8 +11336,11 @@ class Git(NamedTuple):
         except FileNotFoundError as error:
             raise GitError(f"can't run git, which must be 2.34 or newer: {error}") from None
         out, err = process.communicate(stdin.encode("utf-8", "surrogateescape"))
-        text = out.decode("utf-8", "surrogateescape")
-        return GitResult(process.returncode, text, err.decode("utf-8", "replace"))
+        code = process.returncode
+        said = GIT_WAS_KILLED if code < 0 else err.decode("utf-8", "replace")
+        if code and any(fault in said for fault in MACHINE_FAULTS):  # It must not pass for a "no".
+            raise GitError(f"`git {words[0]}` failed: {gist(said, 600)}")
+        return GitResult(code, out.decode("utf-8", "surrogateescape"), said)
 
     def __call__(self, *words: str, stdin: str = "") -> str:
         result = self.attempt(*words, stdin=stdin)
@@ -12134,15 +12153,6 @@ MAX_NEW_FILE = 10_000_000  # bytes
 PACKAGE_FOLDERS = ("node_modules", "bower_components", "site-packages", "__pypackages__")
 SECRET_FILES = (".env", ".env.*", "*.env", ".netrc", ".pypirc", "*.p12", "*.pfx")
 SAMPLE_WORDS = ("example", "sample", "template", "dist", "defaults")  # as in .env.example
-MACHINE_FAULTS = (
-    "No space left",
-    "Out of diskspace",
-    "Disk quota exceeded",
-    "Read-only file system",
-    "Cannot allocate memory",
-    "Too many open files",
-    "Input/output error",
-)
 
 
 class Baseline(NamedTuple):
@@ -12504,6 +12514,7 @@ def adopt_worktrees(branch: Branch, worktrees: Path) -> None:
 
 USUAL_TIMEOUT = 3600  # seconds, for one run of an agent, the setup or the first check
 OUTPUT_MARK = "\n\nIts output:\n"
+NAMES_AN_ERROR = re.compile(r"(?:Error|Exception|^error\S{0,20}): ")  # KeyError: 1 | error[E04]: x
 SETUP_FOR = {  # the likely --setup for a project that has this file, the surest sign first
     "pnpm-lock.yaml": "pnpm install --frozen-lockfile",
     "yarn.lock": "yarn install --frozen-lockfile",
@@ -12524,7 +12535,8 @@ def failure_text(what: str, output: str) -> str:
     """What went wrong, with the program's last words first: a board shows only the start."""
     lines = [line.strip() for line in output.splitlines() if any(map(str.isalpha, line))]
     lines = [line for line in lines if not is_bare_verdict(line)]
-    last = " / ".join(dict.fromkeys(lines[-2:]))
+    causes = list(filter(NAMES_AN_ERROR.search, lines))  # A test runner ends with mere counts.
+    last = " / ".join(dict.fromkeys([*(causes[:1] or lines[-2:-1]), *lines[-1:]]))
     if len(last) > 260:  # A long warning must not push out the error that follows it.
         last = lines[-1]
     summary = f"{what} It ended: {gist(last, 260)}" if last else what
@@ -14053,12 +14065,16 @@ class Attempt:
         facts: Json = {"agent": agent.name, "tokens": answer.tokens, "dollars": answer.dollars}
         if kind == "build" and not self.work.is_empty:
             facts["files"] = describe_changes(self._changes())
+        if kind == "review":
+            facts["old_tests"] = self._old_tests()
         self._record(kind, outcome, note, ms=milliseconds_since(began), **facts)
 
     def _record_landing(self, commit: str) -> None:
         files = describe_changes(self.repository.changes(f"{commit}^", commit))
-        old_tests = [utf8(path).decode() for path in self.work.old_tests[:MAX_LIST]]
-        self._record("land", "landed", commit, files=files, old_tests=old_tests)
+        self._record("land", "landed", commit, files=files, old_tests=self._old_tests())
+
+    def _old_tests(self) -> list[str]:
+        return [utf8(path).decode() for path in self.work.old_tests[:MAX_LIST]]
 
     def _require_claim(self) -> None:
         if not self.claim.renew():
@@ -15581,12 +15597,23 @@ def already_landed(branch: Branch, tip: str, request: Json) -> dict[str, str]:
     return {key: commit for key, commit in found.items() if commit}
 
 
-def skipped_text(client: Client, title: str, commit: str | None, thread_id: int | None) -> str:
-    how = f", as {commit[:10]}" if commit else ""
-    again = f"`{typed(client, 'redo', str(thread_id), 'WHY')}`"
-    if not thread_id:
-        again = "a run prints the redo command"
-    return f'Skipped as done already{how}: "{gist(title, 60)}". To have it mended, {again}'
+class Skipped(NamedTuple):
+    """An unticked task that is done already."""
+
+    title: str
+    commit: str | None
+    thread_id: int | None
+
+
+def skipped_lines(client: Client, skipped: Sequence[Skipped]) -> Iterator[str]:
+    for title, commit, thread_id in skipped:
+        how = f", as {commit[:10]}" if commit else ""
+        number = f"task {thread_id}, " if thread_id else ""
+        yield f'Skipped as done already{how}: {number}"{gist(title, 60)}"'
+    if skipped:
+        known = [str(task.thread_id) for task in skipped if task.thread_id]
+        how = typed(client, "redo", known[0], "WHY") if known else "a run prints the redo command"
+        yield f"To have one mended: {how}"
 
 
 def typed(client: Client, *words: str) -> str:
@@ -15605,9 +15632,9 @@ def show_dry_run(client: Client, options: argparse.Namespace, request: Json) -> 
     to_do = [task for task in request["tasks"] if not task.get("done")]
     numbers = {task["key"]: number for number, task in enumerate(to_do, 1)}
     lines = [plan_text(request["tasks"], numbers, "task", {numbers[key]: "done" for key in landed})]
-    for task in to_do:
-        if commit := landed.get(task["key"]):
-            lines.append(skipped_text(client, task["title"], commit, thread_ids.get(task["key"])))
+    titles = {task["key"]: task["title"] for task in to_do if task["key"] in landed}
+    skipped = [Skipped(title, landed[key], thread_ids.get(key)) for key, title in titles.items()]
+    lines += skipped_lines(client, skipped)
     show(options, request, "\n".join(lines))
     return 0
 
@@ -15686,10 +15713,11 @@ def credits_text(card: Json) -> str:
     parts = [card.get("commit", "")[:10] if card["state"] == "done" else card["state"]]
     for phase, verb in (("building", "built"), ("review", "reviewed")):
         credits = [credit for credit in card["worked_by"] if credit["phase"] == phase]
-        workers = [] if card["builds"] else [credit["agent"] for credit in credits]
-        if names := card[f"{verb}_by"] or workers:
-            took = f" in {duration(sum(credit['ms'] for credit in credits))}" if credits else ""
-            parts.append(f"{verb} by {' and '.join(names)}{took}")
+        if programs := card[f"{verb}_by"]:
+            parts.append(f"{verb} by {' and '.join(programs)}")
+        elif credits and not card["builds"]:  # Of a plain worker, only its claims are known.
+            names = " and ".join(credit["agent"] for credit in credits)
+            parts.append(f"{verb} by {names} in {duration(sum(each['ms'] for each in credits))}")
     return ", ".join(filter(None, [*parts, change_text(card)]))
 
 
@@ -15709,15 +15737,11 @@ def waiting_text(card: Json, briefly: bool) -> str:
     return str(card.get("why") or f"ready for {card['wants_role']}")
 
 
-def cause_of(entry: Json) -> str:
-    """Why something needs a person, less the way out where its commands give all of that."""
-    why: str = entry["why"]
-    return why.rpartition("; ")[0] + "." if entry["reason"] in ("asking", "parked") else why
-
-
 def attention_lines(client: Client, entry: Json, width: int | None = None) -> list[str]:
     behind = f"{entry['behind']} waiting behind it" if entry["behind"] else ""
-    lines = [client.with_prefix(cause_of(entry))]
+    lines = [client.with_prefix(entry["why"])]
+    if entry["reason"] == "parked":  # The way out follows, as commands.
+        lines = [client.with_prefix(entry["why"].rpartition("; ")[0]) + "."]
     if entry["reason"] == "asking":
         question = client.with_prefix(entry["question"]).partition(OUTPUT_MARK)[0]
         lines = [f"> {line}" for line in question.splitlines() if line.strip()][-12:]
@@ -16083,7 +16107,9 @@ class Display:
 
 def summary_lines(client: Client, timeline: Json, was_stopped: bool) -> Iterator[str]:
     """What landed, what needed no change, what changed old tests, and what did not land."""
-    tasks = [task for task in timeline["tasks"] if task["in_file"] or "merges" in task]
+    first = min((task["id"] for task in timeline["tasks"] if task["in_file"]), default=0)
+    # A merge of the base counts with the plan beside which it was made.
+    tasks = [t for t in timeline["tasks"] if t["in_file"] or ("merges" in t and t["id"] > first)]
     done = [task for task in tasks if task["state"] == "done" and not task.get("ticked")]
     sections: dict[str, list[str]] = {}
 
@@ -16114,6 +16140,8 @@ def summary_lines(client: Client, timeline: Json, was_stopped: bool) -> Iterator
 def why_not_done(task: Json, was_stopped: bool) -> str:
     if task["state"] == "ready" and was_stopped:
         return f"waiting for a {task['wants_role']}"
+    if task["state"] == "blocked" and was_stopped:
+        return "waiting for other tasks"
     if task["state"] in ("asking", "parked"):  # The rest is told below, with what to type.
         return str(task["state"])
     return str(task.get("why", task["state"]))
@@ -16308,11 +16336,14 @@ class Run:
         tasks = self._tasks_of_file()
         self._refuse_if_work_is_lost(tasks)
         landed = already_landed(self.branch, self.branch.tip(), self.request)
+        skipped = []
         for task in tasks:
             if task["state"] == "done":
-                say(skipped_text(client, task["title"], task.get("commit"), task["id"]))
+                skipped.append(Skipped(task["title"], task.get("commit"), task["id"]))
             elif task["key"] in landed and not task["builds"]:
-                say(skipped_text(client, task["title"], landed[task["key"]], task["id"]))
+                skipped.append(Skipped(task["title"], landed[task["key"]], task["id"]))
+        for line in skipped_lines(client, skipped):
+            say(line)
         if posted["created"] == len(posted["threads"]) and not landed:
             say(pace_of(self.request["tasks"], self.options.workers))
         follows = f", which follows {self.base.name}" if self.base.name else ""
@@ -16422,7 +16453,9 @@ class Run:
             key = (entry["reason"], card["id"], card["revision"])
             if key not in self._told:
                 self._told.add(key)
-                text = f"task {card['id']} needs a person: {cause_of(entry)}"
+                text = f"task {card['id']} needs a person."
+                if entry["reason"] not in ("asking", "parked"):  # Else its worker has said why.
+                    text += f" {entry['why']}"
                 if entry["commands"]:
                     text += f" Type: {typed(self.client, *entry['commands'][0])}"
                 event = {"event": "attention", "thread_id": card["id"], "title": card["title"]}
