@@ -1201,7 +1201,7 @@ class Group(Enum):
 
     RUN = "Have agents work through a plan"
     STEER = "Answer, review and send back"
-    SERVER = "Run a server"
+    SERVER = "Run a server, and connect agents to it"
     POST = "For agents: post and follow work"
     DO = "For agents: do work"
     TALK = "For agents: talk"
@@ -3646,7 +3646,7 @@ def read_message(tx: Tx, thread_id: int, message_id: int) -> Json:
 @Operation(
     "POST /threads/{thread_id}/reply",
     "message_id notified answered?:boolean",
-    Command("reply", Group.TALK, tool=True),
+    Command("reply", Group.STEER, tool=True),
     refuses=[Err.NOT_CLAIMANT, Err.THREAD_CLOSED],
     keyed=True,
 )
@@ -4096,7 +4096,7 @@ def close_text(result: Json) -> str:
 @Operation(
     "POST /threads/{thread_id}/close",
     "ok resolution? unblocked? hint?",
-    Command("close", Group.POST, close_text),
+    Command("close", Group.STEER, close_text),
     refuses=[Err.NOT_PARTICIPANT, Err.MANAGED_CLAIM, Err.MANAGED_PLAN],
 )
 def close_thread(tx: Tx, thread_id: int, cancel: bool | None = None, managed: bool = False) -> Json:
@@ -4135,7 +4135,7 @@ def update_text(result: Json) -> str:
 @Operation(
     "POST /threads/{thread_id}/update",
     "ok reopened?:boolean hint?",
-    Command("update", Group.POST, update_text, tool=True),
+    Command("update", Group.STEER, update_text, tool=True),
     refuses=[
         Err.NOT_CLAIMANT,
         Err.NOT_PARTICIPANT,
@@ -4229,7 +4229,7 @@ def require_person(tx: Tx) -> None:
 @Operation(
     "POST /threads/{thread_id}/redo",
     "ok message_id",
-    Command("redo", Group.RUN, lambda reply: "sent back, to be built again"),
+    Command("redo", Group.STEER, lambda reply: "sent back, to be built again"),
     refuses=[Err.NOT_FOR_WORKERS, Err.WRONG_STATE],
     keyed=True,
     body=FIELDS["body"].about("what is wrong with it"),
@@ -4259,7 +4259,7 @@ def redo(tx: Tx, thread_id: int, body: str) -> Json:
 @Operation(
     "POST /threads/{thread_id}/accept",
     "ok",
-    Command("accept", Group.RUN, lambda reply: "accepted; it lands if it passes the check"),
+    Command("accept", Group.STEER, lambda reply: "accepted; it lands if it passes the check"),
     refuses=[Err.NOT_FOR_WORKERS, Err.WRONG_STATE],
 )
 def accept(tx: Tx, thread_id: int) -> Json:
@@ -5738,7 +5738,7 @@ def admin_reopen(tx: Tx, thread_id: int, revision: int | None = None) -> Json:
 @Operation(
     "POST /admin/threads/{thread_id}/release",
     "ok hint?",
-    Command("take-back", Group.POST),
+    Command("take-back", Group.STEER),
     refuses=[Err.ALREADY_CLAIMED, Err.THREAD_CHANGED],
     agent_id=ID.about("only from this agent"),
 )
@@ -5798,7 +5798,7 @@ def admin_revoke(tx: Tx, agent_id: int, revision: str | None = None) -> Json:
 
 @Operation(
     "POST /admin/revoke",
-    command=Command("revoke", Group.TEAM, lambda reply: "revoked"),
+    command=Command("revoke", Group.SERVER, lambda reply: "revoked"),
     refuses=[Err.NO_SUCH_AGENT],
     agent=STRING.about("its name"),
 )
@@ -10269,7 +10269,7 @@ def add_hooks(settings: Json, program: AgentProgram, url: str) -> None:
 
 @Command(
     "setup",
-    Group.TEAM,
+    Group.SERVER,
     arguments=[
         Argument("make", listed(PROGRAMS_WITH_HOOKS), choices=PROGRAMS_WITH_HOOKS, type=str.lower),
         Argument("--url", f"or LATTICE_URL; default {DEFAULT_URL}"),

@@ -3691,7 +3691,7 @@ def test_a_killed_runs_holder_is_soon_silent(site, ann, bob):
     assert (entry["reason"], entry["commands"]) == ("silent_holder", [["take-back", str(task)]])
     site.restart()  # The worker may have outlived the server, unless that was the run's own.
     assert attention(ann) == []
-    site.settings["program"] = "lattice -C there"
+    site.settings["command_prefix"] = "lattice -C there"
     site.restart()
     assert (attention(ann), ann("GET /board")["program"]) == (
         [("silent_holder", task, 0)],
@@ -7813,6 +7813,30 @@ def test_a_setup_that_fails_on_the_tip_is_blamed_on_no_task(project, ann, job):
     last_words = said.rpartition("lattice: ")[2]
     assert (code, "setup" in last_words, "No network." in last_words) == (1, True, True), said
     assert (project.briefings(), standing(ann)) == ([], ("ready", "builder", 0))
+
+
+def test_a_git_that_is_killed_does_not_pass_for_a_no(project, ann, job):
+    project.build(f"echo half > b.txt; {ASK}")
+    ann.do("reply", job, body="Tabs.")
+    dying = 'case "$*" in *"log -1"*refs/lattice/*) once killed && kill -9 $$;; esac'
+    project.script("bin/git", f'{dying}; exec {shlex.quote(shutil.which("git"))} "$@"')
+    code, said = project.build(OWN_FILE)
+    assert (code, "was killed" in said, standing(ann)) == (1, True, ("ready", "builder", 0)), said
+    assert (project.build(OWN_FILE)[0], project.files()) == (0, {"a.txt", "b.txt", "1.txt"})
+
+
+@each(
+    "output, ending",
+    [
+        ("Compiling\nmake: *** failed\n", "Compiling / make: *** failed"),
+        ("E  KeyError: 'a'\n==== summary ====\n1 failed", "E KeyError: 'a' / 1 failed"),
+        ("# Error: no module\n# todo 0\n# ms 17", "# Error: no module / # ms 17"),
+        ("No network.\nVERDICT: failed", "No network."),
+    ],
+)
+def test_a_failure_starts_with_the_words_that_name_its_cause(output, ending):
+    summary = lattice.failure_text("It failed.", output).partition(lattice.OUTPUT_MARK)[0]
+    assert summary == f"It failed. It ended: {ending}"
 
 
 def test_a_fault_in_one_tasks_files_fails_only_that_task(project, ann):
