@@ -3810,19 +3810,19 @@ def create_thread(
 
 def fields_for_worker(tx: Tx, thread: Row) -> Json:
     """What a strict worker must know of a thread, to mark its commit and choose what to do."""
-    orders: Json = {"stamp": stamp_of(tx, thread)}
+    fields: Json = {"stamp": stamp_of(tx, thread)}
     sql = "SELECT fingerprint FROM plan_tasks WHERE thread_id = :id"
     fingerprint = tx.value(sql, id=thread["id"])
     if fingerprint and not thread["reopenings"]:  # Else it would find the earlier commit, and stop.
-        orders["fingerprint"] = fingerprint
+        fields["fingerprint"] = fingerprint
     if thread["redo_id"]:
         why = tx.value("SELECT body FROM messages WHERE id = :id", id=thread["redo_id"])
-        orders["redo"] = {"commit": thread["redo_commit"], "why": why}
+        fields["redo"] = {"commit": thread["redo_commit"], "why": why}
     if thread["accepted"]:
-        orders["accepted"] = True
+        fields["accepted"] = True
     if thread["merges"]:
-        orders["merges"] = thread["merges"]
-    return orders
+        fields["merges"] = thread["merges"]
+    return fields
 
 
 def describe_task(tx: Tx, thread_id: int, resumed: bool) -> Json:
