@@ -11513,7 +11513,7 @@ class Repository:
                 raise BadFiles(f"can't merge: {gist(result.err, 600)}")
             unmerged = git.entries("ls-files", "--unmerged") if result.code else []
         conflicts = sorted({entry.partition("\t")[2] for entry in unmerged})
-        return Merge(tree, conflicts, conflict_report(result.out))
+        return Merge(tree, conflicts, conflict_report(f"{result.out}\n{result.err}"))
 
     def has_work(self, history: str, since: str, commit: str) -> bool:
         """Whether some commit of `history` holds all that changed from `since` to `commit`.
