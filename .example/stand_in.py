@@ -1,6 +1,6 @@
 """A stand-in for a coding agent. It is no model: it knows this example's four tasks by heart.
 
-Like a real agent, it reads its briefing on stdin, edits files and prints an answer. So that there
+Like a real agent, it reads its briefing on stdin, edits files and gives a verdict. So that there
 is something to watch, its first slug fails the check, and its first initials fail the review.
 """
 
@@ -31,7 +31,7 @@ ANSWERS = {  # for each module: its function's parameter, an example, and the co
 def build(name: str, briefing: str) -> str:
     parameter, example, tries = ANSWERS[name]
     module = Path(f"{name}.py")
-    was_sent_back = "examples failed" in briefing or "asks for rework" in briefing
+    was_sent_back = "exited with 1" in briefing or "asks for rework" in briefing
     is_mended = module.exists() and tries[-1] in module.read_text()
     imports = "from count import count\n\n\n" if name == "minutes" else ""
     code = tries[-1] if was_sent_back or is_mended else tries[0]
@@ -43,7 +43,7 @@ def build(name: str, briefing: str) -> str:
     menu = re.sub(r"(?m)^(<{7}|={7}|>{7}).*\n", "", Path("MENU.md").read_text())
     line = f"- `{name}({parameter})`\n"
     Path("MENU.md").write_text(menu if line in menu else menu + line)
-    return f"Added {name}(), with an example."
+    return f"Added {name}(), with an example.\nVERDICT: done"
 
 
 def review(name: str) -> str:

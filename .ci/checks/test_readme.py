@@ -1,10 +1,11 @@
-"""Every command in the README, typed into a shell as it stands, in a fresh copy of the project.
+"""The README's commands, typed into a shell as they stand, in a fresh copy of the project.
 
-Here `claude` is the example's stand-in; test_agents.py runs the real programs' lines.
+Here `claude` is the example's stand-in; agents/ runs the real programs.
 """
 
 import json
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -16,9 +17,10 @@ from harness import ROOT, Lattice, clean_environment
 
 README = (ROOT / "README.md").read_text("utf-8")
 BLOCKS = re.findall(r"(?s)```sh\n(.*?)```", README)
-STARTS = ("python3 lattice.py", "program=", "lattice plan", "L=", "lattice register")
+SPANS = re.findall(r"`([^`]+)`", re.sub(r"(?s)```.*?```", "", README))
+STARTS = ("lattice run", "program=", "python3 lattice.py", "L=", "lattice register")
 STAND_IN = """#!/bin/sh
-case "$*" in *acceptEdits) exec python3 stand_in.py ;; *) exec python3 stand_in.py review ;; esac
+case "$*" in *acceptEdits*) exec python3 stand_in.py ;; *) exec python3 stand_in.py review ;; esac
 """
 
 
@@ -64,12 +66,18 @@ def test_no_block_is_left_out():
     assert [block(start) for start in STARTS] == BLOCKS
 
 
-def test_the_first_block_serves_and_names_the_tests_that_ci_runs(project, tmp_path):
-    serve, test = (line.partition("#")[0].split() for line in block(STARTS[0]).splitlines())
+def test_the_files_that_it_points_to_exist():
+    links = re.findall(r"\]\((?!https:)([^)#]+)", README)
+    paths = [span for span in SPANS if span.startswith(".ci/")]
+    assert links and paths
+    assert [path for path in links + paths if not (ROOT / path).exists()] == []
+
+
+def test_the_program_alone_serves(project, tmp_path):
+    serve = shlex.split(block("python3 lattice.py"), comments=True)
     shutil.copy(project / "lattice.py", tmp_path)
     with Lattice(tmp_path, serve, DB_PATH="") as server:
         assert server.call("GET /health")["db_path"] == str(tmp_path / "lattice-data/threads.db")
-    assert f" {' '.join(test)}\n" in (ROOT / ".ci/run").read_text()
 
 
 def test_a_newcomer_watches_a_whole_run(project, shell):
@@ -80,22 +88,37 @@ def test_a_newcomer_watches_a_whole_run(project, shell):
     assert len(re.findall(r"(?m)^[0-9a-f]{7,} ", said)) == 5  # the log: a start, and four tasks
 
 
-def test_a_plan_of_ones_own(project, shell, tmp_path):
+def test_run_takes_every_flag_of_the_table(project, shell):
+    rows = re.findall(r"(?m)^\| `(--.*?)` \|", README)
+    assert len(rows) > 5
+    for flags in rows:
+        said = shell(f"lattice run .example/TASKS.md --dry-run {flags}", project)
+        assert "3 can start at once" in said
+
+
+def test_a_week_with_a_plan(project, shell, tmp_path):
+    def types(command):
+        assert command in SPANS
+        return shell(command.replace(" ID", " 1"), folder)
+
     folder = shutil.copytree(project / ".example", tmp_path / "own")
-    (folder / "test_all.py").write_text(
-        "import os\ndef test_all(): assert not os.system('python3 check.py')\n"
+    (folder / "check.py").unlink()
+    (folder / "pytest.ini").write_text(
+        "[pytest]\naddopts = --doctest-modules --ignore stand_in.py\n"
     )
-    (folder / "check.py").write_text(
-        (folder / "check.py").read_text().replace('"check",', '"check", "test_all",')
-    )
-    shell(
-        "git init -q; git add .; git -c user.name=a -c user.email=a@localhost commit -qm a", folder
-    )
-    said = shell(block("lattice plan"), folder)
-    assert "3 can start at once" in said and "4 of 4 done" in said
-    assert "4 done" in shell("lattice board", folder)
-    assert "0 created, 0 changed" in shell("lattice plan TASKS.md", folder)
-    assert "message" in shell('lattice reply 1 "ANSWER"', folder)
+    (folder / "test_menu.py").write_text("def test(): assert 'Wordkit' in open('MENU.md').read()\n")
+    (tmp_path / ".gitconfig").write_text("[user]\nname = Pat\nemail = pat@localhost\n")
+    shell("git init -q; git add .; git commit -qm Start", folder)
+
+    assert "4 of 4 done" in shell(block("lattice run"), folder)
+    assert "+def count(text):" in types("lattice show ID")
+    assert "4 done" in types("lattice board")
+    assert "0 created, 0 changed" in types("lattice plan TASKS.md")
+    types("git merge lattice/tasks")
+    assert "5 passed" in shell("pytest -q", folder)
+    assert types("lattice run").count("done already") == 4
+    types('lattice redo ID "WHY"')
+    assert "task 1 [ready]" in types("lattice show ID")
 
 
 def test_the_walk_through_with_curl(shell, tmp_path):
