@@ -14,7 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Union
 
 Json = dict[str, Any]
-TOKENS_IN, TOKENS_OUT = 1000, 100  # what every reply says that it used
+TOKENS_IN, TOKENS_OUT = 20_000, 100  # what every reply says that it used: some cents' worth
 RESET_TIME = 4_102_444_800  # 2100-01-01T00:00Z, when every usage limit ends
 
 

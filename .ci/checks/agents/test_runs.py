@@ -173,7 +173,7 @@ def test_a_run_falls_back_to_another_make_and_adds_up_what_they_report(user, mod
         "dollars": pytest.approx(dollars),
         "unpriced": 2,
     }
-    assert dollars > 0 and f"${dollars:.2f}" in output, output
+    assert dollars > 0.01 and f"${dollars:.2f}" in output, output
 
 
 def test_a_command_as_typed_is_told_of_its_missing_right_to_edit(user, model, make):

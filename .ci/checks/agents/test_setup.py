@@ -120,7 +120,9 @@ def test_no_form_of_codex_patch_reaches_reserved_paths(user, model, server):
 
 
 def test_works_on_while_the_server_is_down(user, model, server, make):
-    model.script = lambda conversation: conversation.in_turn(conversation.write("hello.txt", "Hello"), Say("Finished."))
+    model.script = lambda conversation: conversation.in_turn(
+        conversation.write("hello.txt", "Hello"), Say("Finished.")
+    )
     user.set_up(make, server)
     server.stop()
     user.prompt(make)
