@@ -528,7 +528,7 @@ class FileLock:
                 opened.callback(os.close, descriptor)
                 try:
                     msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-                except PermissionError:
+                except OSError:  # EACCES, though Wine gives no errno
                     return False
                 opened.callback(msvcrt.locking, descriptor, msvcrt.LK_UNLCK, 1)
             else:
@@ -12062,7 +12062,7 @@ class PythonOverlay:
         self.files = {"!first.pth": "".join(f"{site}\n" for site in self.sites)}
         for site in reversed(self.sites):
             for path in [*site.glob("*.pth"), *site.glob("*editable*.py")]:
-                self.files[path.name] = self._redirected(os.fsdecode(path.read_bytes()))
+                self.files[path.name] = self._redirected(read_site_file(path))
         for script in (template / SCRIPTS).glob("[Aa]ctivate*"):  # They name the template.
             script.unlink()
 
@@ -12104,12 +12104,14 @@ class PythonOverlay:
         shutil.copytree(self.template, venv, symlinks=True)
         site = next(venv.glob("**/site-packages"))
         for name, text in self.files.items():
-            (site / name).write_bytes(os.fsencode(text.replace(SLOT_PLACEHOLDER, slot.as_posix())))
+            write_site_file(site / name, text.replace(SLOT_PLACEHOLDER, slot.as_posix()))
         for script in self.scripts:  # Each names the Python beneath, so run it with ours.
-            line = shell_line([str(venv / SCRIPTS / "python"), str(script)])
-            if os.name == "nt":
-                (venv / SCRIPTS / f"{script.stem}.cmd").write_text(f"@{line} %*\n")
-            elif not os.path.lexists(wrapper := venv / SCRIPTS / script.name):
+            wrapper = venv / SCRIPTS / script.name
+            if os.name == "nt":  # A batch file can't spell every path, so this one names none.
+                shutil.copyfile(script, wrapper.with_suffix(".pyz"))
+                wrapper.with_suffix(".cmd").write_text('@"%~dp0python" "%~dpn0.pyz" %*\n')
+            elif not os.path.lexists(wrapper):
+                line = shell_line([str(venv / SCRIPTS / "python"), str(script)])
                 wrapper.write_bytes(os.fsencode(f'#!/bin/sh\nexec {line} "$@"\n'))
                 wrapper.chmod(0o700)
 
@@ -12122,6 +12124,23 @@ class PythonOverlay:
                 if is_ours and "dir_info" in origin and not origin["dir_info"].get("editable"):
                     return True
         return False
+
+
+def read_site_file(path: Path) -> str:
+    """The text of a file in site-packages. On Windows, a .pth file may be in the ANSI code page."""
+    try:
+        return os.fsdecode(path.read_bytes())
+    except UnicodeDecodeError:
+        return path.read_text("mbcs")
+
+
+def write_site_file(path: Path, text: str) -> None:
+    """Write a file into site-packages, in an encoding that Python will read it in."""
+    data = os.fsencode(text)
+    if os.name == "nt" and path.suffix == ".pth":
+        with suppress(UnicodeEncodeError):
+            data = text.encode("mbcs")
+    path.write_bytes(data)
 
 
 def is_python_script(path: Path, home: str) -> bool:
@@ -12390,6 +12409,8 @@ class Slots:
         )
         if self.folder.is_relative_to(root):
             raise Fatal(f"{cache_folder()} is in the checkout; set XDG_CACHE_HOME to another place")
+        if self.folder.drive.startswith("\\"):  # cmd.exe would run the check in another folder.
+            raise Fatal(f"{cache_folder()} is on a share; set XDG_CACHE_HOME to a local folder")
         self.source = SourceRepository(self.repository.git, self.repository.git_dir)
         self.python: PythonOverlay | None = None
         self._freed = threading.Condition()
@@ -14424,8 +14445,6 @@ def kept_folder(client: Client, git: Git, typed: str) -> str:
 def open_pipeline(
     client: Client, options: argparse.Namespace, branch: Branch, workers: int
 ) -> Iterator[Pipeline]:
-    if cache_folder().drive.startswith("\\"):  # cmd.exe would run the check in C:\Windows.
-        raise Fatal("slots can't be on a share; set XDG_CACHE_HOME to a local folder")
     keep = [kept_folder(client, branch.git, path) for path in options.keep or ()]
     client.make_home()
     adopt_worktrees(branch, client.home / "worktrees")
