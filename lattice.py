@@ -12374,8 +12374,10 @@ class Slot:
         """Keep the edits of an agent that was stopped, or whose worker was killed."""
         if note := load_json(self.note):
             work = Work.from_stored(note["work"], note["work"]["commit"])
-            with suppress(BadFiles):
-                keep_unfinished(WorkRef(self.slots.branch, note["stamp"]), work, self.take().tree)
+            ref = WorkRef(self.slots.branch, note["stamp"])
+            if self.slots.source.has(work.base):  # Else the repository has been made anew since.
+                with suppress(BadFiles):
+                    keep_unfinished(ref, work, self.take().tree)
             self.end()
 
     def remove(self) -> None:

@@ -6696,6 +6696,12 @@ class Project:
         for _ in range(count):
             eventually(one_more)
 
+    def until_slots_are_free(self):
+        """After a kill, the guard of an agent holds its slot for a moment."""
+        for path in self.folder.glob(".git/lattice/locks/*-agent-*"):
+            with lattice.FileLock(path) as lock:
+                assert lock.take(PATIENCE)
+
     def has_hangers(self):
         """Whether any process that hung, or was left running, is still there."""
         try:
@@ -8142,9 +8148,7 @@ def test_a_reviewer_that_is_killed_leaves_none_of_its_edits(project, job):
     project.hand_on(OWN_FILE)
     runs = [f"touch meddled; {KILL}; hang", APPROVE]
     assert project.review(*runs)[0] == -signal.SIGKILL
-    (lock,) = project.folder.glob(".git/lattice/locks/*-agent-1")
-    with lattice.FileLock(lock) as slot:  # Its guard holds it for a moment.
-        assert slot.take(PATIENCE)
+    project.until_slots_are_free()
     assert project.review(*runs)[0] == 0
     assert (project.files(), project.leftovers()) == ({"a.txt", "1.txt"}, [])
 
@@ -10734,6 +10738,16 @@ def test_only_landing_finishes_a_runs_task(project, ann, bob):
     assert project.lattice("close", "1", "--as=lead")[0] == 0
     code, said = project.run(OWN_FILE)
     assert (code, titles_on(project)) == (0, ["Job2"]), said
+
+
+def test_a_slot_that_outlives_its_repository_troubles_no_new_one_there(alone):
+    alone.write({"TASKS.md": "- [ ] Job\n"})
+    assert alone.run(f"touch half; {KILL}")[0] == -signal.SIGKILL
+    alone.until_slots_are_free()
+    shutil.rmtree(alone.folder / ".git")
+    alone.git("init"), alone.commit({"new.txt": ""})
+    code, said = alone.run(OWN_FILE)
+    assert (code, alone.files(BRANCH), alone.slots()) == (0, {"new.txt", "1.txt"}, []), said
 
 
 def test_an_agent_acts_as_nobody_but_itself(alone):
