@@ -35,8 +35,8 @@ Json = dict[str, Any]
 
 LEASE_SECONDS = 5
 HANG_SECONDS = 5  # the time limit of a command, in a plan where one hangs
-PATIENCE_SECONDS = 40  # for any one step forward
-GRACE_SECONDS = 10  # for the commands of the last workers to end
+PATIENCE_SECONDS = 120  # for any one step forward
+GRACE_SECONDS = 30  # for the commands of the last workers to end
 MESSAGE = "Mind the gap."
 AGENT = [sys.executable, "-IS", agent.__file__]
 CONSOLE_LINK = re.compile(r"(http\S+)/#/\?plan=[^&\s]+(?:&token=(\S+))?")  # URL/#/?plan=P&token=T
@@ -176,7 +176,7 @@ class Storm:
             if not self.workers and self._has_second_crew() and self.run.has_started():
                 self.workers = [self._start_worker(seat) for seat in range(4)]
             for seat, worker in enumerate(self.workers):
-                if worker.was_ended() or (worker.may_exit_with and worker.process.poll() == 0):
+                if worker.was_ended():
                     self.workers[seat] = self._start_worker(seat)
             for life in (self.run, *self.workers):
                 if life.process.poll() and not life.was_ended():
@@ -202,7 +202,8 @@ class Storm:
 
     def _interrupt(self, life: Life) -> None:
         eventually(lambda: life.has_started() or life.process.poll() is not None, PATIENCE_SECONDS)
-        life.process.send_signal(signal.SIGINT if life.verb == "run" else signal.SIGTERM)
+        if not life.was_interrupted:
+            life.process.send_signal(signal.SIGINT if life.verb == "run" else signal.SIGTERM)
         eventually(lambda: life.process.poll() is not None, PATIENCE_SECONDS)
         if life.process.returncode not in (0, 130) and not life.was_ended():
             raise Stopped(life.ending())

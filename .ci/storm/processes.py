@@ -24,7 +24,7 @@ class Life:
 
     def __init__(self, words: Sequence[str], process: subprocess.Popen[bytes], log: Path) -> None:
         self.words, self.process, self.log = words, process, log
-        self.verb, self.was_killed = words[0], False
+        self.verb, self.was_killed, self.was_interrupted = words[0], False, False
         self.may_exit_with: set[int] = set()  # because of what the storm has done to it
 
     def output(self) -> str:
@@ -44,9 +44,10 @@ class Life:
 
     def interrupt(self) -> bool:
         """Press Ctrl-C. False if it had ended, or was ending, already."""
-        if self.was_killed or self.may_exit_with or self.process.poll() is not None:
+        if self.was_killed or self.was_interrupted or self.process.poll() is not None:
             return False
-        self.may_exit_with.add(130)
+        self.was_interrupted = True
+        self.may_exit_with |= {130} if self.verb == "run" else {0, 130}
         self.process.send_signal(signal.SIGINT)
         return True
 

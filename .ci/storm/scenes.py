@@ -96,7 +96,7 @@ SCENES = {
     ),
     "week": Scene(
         [*stories.BASE, *stories.TESTS, *stories.SECOND_THOUGHTS, "removed after the squash"],
-        next_week=["squash", "redo", "killed after the move", "calm", "calm"],
+        next_week=["squash", "redo", "killed after the move", "accept, then a message", "calm"],
         must_see=["build: mends a merge", "person: accept", "person: redo", "person: squash"],
     ),
     "line": Scene(list(stories.HEADS_OF_A_LINE), must_see=["kills: `run`, in a full line"]),

@@ -124,9 +124,6 @@ SECOND_THOUGHTS = {
         kills_to_type=True,
         move=["is killed before git starts"],
     ),
-    "accept, then a message": Story(
-        usual_build="builds, then asks", answer="accept", kills_to_type=True, adds_a_message=True
-    ),
     "accept of red work": Story(build=["breaks the check, then asks"], answer="accept"),
 }
 BASE = {
@@ -168,6 +165,10 @@ STORIES = {
     "follower": Story(build=["waits for the line"]),
     "removed after the squash": Story(),
     "squash": Story(move=["sees a squash after git ends"]),
+    # In one clone only: the other's workers might land it before the message comes.
+    "accept, then a message": Story(
+        usual_build="builds, then asks", answer="accept", kills_to_type=True, adds_a_message=True
+    ),
     "every step": Story(build=["sets all traps"]),
     **BUILDERS,
     **TESTS,
