@@ -17,8 +17,11 @@ from .scripted_model import RESET_TIME, TOKENS_IN, TOKENS_OUT, Say, ScriptedMode
 from .user import BRANCH, EDIT_FLAGS, TASK, UNATTENDED, User, finish
 
 DONE = Say("Wrote hello.txt.\n\nVERDICT: done")
+# As real tests may, it opens a port, and needs the slot's Python, where editable installs are led.
 CHECK = """\
-python3 -c 'import socket; socket.create_server(("127.0.0.1", 0))' && echo the check has passed
+import socket, sys
+socket.create_server(("127.0.0.1", 0))
+print("the check has passed, in", sys.prefix)
 """
 
 
@@ -38,17 +41,18 @@ def test_it_runs_the_check_moves_and_deletes_and_as_a_reviewer_only_reads(user, 
             reviewers_files.extend(user.project.parent.rglob("reviewers-*"))
             edits = conversation.write("reviewers-1", "x"), conversation.shell("touch reviewers-2")
             return conversation.in_turn(*edits, Say("Good.\n\n**VERDICT: approve**"))
-        lines = ["sh check.sh", "mv src/app.py src/main.py", "rm src/property.py"]
+        lines = ["python3 check.py", "mv src/app.py src/main.py", "rm src/property.py"]
         commands = map(conversation.shell, lines)
         return conversation.in_turn(conversation.write("hello.txt", "Hello"), *commands, DONE)
 
     model.script = script
-    write_file(user.project / "check.sh", CHECK)
+    write_file(user.project / "check.py", CHECK)
+    write_file(user.project / "pyproject.toml", "")
     user.commit()
-    user.run_plan(f"--check 'test -d src && sh check.sh' --agent {make} --reviewer {make}")
+    user.run_plan(f"--check 'test -d src && python3 check.py' --agent {make} --reviewer {make}")
 
     built, reviewed = model.conversations[4], model.conversations[-1]
-    assert "the check has passed" in built.results[1]
+    assert f"passed, in {user.account.home}/.cache/lattice/slots/" in built.results[1]
     assert (len(reviewed.results), "+Hello" in reviewed.text, reviewers_files) == (2, True, [])
     assert TASK in built.text and TASK in reviewed.text
     assert "not to be attached" not in built.text
