@@ -52,6 +52,19 @@ def row(page: Page, text: str) -> Locator:
     return page.locator("tbody tr").filter(has_text=text)
 
 
+def lane(page: Page, words: str) -> Locator:
+    """A task's row in the timeline."""
+    return page.locator(".tasks > li").filter(has=page.locator(".row", has_text=words))
+
+
+def bars(scope: Locator) -> Any:
+    return scope.locator(".bar").evaluate_all("all => all.map(bar => bar.title)")
+
+
+def fact(page: Page, name: str) -> Locator:
+    return page.locator(f"dd[data-key='{name}']")
+
+
 def titles(scope: Page | Locator) -> Locator:
     return scope.locator("a.title")
 

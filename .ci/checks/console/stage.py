@@ -207,6 +207,7 @@ QUESTION = (
 )
 FAILED_CHECK = """The check failed: `pytest -q` exited with 1.
 
+Its output:
 tests/test_hooks.py:41: in test_replay
     assert verify(old_event) is False
 E   AssertionError: a signature from an hour ago was accepted

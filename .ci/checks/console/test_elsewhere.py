@@ -119,3 +119,17 @@ def test_firefox_keeps_a_message_in_view_through_replies_back_a_reload_and_an_ou
         firefox.wait_for(reply(1))
         firefox.wait_for("#link", "Connected")
         assert firefox.measure(read, "top") == y
+
+
+def test_hidden_tabs_leave_connections_for_the_one_in_front(firefox, tmp_path):
+    with Stage(tmp_path) as stage:
+        stage.join("ann")
+        stage.post("ann", "A talk")
+        tabs = []
+        for _ in range(7):  # A browser allows six connections to one server.
+            tabs.append(firefox.open_tab(f"{stage.url}/#/threads/1"))
+            firefox.wait_for("#link", "Connected")
+        stage.act("ann", "/threads/1/reply", body="While hidden.")
+        firefox.wait_for(".transcript", "While hidden.")
+        firefox.go_to_tab(tabs[3], shows_it=True)
+        firefox.wait_for(".transcript", "While hidden.")

@@ -9,10 +9,13 @@ from .browsing import (
     ADMIN_TOKEN,
     LOCKED,
     PHONE,
+    bars,
     button,
     column,
     copied,
+    fact,
     holds,
+    lane,
     link,
     overflow,
     park,
@@ -24,14 +27,6 @@ from .browsing import (
 from .stage import BILLING, CREW, QUESTION, Task, long_plan, play_run
 
 PLAN = "/#/?plan=TASKS.md"
-
-
-def lane(page, words):
-    return page.locator(".tasks > li").filter(has=page.locator(".row", has_text=words))
-
-
-def bars(scope):
-    return scope.locator(".bar").evaluate_all("all => all.map(bar => bar.title)")
 
 
 def widths(locator):
@@ -65,13 +60,13 @@ def test_the_timeline_splits_each_task_and_says_what_it_waited_for(page, billing
         "Waited for paths that were held · 11m",
         "claude: built · 9m",
         "codex: approved · 2m",
-        "In line: landed · 1m",
+        "Landed · 1m",
     ]
     assert bars(lane(page, "Prorate"))[-1].startswith("Waited for a person to answer")
     signatures = lane(page, "webhook signatures")
     drawn = widths(signatures.locator(".building, .review, .line"))
     assert [round(width / drawn[0] * 9) for width in drawn] == [9, 2, 2, 5, 2, 1]
-    expect(signatures.locator(".failed")).to_have_attribute("title", "In line: check failed · 2m")
+    expect(signatures.locator(".failed")).to_have_attribute("title", "Check failed · 2m")
     holds(signatures, "2 rounds", "+217 −22", "$1.26")
     holds(lane(page, "PDF").locator(".activity"), "pdf.py")
 
@@ -130,16 +125,13 @@ def test_a_plan_and_a_question_are_accessible_and_fit_a_phone(page, billing):
     visit(page, billing, PLAN)
     lane(page, "Prorate").get_by_role("button").click()
     assert serious_findings(page) == []
+    holds(column(page, "Blocked").locator(".why a").first, str(billing.ids["prorate"]))
     page.set_viewport_size(PHONE)
     assert overflow(page) == 0
     page.goto(f"{billing.url}/#/threads/{billing.ids['prorate']}")
     holds(page.locator(".callout"), QUESTION.replace("`", ""), "reply 8 'YOUR ANSWER'")
     page.locator(".round summary").click()
     assert (overflow(page), serious_findings(page)) == (0, [])
-
-
-def fact(page, name):
-    return page.locator(f"dd[data-key='{name}']")
 
 
 def test_a_thread_shows_its_change_cost_agents_and_rounds(page, billing):
@@ -162,6 +154,8 @@ def test_a_thread_shows_its_change_cost_agents_and_rounds(page, billing):
     page.get_by_text("Round 1").click()
     expect(page.locator(".round pre")).to_be_visible()
     holds(page.locator(".round li").first, "Built", "claude", "9m", "$0.63, 81K tokens")
+    holds(page.locator(".round li").last, "Landed", "2 files +217 −22")
+    expect(button(page, "Reopen #3")).to_have_count(0)  # Redo is offered, which says what is wrong.
     assert serious_findings(page) == []
     page.goto(f"{billing.url}/#/threads/{billing.ids['money']}")
     holds(page.locator(".files li").first, "tests/test_money.py", "old test")
@@ -178,13 +172,18 @@ def test_conflicts_outages_and_silent_reviews_are_called_what_they_are(page, sta
     ]
     ids = play_run(stage, "TASKS.md", tasks, 10)
     visit(page, stage, PLAN)
-    assert bars(lane(page, "Hot")).count("In line: conflict · 1m") == 2
+    assert bars(lane(page, "Hot")).count("Conflict · 1m") == 2
     waited, held = bars(lane(page, "Limited"))
     assert waited.startswith("Waited for an agent that was available") and "Held by" in held
     assert bars(lane(page, "Unjudged"))[1] == "codex: no verdict · 1m"
     page.goto(f"{stage.url}/#/threads/{ids['c']}")
     holds(page.locator(".round summary"), "No verdict")
     expect(fact(page, "Reviewed by")).to_have_count(0)
+    page.goto(f"{stage.url}/#/threads/{ids['b']}")
+    expect(page.locator(".round summary")).to_have_text(
+        ["Round 1 Agent unavailable You have hit your usage limit."]
+    )
+    expect(fact(page, "Built by")).to_have_count(0)
 
 
 @pytest.fixture
@@ -235,7 +234,7 @@ def test_a_task_shows_its_place_in_line_and_stops_growing_when_its_run_is_killed
     expect(page.locator(".activity")).to_have_count(0)
     assert bars(lane(page, "One")) == [
         "claude: built · 1m",
-        "In line · 0s",
+        "In line, or being checked · 0s",
         "No word from ann · 4m",
     ]
 
@@ -258,7 +257,12 @@ def test_counts_are_of_the_file_and_what_was_not_reported_is_unknown(page, worke
 
 def test_a_checks_output_is_plain_and_whole_and_a_question_shows_its_end(page, worked):
     output = "#1 0x5d in main\n\n```\n" + "coverage\n" * 200 + "https://example.com 1 failed"
-    post_step(worked, "check", "failed", note=f"It failed in #1.\n\n\x1b[1;31m{output}\x1b[0m")
+    post_step(
+        worked,
+        "check",
+        "failed",
+        note=f"It failed in #1.\n\nIts output:\n\x1b[1;31m{output}\x1b[0m",
+    )
     question = "Some background.\n" * 900 + "So, `which one`?"
     worked.act("ann", "/threads/1/ask", body=question, managed=True)
     visit(page, worked, PLAN)

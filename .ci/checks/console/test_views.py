@@ -399,6 +399,14 @@ def test_fences_nest_and_may_be_left_open(page, stage):
     expect(page.locator(".prose")).to_have_text("a ` tick")
 
 
+def test_bold_words_are_bold_and_other_stars_stay(page, stage):
+    stars = "2**8 or x**y**z, f(**a, **b), src/**/*.py"
+    stage.act("ann", "/threads/1/reply", body=f"**See #1.** Not `**this**`, {stars}")
+    visit(page, stage, "/#/threads/1")
+    expect(page.locator(".prose")).to_have_text(f"See #1. Not **this**, {stars}")
+    expect(page.locator("strong:has(a)")).to_have_text(["See #1."])
+
+
 def test_threads_without_times_as_the_original_left_them(page, stage):
     stage.stop()
     with closing(sqlite3.connect(stage.db_path)) as db, db:
