@@ -2034,6 +2034,11 @@ def has_stopped(agent: Agent) -> bool:
     return agent.status == STOPPED and not agent.waits
 
 
+def died_with_its_run(store: Store, agent: Agent) -> bool:
+    """Whether this is a run's own server, started again, and the agent has not come back."""
+    return bool(store.config.command_prefix) and not agent.has_called
+
+
 def presence_of(tx: Tx, agent: Agent) -> str:
     silence = 0 if agent.waits else tx.now - (agent.last_seen or 0)
     if agent.revoked or has_stopped(agent) or silence >= STALE_AFTER:
@@ -3201,10 +3206,7 @@ class Diagnosis:
         agent, silence = store.roster.by_id.get(agent_id), seconds_silent(store, agent_id)
         if not agent:
             return False
-        died_with_its_run = (
-            store.config.command_prefix and not agent.has_called
-        )  # as this server did
-        if managed and (silence >= MANAGED_SILENCE or died_with_its_run):
+        if managed and (silence >= MANAGED_SILENCE or died_with_its_run(store, agent)):
             return True
         return silence * 2 > (lease_seconds or MAX_INT) or presence_of(self.tx, agent) == "stale"
 
@@ -5659,7 +5661,7 @@ def team(tx: Tx) -> Json:
             **describe_agent(tx, agent),
             **holdings_of(tx, agent.id),
             "unread": agent.unread,
-            "stopped": has_stopped(agent),
+            "stopped": has_stopped(agent) or died_with_its_run(tx.store, agent),
         }
         for agent in tx.store.roster
     ]
@@ -9632,7 +9634,7 @@ class AgentProgram:
     review_flags = ""
     other_mode_flags: Sequence[str] = ()  # any more by which a person can choose its rights
     allow_flags: Sequence[str] = ()  # all that give it further rights
-    allow_command = ""  # the flag that lets it run commands that start as {} does
+    allow_command: Sequence[str] = ()  # the flags that let it run commands that start as {} does
     file_commands: Sequence[str] = ()  # what it must be allowed, to move and delete files
     budget_flag = ""  # It takes dollars.
 
@@ -9713,7 +9715,7 @@ class ClaudeCode(AgentProgram):
     review_flags = "--permission-mode dontAsk --disallowedTools=Edit,Write,NotebookEdit"
     other_mode_flags = ("--dangerously-skip-permissions",)
     allow_flags = ("--allowedTools", "--allowed-tools")
-    allow_command = "--allowedTools=Bash({} *)"
+    allow_command = ("--allowedTools=Bash({} *)",)
     file_commands = ("mv",)
     budget_flag = "--max-budget-usd"
 
@@ -9814,8 +9816,12 @@ class Codex(AgentProgram):
         "--yolo",
         "--dangerously-bypass-approvals-and-sandbox",
     )
-    # It runs any command, but in a sandbox where a test can't open even a loopback socket.
-    allow_command = "--config=sandbox_workspace_write.network_access=true"
+    # It runs any command, but in a sandbox where a test can't open even a loopback socket, and in
+    # a login shell, whose profile would take the slot's venv off the PATH.
+    allow_command = (
+        "--config=sandbox_workspace_write.network_access=true",
+        "--config=allow_login_shell=false",
+    )
 
     limit_notices = (
         "You've hit your usage limit*",
@@ -9854,7 +9860,7 @@ class Codex(AgentProgram):
         if kind in ("thread.started", "turn.started"):
             return Progress(text="", is_over=False)
         if kind == "item.started" and item.get("type") == "command_execution":
-            command = value_at(str, item, "command").split(" -lc ", 1)[-1]
+            command = value_at(str, item, "command").replace(" -lc ", " -c ").split(" -c ", 1)[-1]
             return Progress("Shell " + command.strip("'"), text="", error="")
         if kind == "item.started" and item.get("type") == "file_change":
             paths = [value_at(str, change, "path") for change in value_at(list, item, "changes")]
@@ -9909,7 +9915,7 @@ class GeminiCli(AgentProgram):
     review_flags = "--approval-mode default"  # Unattended, it can leave the mode "plan" by itself.
     other_mode_flags = ("--yolo", "-y")
     allow_flags = ("--allowed-tools",)
-    allow_command = "--allowed-tools=run_shell_command({})"
+    allow_command = ("--allowed-tools=run_shell_command({})",)
     file_commands = ("mv", "rm", "mkdir")
 
     limit_notices = (
@@ -10960,7 +10966,7 @@ class AnswerReader:
         if not self.has_events:
             return ran.excerpt(EXCERPT_SIZE)
         parts = [text, self.so_far.error or ""]
-        if not self.so_far.error and (ran.code != 0 or not text):
+        if not self.so_far.error and ran.code != 0:
             parts += [*self._last_lines["stdout"], *self._last_lines["stderr"]]
         return Ran(0, utf8("\n".join(filter(None, parts)))).excerpt(EXCERPT_SIZE)
 
@@ -11032,9 +11038,8 @@ def builder_command(program: AgentProgram, words: Sequence[str], scripts: str) -
     """A command that may also edit, move and delete files, and run what these scripts run."""
     rights = [] if has_flag(words, program.mode_flags) else program.edit_flags.split()
     for command in (*commands_in(scripts), *program.file_commands):
-        allowance = program.allow_command.format(command)
-        if allowance and allowance not in (*rights, *words):
-            rights.append(allowance)
+        allowances = [flag.format(command) for flag in program.allow_command]
+        rights += [flag for flag in allowances if flag not in (*rights, *words)]
     return unattended(program, words, rights)
 
 
@@ -13474,8 +13479,9 @@ class Worker:
 
     def leave(self) -> None:
         with suppress(ApiError, Fatal):
-            for thread_id in give_back(self.client, self.orders):
-                self.tell("put_back", f"{self.noun} {thread_id} given back", thread_id=thread_id)
+            for thread in give_back(self.client, self.orders):
+                told = f"{self.noun} {thread['id']} given back"
+                self.tell("put_back", told, thread_id=thread["id"], title=thread["title"])
 
 
 def plain_outcome(answer: Answer, then: str | None) -> Outcome:
@@ -13490,7 +13496,7 @@ def plain_outcome(answer: Answer, then: str | None) -> Outcome:
     return Outcome(End.HANDED_ON if then else End.DONE, answer.text, then)
 
 
-def give_back(client: Client, orders: Orders) -> Iterator[int]:
+def give_back(client: Client, orders: Orders) -> Iterator[Json]:
     """Let go of the work that an agent holds as a worker, and of nothing else that it holds."""
     me = client.call("me")
     roles = map(name_key, [orders.role or me["agent"]["role"] or ANY, ANY, *orders.agent_roles])
@@ -13504,7 +13510,7 @@ def give_back(client: Client, orders: Orders) -> Iterator[int]:
                 if error.status not in (403, 409):  # It has lapsed or been closed meanwhile.
                     raise
             else:
-                yield thread["id"]
+                yield thread
 
 
 # ==================================================================================================
@@ -16132,6 +16138,7 @@ def summary_lines(client: Client, timeline: Json, was_stopped: bool) -> Iterator
     # A merge of the base counts with the plan beside which it was made.
     tasks = [t for t in timeline["tasks"] if t["in_file"] or ("merges" in t and t["id"] > first)]
     done = [task for task in tasks if task["state"] == "done" and not task.get("ticked")]
+    has_dollars = timeline["cost"]["dollars"] is not None  # Else the heading says "cost unknown".
     sections: dict[str, list[str]] = {}
 
     def add(heading: str, task: Json, *facts: str) -> None:
@@ -16140,7 +16147,7 @@ def summary_lines(client: Client, timeline: Json, was_stopped: bool) -> Iterator
 
     for task in done:
         if "commit" in task:
-            cost = cost_text({**task["cost"], "tokens": None})
+            cost = cost_text({**task["cost"], "tokens": None}) if has_dollars else ""
             add("Landed", task, task["commit"][:10], change_text(task), cost)
     for task in done:
         if "commit" not in task:
@@ -16537,7 +16544,9 @@ class Run:
             yield f"A task changed what the project needs, and then failed. {check.setup_advice()}"
         if any(not task["resolution"] for task in tasks):
             again = typed(self.client, "run") if self.options.file != "-" else "the same command"
-            yield f"To go on from here, and give parked tasks another try: {again}"
+            has_parked = any(task["state"] == "parked" for task in tasks)
+            retry = ", and give parked tasks another try" if has_parked else ""
+            yield f"To go on from here{retry}: {again}"
 
     def _failed_with_new_packages(self, task: Json) -> bool:
         if task["state"] != "parked":
@@ -17562,7 +17571,7 @@ const pathList = (key, paths) =>
 const FENCE = /^ {0,3}(`{3,}(?!`)|~{3,}(?!~))([^`]*)$/;
 const COLOUR_CODE = /\x1b\[[0-?]*[ -/]*[@-~]/g; // a terminal's, such as ESC[31m
 const CODE_SPAN = /(?<!`)`([^`\n]+)`(?!`)/;
-const BOLD = /(?<![\w*])\*\*([^\s*](?:[^*\n]*[^\s*])?)\*\*(?![\w*])/;
+const BOLD = /(?<!\S)\*\*([^\s*](?:[^*\n]*[^\s*])?)\*\*(?![^\s.,:;!?])/;
 const THREAD_NUMBER = /(?<=\b(?:thread|task)s? (?:\d+, ){0,20})(\d+)\b/;
 const LINK = /(?<![\p{L}\p{N}_&/#])(#[1-9]\d{0,14}(?![\p{L}\p{N}_])|https?:\/\/[^\s\p{C}<>"`]+)/iu;
 

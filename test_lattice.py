@@ -9044,7 +9044,7 @@ def words_as_run(agent):
             "codex -m x exec --json -s danger-full-access",
             "codex",
             "codex -m x exec --config=sandbox_workspace_write.network_access=true "
-            "--json -s danger-full-access",
+            "--config=allow_login_shell=false --json -s danger-full-access",
             "codex -m x exec --sandbox read-only --json",
         ),
         (
