@@ -1,18 +1,16 @@
 """Lend Linux's git to a Python under Wine, where there is no Git for Windows.
 
-`lending()` serves git on loopback. `python borrowed_git.py PORT SCRIPT ARGS`, under Wine, runs a
-script whose calls of git go there. So it tries Lattice's Windows code, but not Windows' git.
+`lending()` serves git on loopback. Under Wine, `borrow(port)` sends a process's calls of git there.
+So it tries Lattice's Windows code, but not Windows' git.
 """
 
 from __future__ import annotations
 
 import json
 import os
-import runpy
 import socket
 import socketserver
 import subprocess
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -83,8 +81,6 @@ def popen(words: Any, **how: Any) -> Any:
     return BorrowedGit(words, how) if words[0] == "git" else real_popen(words, **how)
 
 
-if __name__ == "__main__":
-    BorrowedGit.port = int(sys.argv[1])
-    del sys.argv[:2]
+def borrow(port: int) -> None:
+    BorrowedGit.port = port
     vars(subprocess)["Popen"] = popen
-    runpy.run_path(sys.argv[0], run_name="__main__")

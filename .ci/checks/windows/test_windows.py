@@ -25,7 +25,15 @@ from urllib.parse import urlsplit
 import pytest
 
 from checks.windows import borrowed_git
-from checks.windows.wine import PREFIX, PYTHON, Console, Process, booted, windows_path, wine_environment
+from checks.windows.wine import (
+    PREFIX,
+    PYTHON,
+    Console,
+    Process,
+    booted,
+    windows_path,
+    wine_environment,
+)
 from harness import PROGRAM, Lattice, call, eventually
 
 CANDIDATE = Path(os.environ.get("LATTICE_CANDIDATE") or PROGRAM)
@@ -64,6 +72,7 @@ class Windows:
         self.folder, self.stack = folder, stack
         self.project, self.programs = folder / "my projé", folder / "my programs"
         (self.project / ".git").mkdir(parents=True)  # so that no folder above is taken for its root
+        self.data = self.project / ".git/lattice-data"
         self.programs.mkdir()
         self.lattice = windows_path(shutil.copy(CANDIDATE, self.programs / "lattice.py"))
         self.python = windows_path(PYTHON)
@@ -161,8 +170,8 @@ def test_a_team_works_through_the_commands_and_survives_a_kill(windows):
     assert windows.call("GET /board")["damage"] is None
     assert server.interrupt() == 0
     assert "Traceback" not in server.err
-    assert "Zoë" in (windows.project / "lattice-data/audit.jsonl").read_text()
-    assert not (windows.project / "lattice-data/threads.db-wal").exists()
+    assert "Zoë" in (windows.data / "audit.jsonl").read_text()
+    assert not (windows.data / "threads.db-wal").exists()
 
 
 def test_a_second_server_is_kept_out_of_the_folder(windows):
@@ -175,7 +184,7 @@ def test_a_backup_is_restored_once_the_server_has_stopped(windows):
     windows.call("POST /register", name="lead")
     windows.post_task("Before")
     windows.run("backup")
-    [backup] = (windows.project / "lattice-data/backups").glob("*.db")
+    [backup] = (windows.data / "backups").glob("*.db")
     windows.post_task("After")
     assert "already using" in windows.run("restore", windows_path(backup), code=1).err
     server.kill()
@@ -184,7 +193,7 @@ def test_a_backup_is_restored_once_the_server_has_stopped(windows):
     windows.serve()
     assert [thread["title"] for thread in windows.call("GET /threads")["threads"]] == ["Before"]
     assert windows.post_task()["thread_id"] == 3
-    assert list((windows.project / "lattice-data").glob("threads.db.replaced-*"))
+    assert list(windows.data.glob("threads.db.replaced-*"))
 
 
 @pytest.fixture
@@ -207,7 +216,7 @@ def test_the_database_may_have_a_unc_path(share, windows):
 
 def test_more_agents_wait_than_select_takes(windows):
     """conda's Python takes 2,048 sockets at a time, so python.org's 512 is simulated."""
-    with Lattice(windows.project / "lattice-data") as quicker:
+    with Lattice(windows.data) as quicker:
         quicker.register("lead")
         for number in range(530):
             quicker.register(f"agent-{number}", "builder" if number >= 528 else "idler")
@@ -252,7 +261,7 @@ def test_the_command_that_the_board_offers_can_be_pasted(client):
     client.call("POST /threads/1/ask", name="ada", body="Which format?")
     [line] = [line for line in client.run("board").out.splitlines() if "YOUR ANSWER" in line]
     assert "\\" not in line  # Git Bash would drop them.
-    (client.project / "pasted.cmd").write_text(line.strip() + "\r\n")
+    (client.project / "pasted.cmd").write_text(line.strip() + "\r\n", "cp437")  # as cmd reads it
     assert client.spawn("cmd", "/c", "pasted.cmd").finish() == 0
     assert client.last_message() == "YOUR ANSWER"
 
@@ -269,7 +278,7 @@ def test_a_project_reached_by_another_name_is_the_same_project(client):
 
 def test_register_outwaits_a_reader_of_the_credentials_and_leaves_no_draft(client):
     client.run("register", "ada")
-    [credentials] = client.project.glob(".lattice/*/ada-*.json")
+    [credentials] = client.project.glob(".git/lattice/*/ada-*.json")
     before = credentials.read_bytes()
     holder = client.spawn(client.python, "-c", HOLDER, windows_path(credentials))
     holder.says("holding")
@@ -279,7 +288,7 @@ def test_register_outwaits_a_reader_of_the_credentials_and_leaves_no_draft(clien
     assert not list(credentials.parent.glob("*.draft"))
 
     again = client.start("register", "ada")
-    eventually(lambda: list(credentials.parent.glob("*.draft")))
+    again.runs_until(lambda: list(credentials.parent.glob("*.draft")))
     holder.finish()
     assert again.finish() == 0, again.err
     assert not list(credentials.parent.glob("*.draft"))
@@ -302,7 +311,7 @@ def test_a_cp1252_console_shows_any_text_and_takes_ctrl_c(windows):
 
     serve = windows.line("serve", "--port", "0", first=cp1252)
     with Console(serve, windows.project, windows.environment) as console:
-        console.shows(r"my projé\lattice-data\threads.db")
+        console.shows(r"my projé\.git\lattice-data\threads.db")
         assert console.press_ctrl_c() == 0
 
 
@@ -348,7 +357,7 @@ def test_all_that_the_shim_started_ends_with_the_worker_or_the_thread(client, ho
     beats = client.add_agent("agent", ENDLESS)
     client.post_task()
     worker = client.start("work", "--role", "builder", "--", "agent")
-    eventually(beats.exists, 60)
+    worker.runs_until(beats.exists)
     assert not has_stopped(beats)
     if how == "kill":
         worker.kill()
@@ -439,19 +448,19 @@ class Repository:
         self.git("init", "--initial-branch", "main")
         self.git("add", ".")
         self.git("-c", "user.name=Ada", "-c", "user.email=ada@example.com", "commit", "-m", "Plan")
-        self.slots_before = set(SLOTS.glob("*"))
+        shutil.rmtree(SLOTS, ignore_errors=True)  # which a failed test may have left
 
     def git(self, *words):
         folder, environment = self.windows.project, borrowed_git.ENVIRONMENT
         return subprocess.check_output(["git", *words], cwd=folder, env=environment, text=True)
 
-    def start_run(self, *words, **variables):
-        windows = self.windows
-        borrowing = [windows.python, windows_path(borrowed_git.__file__), str(self.port)]
-        return windows.spawn(*borrowing, windows.lattice, "run", "TASKS.md", *words, **variables)
+    def start_run(self, *words, first="", **variables):
+        first += f"\nimport sys; sys.path.append({windows_path(Path(__file__).parent)!r})"
+        first += f"\nimport borrowed_git; borrowed_git.borrow({self.port})"
+        return self.windows.start("run", "TASKS.md", *words, first=first, **variables)
 
     def slots(self):
-        return set(SLOTS.glob("*")) - self.slots_before
+        return list(SLOTS.glob("*"))
 
     def assert_tidy(self):
         assert self.git("status", "--porcelain") == ""
@@ -516,7 +525,7 @@ def test_slots_are_not_made_on_a_share(share, windows):
     """cmd.exe can't start in one, and would run the check in the Windows folder instead."""
     repository = Repository(windows, "- [ ] Only\n")
     windows.add_agent("agent", "")
-    run = repository.start_run("--", "agent", XDG_CACHE_HOME=share[1])
+    run = repository.start_run("--", "agent", first=SHARES_STAY_SHARES, XDG_CACHE_HOME=share[1])
     assert run.finish() == 1
     assert "XDG_CACHE_HOME" in run.err
 
@@ -526,7 +535,7 @@ def test_a_stopped_run_goes_on_with_the_work_it_had(windows, how):
     repository = Repository(windows, "- [ ] Only\n")
     beats = windows.add_agent("slow", "open('first.txt', 'w').close()" + ENDLESS)
     run = repository.start_run("--workers", "1", "--", "slow")
-    eventually(beats.exists, 60)
+    run.runs_until(beats.exists)
     assert repository.slots()
     assert "being run already" in repository.start_run("--", "slow").says("lattice: .*")[0]
     if how == "kill":

@@ -9,12 +9,12 @@ import signal
 import subprocess
 import termios
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from harness import eventually
+from harness import T, eventually
 
 TOOLS = Path(os.environ.get("LATTICE_TOOLS", Path.home() / ".cache/lattice/tools"))
 PREFIX, PYTHON = TOOLS / "windows/prefix", TOOLS / "windows/python/python.exe"
@@ -90,17 +90,21 @@ class Process:
     def err(self) -> str:
         return self._err.decode(errors="replace").replace("\r\n", "\n")
 
+    def runs_until(self, probe: Callable[[], T | None]) -> T:
+        """Wait until `probe` gives something true, which must be before this program ends."""
+
+        def found() -> T | None:
+            has_ended = not any(reader.is_alive() for reader in self._readers)
+            result = probe()
+            if has_ended and not result:
+                raise RuntimeError(f"it ended too soon:\n{self.out}{self.err}")
+            return result
+
+        return eventually(found, 180)
+
     def says(self, pattern: str) -> re.Match[str]:
         """Wait until it has written this, on either stream."""
-
-        def found() -> re.Match[str] | None:
-            has_ended = not any(reader.is_alive() for reader in self._readers)
-            match = re.search(pattern, self.out + self.err)
-            if has_ended and not match:
-                raise RuntimeError(f"it ended without saying {pattern}:\n{self.out}{self.err}")
-            return match
-
-        return eventually(found, 120)
+        return self.runs_until(lambda: re.search(pattern, self.out + self.err))
 
     def finish(self, stdin: str = "") -> int:
         assert self.popen.stdin
@@ -159,7 +163,7 @@ class Console:
             return text.replace(" ", "") in shown
 
         try:
-            eventually(is_shown)
+            eventually(is_shown, 120)
         except TimeoutError:
             raise AssertionError(f"it shows only: {self._drawn.decode()!r}") from None
 
