@@ -2,12 +2,11 @@
 """Play an hour of a run on a scratch server, and photograph its console for the README.
 
 With a folder as its argument, it photographs every view there instead, in both themes, at desktop
-and phone widths. It needs Playwright, and Debian's chromium, fonts-inter and pngquant.
+and phone widths. It needs Playwright, and Debian's chromium and fonts-inter.
 """
 
 from __future__ import annotations
 
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -34,10 +33,7 @@ def photograph_for_readme(browser: Browser, scratch: Path) -> None:
         page = open_tab(browser, f"{stage.url}/#/?plan=TASKS.md", 1280)
         height = page.evaluate("document.querySelector('.columns').offsetTop")
         page.set_viewport_size({"width": 1280, "height": height})
-        picture = page.screenshot()
-    squeeze = ["pngquant", "--nofs", "--speed=1", "--strip", "128", "-"]
-    small = subprocess.run(squeeze, input=picture, stdout=subprocess.PIPE, check=True).stdout
-    (ROOT / ".ci/console.png").write_bytes(small)
+        page.screenshot(path=ROOT / ".ci/console.png")
 
 
 def photograph_every_view(browser: Browser, scratch: Path, folder: Path) -> None:

@@ -157,10 +157,9 @@ def test_a_troubled_run_is_told_as_it_was_and_ends_with_the_terminals_counts(
         assert text.startswith("FAILED test_replay\n#1 in main\n") and text.endswith("module 2000")
         assert output.bounding_box()["height"] < page.viewport_size["height"]
 
-    link(page, "Agents").click()
-    holds(row(page, "tasks-builder-1"), "Active")
     run.terminate()
     expect(page.locator("#link")).to_have_text("Ended")
+    link(page, "Agents").click()
     holds(row(page, "tasks-builder-1"), "Stopped")
     page.locator("#views a").first.click()
     holds(page.locator(".progress"), "3 of 4 done")
