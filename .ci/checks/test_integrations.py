@@ -1,7 +1,7 @@
 """Lattice against real outside tools: MCP's, OpenAPI's, Claude Code's plugin commands, git and pip.
 
 The Python tools are in the running interpreter, and the npm ones under $LATTICE_TOOLS/node.
-Hooks get events shaped as documented, and workers a script; test_agents.py has the real agents.
+Hooks get events shaped as documented, and workers a script; agents/ has the real agents.
 """
 
 from __future__ import annotations
@@ -287,6 +287,7 @@ class Team:
             call(f"POST /threads/{threads[key]}/claim", token)
         call(f"POST /threads/{threads['asking']}/ask", token, body="CSV?")
         call(f"POST /threads/{threads['parked']}/unclaim", token, body="Red.", park=True)
+        self.parked = threads["parked"]
 
     def post(self, **fields):
         return self.server.call("POST /threads", self.lead, title="Export", body="CSV", **fields)
@@ -302,6 +303,12 @@ class Team:
         """Point a case at things that exist, as a random id or role is only ever refused."""
         real = {**self.work, "link_thread_id": self.finished, "blocked_by": [self.finished]}
         real.update(agent_id=self.agent["id"], to=["lead"], q="csv", plan="TASKS.md", tasks=TASKS)
+        special = {
+            "/threads/{thread_id}/accept": {"thread_id": self.parked},
+            "/threads/{thread_id}/redo": {"thread_id": self.finished},
+            "/admin/revoke": {"agent": "lead"},
+        }
+        real.update(special.get(case.path, {}))
         if case.path == "/ignore-notif":
             for item in self.server.call("POST /inbox", self.agent["token"])["items"]:
                 real.update(notif_id=item["notif_id"])
@@ -509,7 +516,7 @@ def test_skill_examples_work(server, project, tmp_path):
     unused = set(examples)
     programs = {
         "lattice": f'exec {shlex.join([sys.executable, str(PROGRAM)])} "$@"',
-        "claude": "echo built >> src/report.py; echo Built.",
+        "claude": "echo built >> src/report.py; echo Built.; echo 'VERDICT: done'",
         "make": "true",
     }
     (tmp_path / "bin").mkdir()
@@ -517,6 +524,7 @@ def test_skill_examples_work(server, project, tmp_path):
         (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / "bin" / name).chmod(0o755)
     settings = {"LATTICE_URL": server.url, "PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+    settings["XDG_CACHE_HOME"] = str(tmp_path / "cache")
 
     def do(agent, start, code=0, **values):
         (text,) = [text for text in examples if text.startswith(start)]
