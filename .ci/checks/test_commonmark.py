@@ -1,7 +1,5 @@
 """The plan reader, held against a CommonMark parser and against the reader of 1.1.0.
 
-    python -m pytest .ci/checks/test_commonmark.py
-
 Its first step must find the blocks that markdown-it-py finds. ON_PURPOSE shows where a plan's
 tasks are not the boxes on its page.
 """

@@ -345,7 +345,7 @@ def test_a_shim_is_found_by_its_path_without_the_extension(client):
 def test_a_timeout_ends_all_that_the_shim_started(client):
     beats = client.add_agent("agent", ENDLESS)
     client.post_task()
-    worker = client.start("work", "--role", "builder", "--timeout", "4", "--", "agent")
+    worker = client.start("work", "--role", "builder", "--timeout", "10", "--", "agent")
     worker.says("thread 1 given back")
     assert "stopped at its time limit" in client.last_message()
     assert has_stopped(beats)
