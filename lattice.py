@@ -3145,6 +3145,37 @@ def current_rests(tx: Tx, plan: str | None = None) -> list[Rest]:
     ]
 
 
+def is_at_work(tx: Tx, agent: Agent, role_key: str) -> bool:
+    """Whether an agent waits for work of this role, or will take some when it is free."""
+    skips = agent.last_next and role_key not in agent.last_next.takes
+    return not skips and bool(agent.waits or threads_held_by(tx, agent.id))
+
+
+def takers_of(tx: Tx, role_key: str, plan: str | None) -> list[Agent]:
+    """The live agents to whom /next could offer work for this role, in this plan."""
+    is_managed = tx.value("SELECT managed FROM plans WHERE name = :plan", plan=plan)
+
+    def would_take(agent: Agent) -> bool:
+        sought = agent.last_next
+        if not sought:
+            return role_key in (agent.role_key, ANY)
+        in_scope = sought.plan in (None, plan) if sought.managed else not is_managed
+        return in_scope and role_key in (agent.role_key, *sought.serves)
+
+    live = (agent for agent in tx.store.roster if presence_of(tx, agent) != "stale")
+    return list(filter(would_take, live))
+
+
+def usual_hold(tx: Tx, role_key: str | None) -> int:
+    """How long work for this role has lately been held, as a median."""
+    holds = tx.column(
+        """SELECT until - since FROM spans WHERE state = 'held' AND role_key IS :role
+        AND until IS NOT NULL ORDER BY until DESC LIMIT 50""",
+        role=role_key,
+    )
+    return int(sorted(holds)[len(holds) // 2]) if len(holds) >= 3 else USUAL_HOLD
+
+
 class Diagnosis:
     """The one place that says why a thread is not moving. It keeps what it learns for one call."""
 
@@ -3152,9 +3183,9 @@ class Diagnosis:
         self.tx = tx
         self.thread = cache(partial(find_thread, tx))
         self.blockers = cache(partial(unfinished_blockers, tx))
-        self.takers = cache(self._takers)
-        self.usual_hold = cache(self._usual_hold)
-        self.is_at_work = cache(self._is_at_work)
+        self.takers = cache(partial(takers_of, tx))
+        self.usual_hold = cache(partial(usual_hold, tx))
+        self.is_at_work = cache(partial(is_at_work, tx))
         self._roots: dict[int, Row | None] = {}
 
     def cause(self, thread: Row) -> Cause | None:
@@ -3353,33 +3384,6 @@ class Diagnosis:
             return Cause("resting", f'{rest.agent} is out of the run, after "{rest.why}".')
         rests_for = f"{rest.agent} rests for {duration(rest.until - self.tx.now)}"
         return Cause("resting", f'{rests_for}, after "{rest.why}"; this then goes on by itself.')
-
-    def _is_at_work(self, agent: Agent, role_key: str) -> bool:
-        """Whether an agent waits for work of this role, or will take some when it is free."""
-        skips = agent.last_next and role_key not in agent.last_next.takes
-        return not skips and bool(agent.waits or threads_held_by(self.tx, agent.id))
-
-    def _takers(self, role_key: str, plan: str | None) -> list[Agent]:
-        """The live agents to whom /next could offer work for this role, in this plan."""
-        is_managed = self.tx.value("SELECT managed FROM plans WHERE name = :plan", plan=plan)
-
-        def would_take(agent: Agent) -> bool:
-            sought = agent.last_next
-            if not sought:
-                return role_key in (agent.role_key, ANY)
-            in_scope = sought.plan in (None, plan) if sought.managed else not is_managed
-            return in_scope and role_key in (agent.role_key, *sought.serves)
-
-        live = (agent for agent in self.tx.store.roster if presence_of(self.tx, agent) != "stale")
-        return list(filter(would_take, live))
-
-    def _usual_hold(self, role_key: str | None) -> int:
-        holds = self.tx.column(
-            """SELECT until - since FROM spans WHERE state = 'held' AND role_key IS :role
-            AND until IS NOT NULL ORDER BY until DESC LIMIT 50""",
-            role=role_key,
-        )
-        return int(sorted(holds)[len(holds) // 2]) if len(holds) >= 3 else USUAL_HOLD
 
 
 def explain_thread(diagnosis: Diagnosis, thread: Row) -> Json:
@@ -5620,8 +5624,12 @@ def board(tx: Tx, hours: int = 24, plan: str | None = None) -> Json:
     }
 
 
-@Operation("GET /timeline", "now tasks:[Task] progress:{integer} total cost:Cost")
-def timeline(tx: Tx, plan: str) -> Json:
+@Operation(
+    "GET /timeline",
+    "now tasks:[Task] progress:{integer} total cost:Cost",
+    spans=BOOLEAN.about("false: leave each task's spans empty"),
+)
+def timeline(tx: Tx, plan: str, spans: bool = True) -> Json:
     """Each task of a plan, in its order, with how its time was spent."""
     diagnosis, tasks = Diagnosis(tx), []
     for thread in tx.rows(
@@ -5631,7 +5639,8 @@ def timeline(tx: Tx, plan: str) -> Json:
         plan=plan,
     ):
         task = describe_with_steps(diagnosis, thread)
-        task.update(spans=spans_of(tx, thread["id"]), in_file=bool(thread["in_file"]))
+        task["spans"] = spans_of(tx, thread["id"]) if spans else []
+        task["in_file"] = bool(thread["in_file"])
         if thread["key"]:
             task["key"] = thread["key"]
         if thread["ticked"]:
@@ -16380,7 +16389,7 @@ class Run:
         say(f"Logs: {client.home / 'logs'}")
 
     def _timeline(self) -> Json:
-        return self.client.call("timeline", plan=self.plan)
+        return self.client.call("timeline", plan=self.plan, spans=self.options.json)
 
     def _tasks_of_file(self) -> list[Json]:
         """The threads of the tasks that the file leaves unticked."""
