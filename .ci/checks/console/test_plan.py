@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from .browsing import (
     ADMIN_TOKEN,
     LOCKED,
+    NO_SERVER,
     PHONE,
     bars,
     button,
@@ -308,8 +309,9 @@ def test_questions_come_first_and_the_copied_command_answers_one(page, stage, tm
     assert page.evaluate("copied") == command.replace("reply 2", "reply 3")
 
 
-def test_a_link_with_a_token_signs_in_and_leaves_no_trace_of_it(page, start):
+def test_a_link_with_a_token_signs_in_and_leaves_no_trace_of_it(page, allowed, start):
     stage = start(**LOCKED)
+    allowed.append(NO_SERVER)
     stage.act("bob", "/plans", plan="docs/a plan.md", tasks=[{"key": "a", "title": "Private"}])
     signed = f"/#/?plan=docs%2Fa%20plan.md&token={ADMIN_TOKEN}"
     for _ in ("in a new tab", "pasted into a tab that is open"):
