@@ -188,7 +188,7 @@ def test_a_python_package_that_is_installed_editable(maintainer):
     before = maintainer.types(environment)
     run = 'lattice run TASKS.md --check "pytest -q" --agent claude --rounds 1'
     said = maintainer.types(run, code=6)
-    assert maintainer.landed() == ["Write numbers in hex"]
+    assert maintainer.landed() == ["Write numbers in hex"] and "No module named 'base58'" in said
 
     maintainer.types(f"{run} {suggested_setup(said)}", code=6)
     assert maintainer.landed() == ["Offer base58", "Write numbers in hex"]
@@ -248,7 +248,7 @@ def test_a_week_of_work(maintainer):
     print(said)
     assert (run.returncode, "3 of 3 done" in said, "$" in said) == (0, True, True), said
     assert "3 of 3 done" in phone.read_text() and maintainer.built().count("Merge") == 1
-    assert "hunter2" not in maintainer.types(f"git log --patch {BRANCH}")
+    assert "hunter2" not in maintainer.types(f"git log --patch main..{BRANCH}")
 
     # Tuesday: review, drop the bad task from the plan, send one back, and squash-merge.
     assert "+-   Various changes." in maintainer.types("lattice show 4")
@@ -271,6 +271,7 @@ def test_a_week_of_work(maintainer):
     built = len(maintainer.built())
     said = maintainer.types("lattice run")
     assert "2 of 2 done" in said and sorted(maintainer.built()[built:]) == sorted(second_week)
+    assert "Merge main" not in said and "Write numbers in hex" not in said  # last week's
     maintainer.types(printed(said, "git merge"))
     changelog = (maintainer.checkout / "CHANGES.rst").read_text()
     assert changelog.endswith("-   Various changes.\n-   Add to_hex.\n-   Add bits.\n")
@@ -317,8 +318,9 @@ def test_an_npm_workspace(tmp_path):
         }
     )
     run = 'lattice run TASKS.md --check "npm test" --agent claude --rounds 1'
-    setup = suggested_setup(author.types(run, code=1))
-    assert shlex.split(setup) == ["--setup", "npm ci"]
+    said = author.types(run, code=1)
+    setup = suggested_setup(said)
+    assert "Cannot find module" in said and shlex.split(setup) == ["--setup", "npm ci"]
     author.types(f"{run} {setup}", code=6)
     assert sorted(author.landed()) == ["Compare versions", "Write a README"]
     assert not (author.checkout / "node_modules/semver").exists()
