@@ -311,7 +311,7 @@ def play_run(stage: Stage, plan: str, tasks: Sequence[Task], minutes: float) -> 
         }
         for t in tasks
     ]
-    stage.ids = stage.act("lead", "/plans", plan=plan, tasks=posted)["threads"]
+    stage.ids.update(stage.act("lead", "/plans", plan=plan, tasks=posted)["threads"])
     by_id = {stage.ids[task.key]: task for task in tasks}
     steps = {thread: task.steps.split(", ") for thread, task in by_id.items()}
     minute, idle = -minutes, list(CREW)
