@@ -17249,6 +17249,7 @@ dl { display: grid; grid-template-columns: 88px 1fr; gap: 8px; }
 .round { border-top: 1px solid var(--line); } .outcome > .rounds { padding: 0; border: 0; }
 .round summary { padding: 10px 16px; color: inherit; font-size: inherit; }
 .round summary > * { margin-right: 6px; } .round summary .tag { vertical-align: -2px; }
+.round [open] summary .soft { display: none; } /* The steps below say it in full. */
 .round ol { gap: 14px; padding: 2px 16px 14px 31px; } .round li { gap: 6px; }
 .related .icon { align-self: start; margin-top: 2px; }
 
@@ -19196,7 +19197,7 @@ async function load(here, loadingBoard = loadBoard(here)) {
   return loaded;
 }
 
-/** A run's server is about to stop. Load how it all ended: this view, the plan, and its tasks. */
+/** A run's server is about to stop. Load how it ended: this view, the plan, then the rest. */
 async function takeLastLook() {
   status.isStopping = true;
   await refresh();
@@ -19209,6 +19210,8 @@ async function takeLastLook() {
     const loaded = await Promise.all(tasks.splice(0, LOADS_AT_ONCE).map(loadTask));
     if (loaded.some(({failure}) => failure)) return;
   }
+  await Promise.all(["/", "/threads", "/agents"].map(path =>
+    load({view: viewAt(path), path, query: {}})));
 }
 
 // ---- Staying live ------------------------------------------------------------------------------
