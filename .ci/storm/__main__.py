@@ -9,7 +9,8 @@ wait, so a kill comes exactly where it is aimed, and no result depends on timing
 from a fresh clone. Last, each safeguard in mutants.py is taken out of a copy of lattice.py, and a
 small storm must make the right complaint.
 
-The seed fixes the plans, but not the races. It needs Linux, to find processes.
+The seed fixes the plans, but not the races. To hunt for faults between the stories' aims, add
+--hail, which no seed repeats. It needs Linux, to find processes.
 """
 
 from __future__ import annotations
