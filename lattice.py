@@ -4645,7 +4645,9 @@ class Posting:
         if task["done"] and not holder_of(thread):
             self._close(thread, "done", self.changed)
             return self._remember(row, ticked=True)
-        if task["text_hash"] != row["text_hash"]:
+        # What a strict worker began under another title must not land. A message sends it back.
+        is_retitled = task["title"] != row["title"] and thread["managed"]
+        if task["text_hash"] != row["text_hash"] or is_retitled:
             self._post_new_text(thread, task, row)
         if is_reworded(task, row) or not row["fingerprint"]:
             self._remember(row, **self._content(task))
@@ -4661,10 +4663,14 @@ class Posting:
             self._remember(row, dropped=True)
 
     def _post_new_text(self, thread: Row, task: Json, row: Json) -> None:
-        text = NEW_TEXT_MARK + (own_text(task["body"]) or task["title"])
-        message_id = post(self.tx, thread["id"], text)["message_id"]
+        text = own_text(task["body"])
+        if not text or task["title"] != row["title"]:
+            text = f"{task['title']}\n\n{text}".strip()
+        message_id = post(self.tx, thread["id"], NEW_TEXT_MARK + text)["message_id"]
         self.tx.audit("reply", thread["id"], message_id=message_id)
         take_as_answer(self.tx, thread)
+        if thread["accepted"]:  # That was for the task as it was.
+            change_thread(self.tx, thread["id"], accepted=False)
         self._remember(row, text_id=message_id)
         self.changed.add(thread["id"])
 
@@ -12487,11 +12493,12 @@ class Slots:
                     if lock.take(0.1):
                         slot.rescue()
 
-    def clear(self) -> None:
+    def clear(self, patience: float = 0) -> None:
         """Remove every slot that is not in use. One whose edits can't be kept just now stays."""
+        deadline = time.monotonic() + patience
         for name in self._names():
             with self._lock_of(name) as lock, suppress(Fatal, OSError):
-                if lock.take(0):
+                if lock.take(deadline - time.monotonic()):
                     slot = Slot(self, name, lock)
                     slot.rescue()
                     slot.remove()
@@ -16515,7 +16522,7 @@ class Run:
     def _finish(self, was_stopped: bool) -> str:
         """Show what landed, what did not and why, and how to merge the branch; and return that."""
         client, branch = self.client, self.branch
-        self.pipeline.slots.clear()
+        self.pipeline.slots.clear(patience=2)  # A killed run's guards hold theirs for a second.
         tidy_work(client, self.pipeline)
         tip = branch.tip()
         branch.catch_up(tip)

@@ -10872,6 +10872,17 @@ def test_accept_does_not_cover_what_is_built_after_it(alone):
     )
 
 
+@each("edit", ["Use blue\n  id: one", "Use red\n  id: one\n  No, blue."], ids=["title", "text"])
+def test_work_does_not_land_for_a_task_that_was_reworded_after_it(alone, edit):
+    alone.write({"TASKS.md": "- [ ] Use red\n  id: one\n"})
+    runs = [f"echo red > a.txt; {ASK}", "echo blue > a.txt"]
+    assert (alone.run(*runs)[0], alone.lattice("accept", "1")[0]) == (6, 0)
+    alone.write({"TASKS.md": f"- [ ] {edit}\n"})
+    code, said = alone.run(*runs)
+    assert (code, alone.text("a.txt", BRANCH)) == (0, "blue"), said
+    assert "blue" in alone.briefings()[1]
+
+
 def test_a_waiting_run_notifies_once_for_each_thing_and_takes_redo_and_accept_as_they_come(alone):
     side_by_side(alone, 3)
     question = "echo 'Is $(touch $NOTES/ran) safe?'; echo 'VERDICT: ask'"
