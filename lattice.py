@@ -7573,7 +7573,7 @@ def parse_query(query: str) -> Json:
 
 
 class Head:
-    """A request's line and headers."""
+    """A request's line and headers. Polls repeat byte for byte and share one: never change it."""
 
     def __init__(self, raw: bytes) -> None:
         line, _, block = raw.decode("latin-1").lstrip("\r\n").partition("\n")
@@ -7851,7 +7851,7 @@ class Connection(socketserver.BaseRequestHandler):
         head = self.take_through(HEAD_END, MAX_HEAD)
         if head is None:
             raise Err.HEAD_TOO_LARGE() if b"\n" in self.buffer[:MAX_HEAD] else Err.URL_TOO_LONG()
-        return Head(head)
+        return self.server.recent_head(head) if len(head) < 1024 else Head(head)
 
     def read_body(self, headers: dict[str, str], is_http11: bool) -> bytes:
         length, coding = headers.get("content-length"), headers.get("transfer-encoding")
@@ -7947,6 +7947,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self, config: Config, clock: Clock, logs: Logs) -> None:
         self.config, self.clock, self.logs = config, clock, logs
         self.router = Router(OPERATIONS.values())
+        self.recent_head = lru_cache(256)(Head)  # Parsing is a sixth of a short poll's cost.
         self.lock = threading.Lock()
         self.connections: set[Connection] = set()
         self._open = self._idle_threads = 0
