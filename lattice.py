@@ -4322,6 +4322,8 @@ def me_text(result: Json) -> str:
 )
 def about_me(tx: Tx) -> Json:
     """Recover after a crash or a lost context: see what you hold, and what is unread."""
+    if tx.me.waits:  # One that was just hung up on may be claiming a thread, so queue behind it.
+        tx.will_write()
     reservations = tx.rows(f"{RESERVATIONS} WHERE r.agent_id = :me ORDER BY r.key", me=tx.me.id)
     return {
         "agent": describe_agent(tx, tx.me),

@@ -2880,6 +2880,12 @@ def test_nor_is_one_that_hangs_up_in_the_writers_queue(site, ann, bob, cat):
     assert cat.next() == 1
 
 
+def test_me_shows_the_claim_that_a_wait_is_just_making(site, ann, bob):
+    task = ann.task()
+    _, me = site.in_one_commit(lambda: bob.next(wait=300), lambda: bob("GET /me"))
+    assert [thread["id"] for thread in me["claims"]] == [task]
+
+
 def test_an_offer_that_fails_is_made_again(site, ann, bob, monkeypatch):
     waiter, queue_for, site.expects_bugs = site.waiter(bob, "POST /next"), lattice.queue_for, True
 
