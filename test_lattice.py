@@ -414,6 +414,7 @@ class Running(Site):
         return [reply() for reply in replies]
 
 
+AGENT_PROGRAMS = ("claude", "codex", "gemini")
 HOME_FOLDERS = {
     "HOME": "",
     "USERPROFILE": "",
@@ -427,7 +428,7 @@ HOME_FOLDERS = {
 
 def clean_environment(**more):
     """The environment without Lattice's settings. In a test, its home is the test's own."""
-    ours = r"LATTICE_.*|OTEL_.*|CLAUDE_.*|GIT_.*|HOST|PORT|DB_PATH|ADMIN_TOKEN|TRUST_PROXY"
+    ours = r"(LATTICE|OTEL|CLAUDE|CODEX|GEMINI|GIT)_.*|HOST|PORT|DB_PATH|ADMIN_TOKEN|TRUST_PROXY"
     return {**{k: v for k, v in os.environ.items() if not re.fullmatch(ours, k)}, **more}
 
 
@@ -537,14 +538,34 @@ def check_invariants(site):
         assert mirrored == site.sql("SELECT id, role, status, revoked, unread FROM agents")
 
 
+@pytest.fixture(scope="session")
+def path_without_agents(tmp_path_factory):
+    """This machine's PATH, less the agents: `run` would start one unasked, with its owner's login.
+
+    A folder that holds one is replaced by a folder of links to its other programs.
+    """
+    folders = []
+    for folder in map(Path, os.get_exec_path()):
+        if any((folder / name).exists() for name in AGENT_PROGRAMS):
+            others = [path for path in folder.iterdir() if path.name not in AGENT_PROGRAMS]
+            folder = tmp_path_factory.mktemp("bin")
+            for program in others:
+                (folder / program.name).symlink_to(program)
+        folders.append(str(folder))
+    return os.pathsep.join(folders)
+
+
 @pytest.fixture(autouse=True)
-def no_outside_settings(monkeypatch, tmp_path_factory):
-    """Gives each test, and all that it starts, none of our settings and a home of its own."""
+def home(monkeypatch, tmp_path_factory, path_without_agents):
+    """Gives each test, and all that it starts, an empty home, no agents and no settings."""
     for name in os.environ.keys() - clean_environment().keys():
         monkeypatch.delenv(name)
     home = tmp_path_factory.mktemp("home")
     for name, folder in HOME_FOLDERS.items():
         monkeypatch.setenv(name, str(home / folder))
+    monkeypatch.setenv("PATH", path_without_agents)
+    yield home
+    shutil.rmtree(home, ignore_errors=True)
 
 
 @pytest.fixture
@@ -634,7 +655,8 @@ def repo(site, tmp_path, monkeypatch):
     git(repo, "init")
     monkeypatch.chdir(repo)
     monkeypatch.setenv("LATTICE_URL", site.url)
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
     return repo
 
 
@@ -6524,7 +6546,9 @@ def test_a_worker_joins_a_locked_server(spawn, locked):
 # Workers: a repository, and scripted agents
 # ==================================================================================================
 
-# What a script may do besides editing. `theirs` commits to a branch as a colleague would.
+# What a script may do besides editing. Scripts run in the sandbox, and keep their records and cues
+# in $NOTES, a temporary folder. What only a person may do, they ask of the test: `person WORDS` has
+# it run a command in the checkout, and `theirs SCRIPT` has it commit to a branch as a colleague.
 AGENT_KIT = """
 hang() { exec 9>"$NOTES/alive"; echo >&9; sleep 300; }
 leave_running() { exec 9>"$NOTES/alive"; echo >&9; "$@" sleep 300 & }
@@ -6533,11 +6557,20 @@ overstay() { for _ in $(seq 3000); do hours_pass 1; sleep 0.1; done; }
 await() { until [ -e "$NOTES/$1" ]; do sleep 0.02; done; }
 note() { echo "$2" >> "$NOTES/$1"; }
 once() { mkdir "$NOTES/$1" 2>/dev/null; }
-theirs() (
+person() {
+    errand=$(mktemp -d "$NOTES/errands/XXXXXX")
+    printf '%s\\0' "$@" > "$errand/words"
+    echo "$errand" > "$NOTES/bell"
+    until [ -s "$errand/code" ]; do sleep 0.01; done
+    cat "$errand/output" >&2
+    return "$(cat "$errand/code")"
+}
+theirs() { person commit_in_a_worktree "$@"; }
+commit_in_a_worktree() {
     place="$NOTES/theirs"
-    git -C "$PROJECT" worktree add -q "$place" "${2:-next}" && cd "$place" && eval "$1" &&
+    git worktree add -q "$place" "${2:-next}" && cd "$place" && eval "$1" &&
     git add -A && git commit -qm Theirs && git worktree remove --force "$place"
-) >&2
+}
 """
 # Each file in a folder puts the worker's clock on by an hour, and pauses are 200 times shorter.
 WORKERS_TIME = """
@@ -6590,11 +6623,34 @@ class Project:
         self.script("bin/lattice", f'exec {shlex.join(patient)} "$@"')
         self.git("symbolic-ref", "HEAD", "refs/heads/main")
         self.commit({"a.txt": "one\n", ".gitignore": "*.env\n"})
+        (notes / "errands").mkdir()
+        os.mkfifo(notes / "bell")
+        self.bell = os.open(notes / "bell", os.O_RDWR)
+        self.person = threading.Thread(target=self.run_errands)
+        self.person.start()
+
+    def run_errands(self):
+        """Play the person: each line on the bell names a folder that `person` has filled."""
+        with open(self.bell) as bell:
+            while line := bell.readline().strip():
+                errand = Path(line)
+                words = (errand / "words").read_bytes().split(b"\0")[:-1]
+                with open(errand / "output", "wb") as output:
+                    code = subprocess.call(
+                        ["sh", "-c", f'{AGENT_KIT}"$@"', "person", *words],
+                        cwd=self.folder,
+                        stdin=subprocess.DEVNULL,
+                        stdout=output,
+                        stderr=output,
+                    )
+                (errand / "code").write_text(str(code))
 
     def close(self):
         for child in self.children:
             with child:
                 child.kill()
+        os.write(self.bell, b"\n")
+        self.person.join()
         os.close(self.alive)
 
     def git(self, *words):
@@ -6732,8 +6788,9 @@ class Project:
         return refs + self.slots()
 
     def slots(self):
-        """The folders under the cache's `slots` that hold any file but a lock."""
-        files = Path(os.environ["XDG_CACHE_HOME"]).glob("lattice/slots/**/*")
+        """The folders under any `slots` of Lattice's that hold any file but a lock."""
+        homes = [Path(os.environ[name]) for name in ("XDG_STATE_HOME", "XDG_CACHE_HOME")]
+        files = [path for home in homes for path in home.glob("lattice/slots/**/*")]
         return sorted({path.parent for path in files if path.is_file() and path.suffix != ".lock"})
 
     def red_commits(self, check, setup="true", branch="next", since="main"):
@@ -6778,9 +6835,6 @@ def plain_git(tmp_path, monkeypatch):
     (tmp_path / "gitconfig").write_text("[user]\nname = Pat\nemail = pat@example.com\n")
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
     monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path))
     monkeypatch.delenv("EMAIL", raising=False)
 
@@ -6944,7 +6998,7 @@ def test_a_worker_resumes_only_work_for_its_own_role(project, ann, bob, into):
 
 @PLAIN_AND_STRICT
 def test_a_worker_paused_past_its_lease_still_delivers(project, site, ann, job, into):
-    pausing = f'kill -STOP $WORKER; {OWN_FILE}; echo the result; touch "$NOTES/finished"'
+    pausing = f'person kill -STOP $WORKER; {OWN_FILE}; echo the result; touch "$NOTES/finished"'
     worker = any_worker(project, into, pausing, flags=["--lease-seconds=60"])
     eventually((project.notes / "finished").exists)
     eventually(lambda: site.advance(61) or ann.state(job) == "ready")
@@ -6956,7 +7010,7 @@ def test_a_worker_paused_past_its_lease_still_delivers(project, site, ann, job, 
 
 @PLAIN_AND_STRICT
 def test_a_worker_that_was_displaced_leaves_the_new_holder_be(project, site, ann, bob, job, into):
-    pausing = f'kill -STOP $WORKER; {OWN_FILE}; echo the result; touch "$NOTES/finished"'
+    pausing = f'person kill -STOP $WORKER; {OWN_FILE}; echo the result; touch "$NOTES/finished"'
     worker = any_worker(project, into, pausing, flags=["--lease-seconds=60"])
     eventually((project.notes / "finished").exists)
     eventually(lambda: site.advance(61) or bob.next())
@@ -7106,7 +7160,7 @@ def rounds(caller, count):
     return [caller.thread(number)["rounds"] for number in range(1, count + 1)]
 
 
-def test_slots_are_few_apart_and_as_clean_as_a_fresh_clone(project, tmp_path):
+def test_slots_are_few_apart_and_as_clean_as_a_fresh_clone(project, home):
     project.commit({".gitignore": "*.env\ntarget/\n", "still.md": "No task touches this."})
     project.plan(*"ABCDEF")
     os.utime(project.folder / "still.md", (1, 1))
@@ -7132,7 +7186,7 @@ def test_slots_are_few_apart_and_as_clean_as_a_fresh_clone(project, tmp_path):
     assert (len(agents) <= 2, len(checks)) == (True, 1), "a slot was made or written again"
     folders = [Path(line.rpartition(" ")[0]) for line in (*agents, *checks)]
     assert len(set(folders)) == len(folders)
-    assert all(tmp_path / "cache/lattice/slots" in folder.parents for folder in folders)
+    assert all(home / ".cache/lattice/slots" in folder.parents for folder in folders)
     assert project.noted("found") == [""] * 13  # the first check, 6 agents and their checks
     assert project.noted("uses") == list("1234567")
     assert project.noted("commits") == project.git("rev-list", "--reverse", "main~..next").split()
@@ -7704,7 +7758,7 @@ def test_approved_work_that_no_longer_fits_goes_back(project, ann, job, meanwhil
 
 def test_a_reviewer_killed_after_its_approval_still_hands_on(project, ann, job):
     project.hand_on(OWN_FILE)
-    flags = ["--then=security", project.check("! once killed || kill -9 $WORKER")]
+    flags = ["--then=security", project.check("! once killed || person kill -9 $WORKER")]
     assert [project.review(APPROVE, flags=flags)[0] for _ in range(2)] == [-signal.SIGKILL, 0]
     assert (standing(ann), project.subjects()) == (("ready", "security", 0), [])
 
@@ -8124,7 +8178,9 @@ def test_a_kill_with_several_in_line_lands_each_once_and_builds_none_again(proje
     project.plan("A", "B", "C")
     check = f"{TELL_ORDER}; touch junk; [ ! -e 1.txt ] || await checking-3"
     if when == "in the check":
-        check += f"; [ ! -e 3.txt ] || ! once killed || {KILL}; [ ! -e 1.txt ] || await killed"
+        check += (
+            f"; [ ! -e 3.txt ] || ! once killed || person {KILL}; [ ! -e 1.txt ] || await killed"
+        )
     elif when == "after the move":
         project.around_the_move(after=KILL)
     else:
@@ -10505,8 +10561,8 @@ CALLS_RESOLVE = 'for name in $(cat *.calls); do grep -qx "$name" defined || exit
 
 
 def on_main(script):
-    """What an agent's script does to play a person who commits on main during the run."""
-    return f'(cd "$PROJECT" && {script} && git add -A && git commit -qm Mine) >&2'
+    """What an agent's script does to have the person commit on main during the run."""
+    return "person eval " + shlex.quote(f"{script} && git add -A && git commit -qm Mine")
 
 
 def merge_as_advised(project, said):
@@ -10671,9 +10727,9 @@ def test_nothing_is_built_twice(alone, tmp_path, place):
 
 
 def test_git_clean_during_a_run_or_after_it_loses_nothing(alone):
-    clean = 'git -C "$PROJECT" clean -xffd >&2'
+    clean = "person git clean -xffd"
     runs = [by_thread(f"{clean}; {OWN_FILE}", f"touch half; {clean}; {ASK}"), OWN_FILE]
-    code, said = alone.run(*runs, flags=["--check", clean])
+    code, said = alone.run(*runs, flags=[alone.check(clean)])
     assert (code, titles_on(alone)) == (6, ["First"]), said
     alone.git("clean", "-xffd")
     assert "Tabs?" in alone.lattice("board")[1] and "+made" in alone.lattice("show", "1")[1]
