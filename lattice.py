@@ -1072,6 +1072,29 @@ def list_of(item: Field, least: int = 0) -> Field:
     return Field(parse, {"type": "array", "items": item.schema})
 
 
+def records_of(fields: Mapping[str, Field]) -> Field:
+    """A list of objects that each have all of these fields, and no other."""
+
+    def parse_one(record: Any) -> Json:
+        if not isinstance(record, dict) or record.keys() != fields.keys():
+            raise ValueError(f"must each have just {', '.join(fields)}")
+        return {name: field.parse(record[name]) for name, field in fields.items()}
+
+    def parse(value: Any) -> list[Json]:
+        if not isinstance(value, list) or len(value) > MAX_LIST:
+            raise ValueError(f"must be a list of up to {MAX_LIST:,} objects")
+        return [parse_one(record) for record in value]
+
+    properties = {name: field.schema for name, field in fields.items()}
+    item = {"type": "object", "properties": properties, "required": list(fields)}
+    return Field(parse, {"type": "array", "items": item})
+
+
+def or_null(field: Field) -> Field:
+    schema = {"type": [field.schema["type"], "null"]}
+    return Field(lambda value: None if value is None else field.parse(value), schema)
+
+
 def parse_states(value: Any) -> list[str]:
     words = ",".join(list_of(STRING).parse(value)).split(",")
     return sorted(list_of(one_of(*STATES)).parse(list(filter(None, words))))
@@ -1162,6 +1185,7 @@ FIELDS = {
     "secret": STRING.about("reconnects to a name that is yours"),
     "state": Field(parse_states, list_of(one_of(*STATES)).schema),
     "status": one_of("open", "closed", "all"),
+    "summary": Field(parse_body, STRING.schema).for_programs("body, less any program's output"),
     "thread_id": ID,
     "title": LINE,
     "to": list_of(STRING).about("names or roles to notify"),
@@ -2288,7 +2312,8 @@ def list_roles(tx: Tx) -> Json:
 DEFAULT_PRIORITY = 2
 EXCERPT = 2000  # characters of a message that stand for it in an inbox or a briefing
 MESSAGES = """
-    SELECT m.id, thread_id, author_id, a.name AS author, kind, body, link_thread_id, created_at
+    SELECT m.id, thread_id, author_id, a.name AS author, kind, body, link_thread_id, created_at,
+           summary, purpose
     FROM messages m LEFT JOIN agents a ON a.id = author_id"""
 BACKTICKS = re.compile(r"(`+)")
 AFTER_AT_SIGN = re.compile(r"(?<![\w@/])@(?=(\S.{0,99}))")  # in "hi @bob", but not in "a@b.com"
@@ -2340,6 +2365,11 @@ def blockers_of(tx: Tx, thread_id: int) -> list[int]:
     return tx.column("SELECT blocker_id FROM dependencies WHERE thread_id = :id", id=thread_id)
 
 
+def errand_of(thread: Row) -> Json:
+    """What a task that a run made for itself is to merge, carry or mend. Empty for any other."""
+    return {name: thread[name] for name in ("merges", "carries", "mends") if thread[name]}
+
+
 def describe_thread(tx: Tx, thread: Row) -> Json:
     described = {
         **json.loads(thread["listing"]),
@@ -2351,8 +2381,7 @@ def describe_thread(tx: Tx, thread: Row) -> Json:
     }
     if thread["commit_id"]:
         described["commit"] = thread["commit_id"]
-    if thread["merges"]:
-        described["merges"] = thread["merges"]
+    described.update(errand_of(thread))
     holder = tx.store.roster.by_id.get(holder_of(thread) or 0)
     if holder and (activity := holder.activities.get(thread["id"])):
         described["activity"] = activity
@@ -2364,10 +2393,19 @@ def stamp_of(tx: Tx, thread: Row) -> str:
     return f"{tx.store.id}-{thread['id']}-{thread['created_at'] or 0:x}-{thread['reopenings']}"
 
 
+def describe_message(row: Row) -> Json:
+    message = dict(row)
+    if message["summary"] is None:
+        del message["summary"]
+    if message.pop("purpose") == "restated":
+        message["restates"] = True
+    return message
+
+
 def describe_messages(tx: Tx, rows: Iterable[Row]) -> list[Json]:
     """Messages for a reply. Past 64 KB, their bodies are read only as the reply is sent."""
     messages, room = [], 64 * 1024
-    for message in map(dict, rows):
+    for message in map(describe_message, rows):
         room -= len(message["body"])
         if room < 0:
             message["body"] = LongBody(tx.store, message["id"], len(message["body"]))
@@ -2474,6 +2512,7 @@ def post(
     to: Sequence[str] = (),
     link: int | None = None,
     also: Agent | None = None,
+    summary: str | None = None,
 ) -> Json:
     """Post as the caller, which subscribes it and those whom it addresses.
 
@@ -2485,11 +2524,18 @@ def post(
     for agent in addressed:
         add_subscriber(tx, thread_id, agent.id)
     message_id = append_message(tx, thread_id, "message", body, tx.me, link)
+    if summary:
+        tx.update("messages", message_id, summary=summary)
     return {"message_id": message_id, "notified": [agent.name for agent in addressed]}
 
 
-def post_notice(tx: Tx, thread_id: int, kind: str, body: str, skip: Agent | None = None) -> None:
-    append_message(tx, thread_id, kind, body, skip)
+def post_notice(tx: Tx, thread_id: int, kind: str, body: str, skip: Agent | None = None) -> int:
+    return append_message(tx, thread_id, kind, body, skip)
+
+
+def mark_purpose(tx: Tx, message_id: int, purpose: str) -> None:
+    """Record what the caller did by a message, for the task's story."""
+    tx.update("messages", message_id, purpose=purpose, actor=tx.me.name)
 
 
 # ==================================================================================================
@@ -3104,6 +3150,7 @@ HOLD_UPS = {
     "expired": ("is expired", "reopen that"),
     "silent_holder": ("is held by an agent that has gone silent", "take that back"),
     "silent_reserver": ("needs paths that a silent agent holds", "release that agent"),
+    "budget": ("was left when the run stopped at its budget", "run its plan again"),
     "no_agent": ("has no live agent to take it", "start one"),
     "declined": ("was declined by every live agent", "reopen that"),
 }
@@ -3166,6 +3213,12 @@ def takers_of(tx: Tx, role_key: str, plan: str | None) -> list[Agent]:
     return list(filter(would_take, live))
 
 
+def run_of(tx: Tx, plan: str | None) -> Json:
+    """What the latest run of a plan has said of itself, if anything."""
+    run = plan and tx.value("SELECT run FROM plans WHERE name = :plan", plan=plan)
+    return dict(json.loads(run or "{}"))
+
+
 def usual_hold(tx: Tx, role_key: str | None) -> int:
     """How long work for this role has lately been held, as a median."""
     holds = tx.column(
@@ -3184,6 +3237,7 @@ class Diagnosis:
         self.thread = cache(partial(find_thread, tx))
         self.blockers = cache(partial(unfinished_blockers, tx))
         self.takers = cache(partial(takers_of, tx))
+        self.run = cache(partial(run_of, tx))
         self.usual_hold = cache(partial(usual_hold, tx))
         self.is_at_work = cache(partial(is_at_work, tx))
         self._roots: dict[int, Row | None] = {}
@@ -3231,6 +3285,9 @@ class Diagnosis:
         why = f"{path} is reserved by {holder}; release that agent in the console."
         return Cause("silent_reserver", why, f"agent {agent_id}", details={"agent_id": agent_id})
 
+    def is_out_of_budget(self, plan: str | None) -> bool:
+        return self.run(plan).get("stopped") == "budget"
+
     def _is_silent(self, agent_id: int, lease_seconds: int | None, managed: bool = False) -> bool:
         """Whether a holder seems dead: it is stale, or half of its lease has gone."""
         store = self.tx.store
@@ -3271,8 +3328,8 @@ class Diagnosis:
 
     def _last_words(self, thread: Row) -> str:
         """Its question, or what was last said before it was parked."""
-        body = self.tx.value("SELECT body FROM messages WHERE id = :id", id=thread["cause_id"])
-        lines = (body or "").split("\n")
+        sql = "SELECT ifnull(summary, body) FROM messages WHERE id = :id"
+        lines = (self.tx.value(sql, id=thread["cause_id"]) or "").split("\n")
         return "\n".join(line for line in lines if not is_bare_verdict(line)).strip()
 
     def _of_asking(self, thread: Row) -> Cause:
@@ -3292,7 +3349,8 @@ class Diagnosis:
         way_out = f"fix that and {in_backticks(retry)}, or {in_backticks(cancel)}"
         why = f"It was parked after {failure}; {way_out}."
         commands = [retry, *self._accept_if_built(thread), cancel]
-        details = {"answer_as": self.tx.store.roster.by_id[thread["created_by"]].name}
+        author = self.tx.store.roster.by_id[thread["created_by"]]
+        details = {"failure": f"It was parked after {failure}.", "answer_as": author.name}
         return Cause("parked", why, f"thread {number}", commands, details)
 
     def _accept_if_built(self, thread: Row) -> list[list[str]]:
@@ -3345,6 +3403,9 @@ class Diagnosis:
 
     def _of_unwanted(self, thread: Row) -> Cause | None:
         """The cause for ready work that no live agent will take."""
+        if self.is_out_of_budget(thread["plan"]):
+            why = "The run stopped at its budget; run its plan again to go on."
+            return Cause("budget", why, f"plan {thread['plan']}")
         role, takers = thread["wants_role"], self.takers(thread["role_key"], thread["plan"])
         if not takers:
             nobody = "No agent is live" if role == ANY else f"No live agent has the role {role}"
@@ -3646,7 +3707,7 @@ def read_message(tx: Tx, thread_id: int, message_id: int) -> Json:
     message = tx.row(sql, message=message_id, thread=thread_id)
     if not message:
         raise Err.UNKNOWN_MESSAGE()
-    return dict(message)
+    return describe_message(message)
 
 
 @Operation(
@@ -3663,6 +3724,7 @@ def reply(
     to: Sequence[str] = (),
     link_thread_id: int | None = None,
     failed: bool = False,
+    summary: str | None = None,
 ) -> Json:
     """Add a message to a thread, or answer its question. Its subscribers are notified."""
     thread = find_thread(tx, thread_id)
@@ -3670,9 +3732,10 @@ def reply(
         find_thread(tx, link_thread_id)
     if failed:
         count_failed_round(tx, thread)
-    posted = post(tx, thread_id, body, to, link_thread_id)
+    posted = post(tx, thread_id, body, to, link_thread_id, summary=summary)
     tx.audit("reply", thread_id, message_id=posted["message_id"])
     if take_as_answer(tx, thread):
+        mark_purpose(tx, posted["message_id"], "answer")
         posted["answered"] = True
     if thread["accepted"] and holder_of(thread) != tx.me.id:  # A builder must hear this first.
         change_thread(tx, thread_id, accepted=False)
@@ -3708,12 +3771,17 @@ def role_columns(tx: Tx, wants_role: str | None) -> Json:
     return {"wants_role": role, "role_key": role and name_key(role)}
 
 
+def is_unmanned(tx: Tx, role: str) -> bool:
+    """Whether no agent has this role."""
+    manned = {agent.role_key for agent in tx.store.roster if not agent.revoked}
+    return fold(role) not in (ANY, *manned)
+
+
 def role_hint(tx: Tx, role: str | None) -> Json:
     """A warning for the reply, when work wants a role that no agent has."""
-    key = role and fold(role)
-    if key in (None, ANY) or any(a.role_key == key and not a.revoked for a in tx.store.roster):
+    if not role or not is_unmanned(tx, role):
         return {}
-    guess = did_you_mean(role or "", {agent.role for agent in tx.store.roster if agent.role})
+    guess = did_you_mean(role, {agent.role for agent in tx.store.roster if agent.role})
     return {"hint": f"No agent has the role {role} yet, so this work will wait. {guess}".strip()}
 
 
@@ -3756,6 +3824,11 @@ def require_repository(tx: Tx, repository: str | None) -> None:
         raise Err.ANOTHER_REPOSITORY(f"{ours} {Err.ANOTHER_REPOSITORY.hint}")
 
 
+def require_plan(tx: Tx, plan: str) -> None:
+    if not tx.value("SELECT 1 FROM plans WHERE name = :plan", plan=plan):
+        raise Err.INVALID("No plan has that name: POST /plans first.", field="plan")
+
+
 def add_thread(tx: Tx, **columns: object) -> int:
     thread_id = tx.insert(
         "threads", created_by=tx.me.id, created_at=tx.now, changed_at=tx.now, **columns
@@ -3772,6 +3845,8 @@ def add_thread(tx: Tx, **columns: object) -> int:
     body=FIELDS["body"]._replace(parse=parse_first_message, takes_empty=True),
     plan=FIELDS["plan"].for_programs("count it with this plan's work, though not in its file"),
     merges=COMMIT.for_programs("it is the task of merging this commit into the plan's branch"),
+    carries=COMMIT.for_programs("it is the task of carrying this commit over to a fresh branch"),
+    mends=LABEL.for_programs("it is the task of mending what this word names"),
 )
 def create_thread(
     tx: Tx,
@@ -3786,10 +3861,13 @@ def create_thread(
     ttl_seconds: int | None = None,
     plan: str | None = None,
     merges: str | None = None,
+    carries: str | None = None,
+    mends: str | None = None,
+    summary: str | None = None,
 ) -> Json:
     """Start a thread. With wants_role it is work, which `next` hands to one agent."""
-    if plan and not tx.value("SELECT 1 FROM plans WHERE name = :plan", plan=plan):
-        raise Err.INVALID("No plan has that name: POST /plans first.", field="plan")
+    if plan:
+        require_plan(tx, plan)
     role = role_columns(tx, wants_role)
     thread_id = add_thread(
         tx,
@@ -3799,11 +3877,13 @@ def create_thread(
         paths=to_json(list(paths)),
         plan=plan,
         merges=merges,
+        carries=carries,
+        mends=mends,
         **role,
     )
     if thread_id in blocked_by:
         raise refuse_unknown_thread(thread_id)
-    posted = post(tx, thread_id, body, to)
+    posted = post(tx, thread_id, body, to, summary=summary)
     if blocked_by:
         check_blockers(tx, thread_id, blocked_by)
         set_blockers(tx, thread_id, blocked_by)
@@ -3826,21 +3906,20 @@ def fields_for_worker(tx: Tx, thread: Row) -> Json:
         fields["redo"] = {"commit": thread["redo_commit"], "why": why}
     if thread["accepted"]:
         fields["accepted"] = True
-    if thread["merges"]:
-        fields["merges"] = thread["merges"]
-    return fields
+    return {**fields, **errand_of(thread)}
 
 
-def describe_task(tx: Tx, thread_id: int, resumed: bool) -> Json:
-    """What an agent needs to start on a thread."""
-    thread = find_thread(tx, thread_id)
+def describe_task(tx: Tx, thread: Row, strict: bool, latest: int = 5) -> Json:
+    """What an agent needs to start on a thread, with its first and latest messages."""
     rows = tx.run(
         f"""{MESSAGES} WHERE m.id IN (
             SELECT min(id) FROM messages WHERE thread_id = :id UNION ALL
             SELECT text_id FROM plan_tasks WHERE thread_id = :id UNION ALL
-            SELECT * FROM (SELECT id FROM messages WHERE thread_id = :id ORDER BY id DESC LIMIT 5))
+            SELECT * FROM (
+                SELECT id FROM messages WHERE thread_id = :id ORDER BY id DESC LIMIT :latest))
         ORDER BY m.id""",
-        id=thread_id,
+        id=thread["id"],
+        latest=latest,
     )
     messages = describe_messages(tx, rows)
     blockers = tx.rows(
@@ -3850,19 +3929,23 @@ def describe_task(tx: Tx, thread_id: int, resumed: bool) -> Json:
                 AND m.id > ifnull((SELECT text_id FROM plan_tasks WHERE thread_id = t.id), 0)
             ORDER BY m.id DESC LIMIT 1) AS result
         FROM dependencies d JOIN threads t ON t.id = blocker_id WHERE d.thread_id = :id""",
-        id=thread_id,
+        id=thread["id"],
     )
     task: Json = {
         "thread": describe_thread(tx, thread),
         "messages": messages,
         "has_more": thread["message_count"] > len(messages),
         "blockers": [{name: row[name] for name in ("id", "title", "result")} for row in blockers],
-        "resumed": resumed,
     }
-    if thread["managed"]:
+    if strict:
         task["builds_on"] = [row["commit_id"] for row in blockers if row["commit_id"]]
         task.update(fields_for_worker(tx, thread))
     return task
+
+
+def describe_claim(tx: Tx, thread_id: int, resumed: bool) -> Json:
+    thread = find_thread(tx, thread_id)
+    return {**describe_task(tx, thread, strict=thread["managed"]), "resumed": resumed}
 
 
 def count_open_work(tx: Tx, plan: str | None) -> Json:
@@ -3906,7 +3989,8 @@ def next_text(result: Json) -> str:
 @Operation(
     "POST /next",
     "thread:Thread|null messages?:[Message] has_more? blockers?:[Blocker] resumed? open? stuck? "
-    "stamp? builds_on?:[string] fingerprint?:string redo?:Redo accepted?:boolean merges? hint?",
+    "stamp? builds_on?:[string] fingerprint?:string redo?:Redo accepted?:boolean merges? "
+    "carries? mends? hint?",
     Command("next", Group.DO, next_text, tool=True),
     runs=Runs.READ,
     refuses=[Err.UNKNOWN_ROLE],
@@ -3949,11 +4033,11 @@ def next_work(
         fits = not work_only or held["role_key"] in serves
         if fits and plan in (None, held["plan"]) and held["id"] not in holding:
             resume_claim(tx, held, lease_seconds, managed)
-            return describe_task(tx, held["id"], resumed=True)
+            return describe_claim(tx, held["id"], resumed=True)
     if offer := best_offer(tx, seeker, [me.id]):
         tx.will_write()
         begin_claim(tx, find_thread(tx, offer.thread_id), usual_lease(tx, lease_seconds), managed)
-        return describe_task(tx, offer.thread_id, resumed=False)
+        return describe_claim(tx, offer.thread_id, resumed=False)
     empty = {"thread": None, **count_open_work(tx, plan)}
     if not managed:
         empty.update(managed_work_hint(tx, seeker))
@@ -4026,13 +4110,20 @@ def done(
     refuses=[Err.NOT_CLAIMANT, Err.MANAGED_CLAIM, Err.THREAD_CLOSED],
     keyed=True,
 )
-def ask(tx: Tx, thread_id: int, body: str, to: Sequence[str] = (), managed: bool = False) -> Json:
+def ask(
+    tx: Tx,
+    thread_id: int,
+    body: str,
+    to: Sequence[str] = (),
+    managed: bool = False,
+    summary: str | None = None,
+) -> Json:
     """Ask a question, and let go of your thread. It is offered again once someone replies."""
     thread = find_thread(tx, thread_id)
     require_holder(tx, thread)
     refuse_if_managed(tx, thread, managed)
     author = tx.store.roster.by_id.get(thread["created_by"])
-    posted = post(tx, thread_id, body, to, also=author)
+    posted = post(tx, thread_id, body, to, also=author, summary=summary)
     tx.audit("ask_thread", thread_id, message_id=posted["message_id"])
     end_claim(tx, thread, asked_by=tx.me.id, cause_id=posted["message_id"], accepted=False)
     tx.announce("thread_asked", thread_id=thread_id)
@@ -4059,6 +4150,7 @@ def unclaim(
     commit: str | None = None,
     managed: bool = False,
     wait_for: Sequence[str] = (),
+    summary: str | None = None,
 ) -> Json:
     """Give a thread back, or with wants_role hand it on for review or rework."""
     thread = find_thread(tx, thread_id)
@@ -4069,7 +4161,7 @@ def unclaim(
             raise Err.INVALID(f"{name} is for a hand-off: give wants_role too.", field=name)
     if park and not (wants_role or thread["role_key"]):
         raise Err.INVALID("Only work can be parked: give wants_role too.", field="park")
-    note = {"message_id": post(tx, thread_id, body)["message_id"]} if body else {}
+    note = {"message_id": post(tx, thread_id, body, summary=summary)["message_id"]} if body else {}
     if failed:
         count_failed_round(tx, thread)
     tx.audit("unclaim_thread", thread_id, wants_role=wants_role)
@@ -4255,6 +4347,7 @@ def redo(tx: Tx, thread_id: int, body: str) -> Json:
         id=thread_id,
     )
     message_id = post(tx, thread_id, body)["message_id"]
+    mark_purpose(tx, message_id, "redo")
     objection = {"redo_id": message_id, "redo_commit": thread["commit_id"]}
     reopen_thread(tx, thread, **objection, **dict(first_built_as or {}))
     tx.announce("thread_updated", thread_id=thread_id)
@@ -4278,7 +4371,7 @@ def accept(tx: Tx, thread_id: int) -> Json:
         raise Err.WRONG_STATE(f"Task {thread_id} is {thread['state']}, not asking or parked.")
     reopen_thread(tx, thread, accepted=True)
     what = f"{tx.me.name} accepted its work as it is. It must still pass the check."
-    post_notice(tx, thread_id, "accepted", what, skip=tx.me)
+    mark_purpose(tx, post_notice(tx, thread_id, "accepted", what, skip=tx.me), "accept")
     tx.announce("thread_updated", thread_id=thread_id)
     tx.audit("accept_thread", thread_id)
     return ok()
@@ -4669,6 +4762,7 @@ class Posting:
         if not text or task["title"] != row["title"]:
             text = f"{task['title']}\n\n{text}".strip()
         message_id = post(self.tx, thread["id"], NEW_TEXT_MARK + text)["message_id"]
+        mark_purpose(self.tx, message_id, "restated")
         self.tx.audit("reply", thread["id"], message_id=message_id)
         take_as_answer(self.tx, thread)
         if thread["accepted"]:  # That was for the task as it was.
@@ -4758,7 +4852,8 @@ def posting_text(result: Json) -> str:
 
 @Operation(
     "POST /plans",
-    "threads:{integer} created:integer changed:integer cancelled:integer hint?",
+    "threads:{integer} created:integer changed:integer cancelled:integer unmanned_roles?:[string] "
+    "hint?",
     Command("plan", text=posting_text, tool=True),
     refuses=[Err.UNKNOWN_ROLE, Err.DEPENDENCY_CYCLE],
     tasks=Field(parse_tasks, TASKS_SCHEMA),
@@ -4797,8 +4892,11 @@ def post_plan(
     }
     if posting.created or posting.changed or posting.cancelled:
         tx.audit("post_plan", plan=plan)
-    for role in sorted({task["wants_role"] for task in tasks if not task["done"]})[:10]:
-        result.update(role_hint(tx, role))
+    roles = sorted({task["wants_role"] for task in tasks if not task["done"]})
+    if unmanned := [role for role in roles if is_unmanned(tx, role)]:
+        result["unmanned_roles"] = unmanned
+        if not managed:  # A run starts its own workers.
+            result.update(role_hint(tx, unmanned[-1]))
     alike = [f'"{gist(new, 60)}" is like "{gist(old, 60)}"' for new, old in posting.rewordings()]
     if alike:
         result["hint"] = (
@@ -4806,6 +4904,42 @@ def post_plan(
             f"have gone: {listed(alike, 5)}. If one is the same, tick it, or it is done again."
         )
     return result
+
+
+def current_text(tx: Tx, thread_id: int) -> str:
+    """A thread's first message or, if its plan has restated it, the new text with that context."""
+    sql = "SELECT body FROM messages WHERE thread_id = :id ORDER BY id LIMIT 1"
+    first: str = tx.value(sql, id=thread_id) or ""
+    sql = "SELECT body FROM plan_tasks p JOIN messages ON id = text_id WHERE p.thread_id = :id"
+    restated: str | None = tx.value(sql, id=thread_id)
+    if restated is None:
+        return first
+    return restated.removeprefix(NEW_TEXT_MARK) + first.removeprefix(own_text(first))
+
+
+@Operation(
+    "GET /threads/{thread_id}/task",
+    "thread:Thread messages:[Message] has_more blockers:[Blocker] builds_on:[string] stamp "
+    "fingerprint?:string redo?:Redo accepted?:boolean merges? carries? mends? title text:string "
+    "others:[string]",
+)
+def read_task(tx: Tx, thread_id: int) -> Json:
+    """Read a task as it now stands, with all that a strict worker needs for a round."""
+    thread = find_thread(tx, thread_id)
+    planned = tx.value("SELECT title FROM plan_tasks WHERE thread_id = :id", id=thread_id)
+    others = tx.column(
+        """SELECT title FROM threads INDEXED BY threads_undone_in_plan
+        WHERE plan = :plan AND resolution IS NULL AND id != :id
+            AND role_key IS NOT NULL AND resolution IS NOT 'done' ORDER BY id LIMIT 50""",
+        plan=thread["plan"],
+        id=thread_id,
+    )
+    return {
+        **describe_task(tx, thread, strict=True, latest=20),
+        "title": planned or thread["title"],  # A held thread keeps the one that it was claimed by.
+        "text": current_text(tx, thread_id),
+        "others": others,
+    }
 
 
 # ==================================================================================================
@@ -5073,20 +5207,17 @@ STEP_OUTCOMES = {
 }
 TROUBLED_OUTCOMES = ("failed", "ask", "rework", "silent", "conflict")
 FILE_FIELDS = {"path": STRING, "added": AMOUNT, "removed": AMOUNT}
-FILE_SCHEMA = {
-    "type": "object",
-    "properties": {name: field.schema for name, field in FILE_FIELDS.items()},
-    "required": list(FILE_FIELDS),
+DIFF_FIELDS = {
+    **FILE_FIELDS,
+    "was": or_null(STRING),  # its old path, if it was renamed
+    "status": one_of("added", "deleted", "modified", "renamed"),
+    "binary": BOOLEAN,
+    "test": BOOLEAN,
+    "patch": STRING,  # its hunks, from the first @@ line
+    "cut": AMOUNT,  # how many lines of those were left out
 }
 COST = """sum(tokens) AS tokens, round(sum(dollars), 6) AS dollars,
     count(*) FILTER (WHERE kind IN ('build', 'review') AND dollars IS NULL) AS unpriced"""
-
-
-def parse_files(value: Any) -> list[Json]:
-    is_list = isinstance(value, list) and len(value) <= MAX_LIST
-    if not (is_list and all(isinstance(f, dict) and f.keys() == FILE_FIELDS.keys() for f in value)):
-        raise ValueError(f"must be a list of up to {MAX_LIST:,} of {{path, added, removed}}")
-    return [{name: FILE_FIELDS[name].parse(file[name]) for name in FILE_FIELDS} for file in value]
 
 
 @Operation(
@@ -5096,12 +5227,13 @@ def parse_files(value: Any) -> list[Json]:
     keyed=True,
     kind=one_of(*STEP_OUTCOMES),
     outcome=one_of(*dict.fromkeys(itertools.chain(*STEP_OUTCOMES.values()))),
-    note=FIELDS["body"].about("why it ended so"),
+    note=FIELDS["body"].about("why it ended so; of a landing, the commit"),
+    output=FIELDS["body"].about("what a program printed"),
     agent=GIST.about("the program, such as claude"),
     ms=AMOUNT.about("how long it took"),
     tokens=AMOUNT.about("absent if unknown"),
     dollars=Field(parse_dollars, {"type": "number", "minimum": 0}, "absent if unknown"),
-    files=Field(parse_files, {"type": "array", "items": FILE_SCHEMA}, "the task's change so far"),
+    files=records_of(FILE_FIELDS).about("the task's change so far"),
     old_tests=list_of(STRING).about("the old test files that it changes"),
 )
 def add_step(
@@ -5110,6 +5242,7 @@ def add_step(
     kind: str,
     outcome: str,
     note: str = "",
+    output: str = "",
     agent: str | None = None,
     ms: int | None = None,
     tokens: int | None = None,
@@ -5129,6 +5262,7 @@ def add_step(
         kind=kind,
         outcome=outcome,
         note=note,
+        output=output,
         agent=agent,
         worker=tx.me.name,
         at=tx.now,
@@ -5165,12 +5299,28 @@ def cost_of_plan(tx: Tx, plan: str) -> Json:
     return dict(cost)
 
 
-@Operation("GET /threads/{thread_id}/steps", "steps:[Step] cost:Cost has_more")
+def remarks_on(tx: Tx, thread_id: int) -> list[Json]:
+    """What people lately did to a task, or said in it: anyone who has not held it is one."""
+    rows = tx.rows(
+        f"""SELECT ifnull(purpose, 'message') AS kind, ifnull(actor, name) AS author,
+            substr(body, 1, {MAX_CONTEXT}) AS body, created_at AS at
+        FROM (SELECT * FROM messages WHERE thread_id = :id ORDER BY id DESC LIMIT {MAX_LIST}) m
+        LEFT JOIN agents a ON a.id = author_id
+        WHERE purpose IS NOT NULL OR kind = 'message' AND NOT opens
+            AND name NOT IN (SELECT agent FROM spans WHERE thread_id = :id AND agent IS NOT NULL)
+        ORDER BY m.id DESC LIMIT {MAX_LIMIT}""",
+        id=thread_id,
+    )
+    return [dict(row) for row in reversed(rows)]
+
+
+@Operation("GET /threads/{thread_id}/steps", "steps:[Step] remarks:[Remark] cost:Cost has_more")
 def list_steps(tx: Tx, thread_id: int, before: int = MAX_INT, limit: int = MAX_LIMIT) -> Json:
     """List a task's latest builds, reviews, checks and landings, oldest first, with its cost."""
     find_thread(tx, thread_id)
     rows = tx.rows(
-        """SELECT id, kind, outcome, note, agent, worker, at, ms, tokens, dollars, files, old_tests
+        """SELECT id, kind, outcome, note, output, agent, worker, at, ms, tokens, dollars, files,
+            old_tests
         FROM steps WHERE thread_id = :id AND id < :before ORDER BY id DESC LIMIT :limit + 1""",
         id=thread_id,
         before=before,
@@ -5180,7 +5330,12 @@ def list_steps(tx: Tx, thread_id: int, before: int = MAX_INT, limit: int = MAX_L
         {**row, **{name: json.loads(row[name] or "null") for name in ("files", "old_tests")}}
         for row in reversed(rows[:limit])
     ]
-    return {"steps": steps, "cost": cost_of_thread(tx, thread_id), "has_more": len(rows) > limit}
+    return {
+        "steps": steps,
+        "remarks": remarks_on(tx, thread_id),
+        "cost": cost_of_thread(tx, thread_id),
+        "has_more": len(rows) > limit,
+    }
 
 
 def summary_of_steps(tx: Tx, thread_id: int) -> Json:
@@ -5200,6 +5355,71 @@ def summary_of_steps(tx: Tx, thread_id: int) -> Json:
     if changes := [step["change"] for step in steps if step["change"]]:
         summary["change"] = json.loads(changes[-1])
     return summary
+
+
+@Operation(
+    "POST /threads/{thread_id}/diffs",
+    refuses=[Err.NOT_PARTICIPANT],
+    files=records_of(DIFF_FIELDS),
+    commit=COMMIT.about("absent: the work that is kept, which replaces what was kept before"),
+    more_files=AMOUNT.about("how many were left out"),
+)
+def add_diff(
+    tx: Tx, thread_id: int, files: list[Json], commit: str | None = None, more_files: int = 0
+) -> Json:
+    """Store the diff of one of a task's commits, or of its kept work. The server knows no git."""
+    thread = find_thread(tx, thread_id)
+    require_participant(tx, thread_id)
+    tx.run("DELETE FROM diffs WHERE thread_id = :id AND commit_id IS NULL", id=thread_id)
+    sql = "SELECT 1 FROM diffs WHERE thread_id = :id AND commit_id = :commit"
+    is_new = not tx.value(sql, id=thread_id, commit=commit)
+    if is_new and (commit or (files and not thread["resolution"])):
+        diff = {"commit_id": commit, "more_files": more_files, "files": to_json(files)}
+        tx.insert("diffs", thread_id=thread_id, **diff)
+    tx.announce("diff_added", thread_id=thread_id)
+    tx.audit("add_diff", thread_id, commit=commit)
+    return ok()
+
+
+@Operation("GET /threads/{thread_id}/diffs", "diffs:[Diff]")
+def list_diffs(tx: Tx, thread_id: int) -> Json:
+    """List the diffs of a task's commits, oldest first, and then of what `accept` would land."""
+    is_set_aside = find_thread(tx, thread_id)["state"] in ("asking", "parked")
+    rows = tx.rows(
+        """SELECT commit_id AS "commit", files, more_files FROM diffs
+        WHERE thread_id = :id AND (commit_id IS NOT NULL OR :with_kept) ORDER BY id""",
+        id=thread_id,
+        with_kept=is_set_aside,
+    )
+    return {"diffs": [{**row, "files": json.loads(row["files"])} for row in rows]}
+
+
+@Operation(
+    "POST /plans/run",
+    refuses=[Err.NOT_FOR_WORKERS],
+    branch=LINE.about("on which its tasks land"),
+    tip=COMMIT.about("of that branch"),
+    cold=one_of("passed", "failed", "untried").about("the check of that tip in a new clone"),
+    commands=list_of(STRING).about("shell lines that take the work"),
+    stopped=one_of("budget", "ended").about("absent while it runs"),
+)
+def set_run(
+    tx: Tx,
+    plan: str,
+    branch: str,
+    tip: str | None = None,
+    cold: str = "untried",
+    commands: Sequence[str] = (),
+    stopped: str = "",
+) -> Json:
+    """Say how the run of a plan stands, for the board to show."""
+    require_person(tx)  # A person will paste these commands.
+    require_plan(tx, plan)
+    run = {"branch": branch, "tip": tip, "cold": cold, "commands": commands, "stopped": stopped}
+    tx.run("UPDATE plans SET run = :run WHERE name = :plan", run=to_json(run), plan=plan)
+    tx.announce("run_changed", agent_id=tx.me.id)
+    tx.audit("set_run", plan=plan)
+    return ok()
 
 
 @Operation(
@@ -5349,6 +5569,7 @@ REASONS = (  # the most pressing first
     "silent_reserver",
     "failed_blocker",
     "parked",
+    "budget",
     "no_agent",
     "declined",
     "overdue",
@@ -5435,7 +5656,7 @@ def troubles_of_missing_roles(diagnosis: Diagnosis, plan: str | None) -> Iterato
         plan=plan,
     )
     for role_key, its_plan in [*in_plans, *((key, None) for key in wanted_roles(tx))]:
-        if diagnosis.takers(role_key, its_plan):
+        if diagnosis.takers(role_key, its_plan) and not diagnosis.is_out_of_budget(its_plan):
             continue
         ready = threads_in(its_plan, "threads_by_role_and_state", "state = 'ready'")
         sql = f"SELECT id FROM {ready} AND role_key = :role AND plan IS :plan"
@@ -5570,7 +5791,10 @@ def describe_progress(tx: Tx, plan: str) -> Json:
         WHERE p.plan = :plan AND in_file GROUP BY state"""
     progress = dict(tx.run(sql, plan=plan).fetchall())
     total = sum(progress.values()) - progress.get("cancelled", 0)
-    return {"progress": progress, "total": total, "cost": cost_of_plan(tx, plan)}
+    described = {"progress": progress, "total": total, "cost": cost_of_plan(tx, plan)}
+    if run := run_of(tx, plan):
+        described["run"] = run
+    return described
 
 
 PLAIN_HOST = re.compile(r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")  # as in [::1]:3000
@@ -5596,7 +5820,7 @@ def command_prefix(config: Config, call: Call) -> str:
     "GET /board",
     "now blocked:Column ready:Column held:Column finished:Column "
     "attention:[Attention] attention_count open stalled:integer resting:[Rest] "
-    "progress?:{integer} total? cost?:Cost plans:[Plan] roles:[string] chart:[Bar] "
+    "progress?:{integer} total? cost?:Cost run?:Run plans:[Plan] roles:[string] chart:[Bar] "
     "threads:integer agents:integer damage:string|null wal_warning:string|null "
     "backup_error:string|null last_backup_at:integer|null rate_limit:integer program",
 )
@@ -5634,7 +5858,7 @@ def board(tx: Tx, hours: int = 24, plan: str | None = None) -> Json:
 
 @Operation(
     "GET /timeline",
-    "now tasks:[Task] progress:{integer} total cost:Cost",
+    "now tasks:[Task] progress:{integer} total cost:Cost run?:Run",
     spans=BOOLEAN.about("false: leave each task's spans empty"),
 )
 def timeline(tx: Tx, plan: str, spans: bool = True) -> Json:
@@ -6358,8 +6582,34 @@ MIGRATIONS = (
     WHEN new.plan IS NOT NULL AND new.resolution IS NULL BEGIN
         UPDATE plan_tasks SET dropped = 0, ticked = 0 WHERE thread_id = new.id;
     END;
-
-
+    """,
+    """
+    ALTER TABLE threads ADD carries TEXT;
+    ALTER TABLE threads ADD mends TEXT;
+    ALTER TABLE messages ADD summary TEXT;
+    ALTER TABLE messages ADD purpose TEXT;
+    ALTER TABLE messages ADD actor TEXT;
+    ALTER TABLE steps ADD output TEXT NOT NULL DEFAULT '';
+    ALTER TABLE plans ADD run TEXT;
+    CREATE TABLE diffs (
+        id INTEGER PRIMARY KEY,
+        thread_id INTEGER NOT NULL,
+        commit_id TEXT,
+        more_files INTEGER NOT NULL,
+        files TEXT NOT NULL
+    );
+    CREATE INDEX diffs_by_thread ON diffs (thread_id, commit_id);
+    CREATE TRIGGER thread_closed AFTER UPDATE OF resolution ON threads
+    WHEN new.resolution IS NOT NULL BEGIN
+        DELETE FROM diffs WHERE thread_id = new.id AND commit_id IS NULL;
+    END;
+    UPDATE messages SET summary = substr(body, 1, instr(body, '\n\nIts output:\n') - 1)
+        WHERE instr(body, '\n\nIts output:\n') > 1;
+    UPDATE steps SET note = substr(note, 1, instr(note, '\n\nIts output:\n') - 1),
+                     output = substr(note, instr(note, '\n\nIts output:\n') + 14)
+        WHERE instr(note, '\n\nIts output:\n');
+    UPDATE messages SET purpose = 'restated' WHERE id IN (SELECT text_id FROM plan_tasks)
+        OR body GLOB 'The plan now gives this task as follows.\n\n*';
     """,
 )
 
@@ -8302,14 +8552,14 @@ def front_page(gate: Gate, call: Call) -> Response:
 LISTING = """id title status:string state created_by claimed_by wants_role expires_at message_count
     last_activity priority blocked resolution claimed_by_name plan?:string parked?"""
 THREAD = f"""{LISTING} blocked_by paths attempts rounds lease_expires_at commit?:string
-    merges? activity?:string revision?:integer reason? why?"""
+    merges? carries? mends? activity?:string revision?:integer reason? why?"""
 RECORD = f"""{THREAD} stuck:boolean cost:Cost change?:Change built_by:[string] reviewed_by:[string]
     builds:integer had_trouble:boolean"""
 AGENT = "id name role status:string|null last_seen presence revoked?"
 SHAPES = {
     "Agent": AGENT,
     "Attention": """reason thread:Card why commands:[[string]] behind:integer count
-        question?:string answer_as?:string last_seen? agent_id? blocker_id?
+        question?:string failure?:string answer_as?:string last_seen? agent_id? blocker_id?
         blocker_revision?:integer resolution?""",
     "Bar": "at posted finished",
     "Blocker": "id title result",
@@ -8321,31 +8571,37 @@ SHAPES = {
     "Conflict": "path agent_id agent thread_id:integer|null kept?:boolean",
     "Cost": "tokens dollars unpriced:integer",
     "Credit": "agent role phase ms:integer",
+    "Diff": "commit:string|null files:[FileDiff] more_files:integer",
     "Error": """error hint field? id? claimed_by? claimed_by_name? resolution? blocked_by?
         conflicts?:[Conflict] retry_after? allow?""",
     "File": "path added removed",
+    "FileDiff": """path was:string|null status:string binary:boolean test:boolean added removed
+        patch:string cut:integer""",
     "Item": "notif_id thread_id title message_id author kind body truncated created_at",
     "Listing": LISTING,
     "Mark": "kind outcome:string agent:string|null at ms:integer|null",
     "Member": f"{AGENT} stopped:boolean unread claims:[Claim] paths revision:string",
-    "Message": "id thread_id author_id author kind body link_thread_id created_at",
+    "Message": """id thread_id author_id author kind body link_thread_id created_at summary?:string
+        restates?:boolean""",
     "Notification": "notif_id thread_id message_id",
     "Plan": "name total open",
     "Redo": "commit:string|null why",
+    "Remark": "kind author:string body at",
     "Reservation": "path agent_id agent thread_id:integer|null lease_expires_at kept?:boolean",
     "Rest": "agent why until:integer|null",
     "Result": "thread_id title message_id author snippet created_at",
     "Role": "name created_by created_at",
+    "Run": "branch:string tip:string|null cold:string commands:[string] stopped:string",
     "Span": "phase agent:string|null role since:integer until:integer|null steps:[Mark]",
     "Step": """id kind outcome:string note:string agent:string|null worker:string at ms:integer|null
-        tokens dollars files:[File]|null old_tests""",
+        output:string tokens dollars files:[File]|null old_tests""",
     "Task": f"{RECORD} spans:[Span] key?:string in_file:boolean ticked?:boolean",
     "Thread": THREAD,
 }
 REPLY_TYPES = {
     "boolean": "blocked has_more ok parked resumed revoked truncated",
-    "string": """agent backup_error body db_path error field hint kind merges name path phase
-        presence program reason secret snippet stamp state title token version why""",
+    "string": """agent backup_error body carries db_path error field hint kind mends merges name
+        path phase presence program reason secret snippet stamp state title token version why""",
     "integer": """acked added agent_id at attempts attention_count blocker_id count created_at
         created_by finished id message_count message_id notif_id now open posted priority released
         remaining removed retry_after rounds started_at stuck thread_id total unread
