@@ -144,6 +144,18 @@ CARRIAGE_RETURN = re.compile(r"\r{1,3}(?=\n|\Z)")  # at the end of a line
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # ESC
 BACKSLASHES_TO_DOUBLE = re.compile(r'\\+(?="|\Z)')  # those before a quote, or at the end
 NOT_ALPHANUMERIC = re.compile(r"[^a-z0-9]+")
+# What people leave out when they type a word. The marks of other scripts make another word.
+OPTIONAL_MARK = re.compile(
+    "[\u0300-\u036f\u00ad"  # accents, such as that of é once it is parted from e; a soft hyphen
+    "\u0591-\u05bd\u05bf\u05c1\u05c2\u05c4\u05c5\u05c7"  # Hebrew's points
+    "\u0610-\u061a\u0640\u064b-\u065f\u0670\u06d6-\u06ed]"  # Arabic's vowels, and its stretch
+)
+# What they type for letters and signs that Unicode does not take apart.
+AS_TYPED: dict[int, int | str] = {
+    **str.maketrans("łøđðħŧ\u0131\u0671", "loddhti\u0627"),  # the last two: dotless i, alef wasla
+    **str.maketrans({"œ": "oe", "æ": "ae", "þ": "th"}),
+    **str.maketrans("\u2018\u2019\u02bc\u201c\u201d\u2010", "'''\"\"-"),  # curly quotes, a hyphen
+}
 
 
 class Fatal(Exception):
@@ -173,6 +185,17 @@ def fold(text: str) -> str:
     if len(text) > 2048:  # In pieces, as a long run of combining marks takes quadratic time.
         return "".join(map(fold, in_pieces(text)))
     return unicodedata.normalize("NFC", unicodedata.normalize("NFD", text).casefold())
+
+
+def search_key(text: str) -> str:
+    """The looser form in which searches and the console's filters compare text, so that lodz finds Łódź.
+
+    Nothing is stored in this form, so it can change with no migration.
+    """
+    if text.isascii():
+        return text.lower()
+    pieces = (unicodedata.normalize("NFKD", piece).casefold() for piece in in_pieces(text))
+    return "".join(fold(OPTIONAL_MARK.sub("", piece).translate(AS_TYPED)) for piece in pieces)
 
 
 def name_key(name: str) -> str:
@@ -267,6 +290,11 @@ def gist(text: str, most: int = 300) -> str:
     """The start of a text, on one line."""
     line = one_line(text[: most * 8])
     return line if len(line) <= most else line[: most - 1] + "…"
+
+
+def without_backticks(text: str) -> str:
+    """Users' text, fit for a `why` or a hint, where a client takes "`lattice " for a command."""
+    return text.replace("`", "'")
 
 
 def is_bare_verdict(line: str) -> bool:
@@ -455,9 +483,14 @@ def git_dir_of(root: Path) -> Path:
     return parse_location(str(root / os.fsdecode(marker.read_bytes()).partition(":")[2].strip()))
 
 
+def is_working_tree(root: Path) -> bool:
+    """Whether git would take this for one. Some sandboxes leave an empty .git folder behind."""
+    return os.path.isfile(root / ".git") or os.path.lexists(root / ".git" / "HEAD")
+
+
 def working_tree_around(place: Path) -> Path | None:
     """The root of the git working tree that holds `place`, if there is one."""
-    return next((root for root in (place, *place.parents) if os.path.exists(root / ".git")), None)
+    return next(filter(is_working_tree, (place, *place.parents)), None)
 
 
 def file_name(text: str) -> str:
@@ -660,6 +693,7 @@ class Config(NamedTuple):
     backup_dir: Path | None = None
     backup_keep: int = 14
     command_prefix: str = ""  # no setting: what a person types to reach a run's own server
+    agents_are_gone: bool = False  # no setting: it is a run's own, and that run ended with it
 
     @property
     def backup_folder(self) -> Path:
@@ -711,11 +745,13 @@ def flag_for(name: str) -> str:
 def data_folder_in_git() -> Path | None:
     """Where a server started in this folder keeps its data, out of the way of `git clean`."""
     here = parse_location(".")
-    root = working_tree_around(here)
-    if not root:
-        return None
-    subfolder = "" if here == root else "-" + file_name(here.relative_to(root).as_posix())
-    return git_dir_of(root) / f"{DEFAULTS.db_path.parent}{subfolder}"
+    for root in (here, *here.parents):
+        subfolder = "" if here == root else "-" + file_name(here.relative_to(root).as_posix())
+        name = f"{DEFAULTS.db_path.parent}{subfolder}"
+        # Release 1.2.0 took any .git for a repository, and what it put there must not be lost.
+        if is_working_tree(root) or os.path.exists(root / ".git" / name):
+            return git_dir_of(root) / name
+    return None
 
 
 def usual_database() -> Path:
@@ -784,7 +820,8 @@ class ApiError(Exception):
 class Err(Enum):
     """Every refusal: status, text and usual hint. Programs match the texts, so they never change.
 
-    Call one to make the exception, perhaps with a closer hint and more fields for the reply.
+    Call one to make the exception, perhaps with more fields for the reply, and a closer hint: the
+    `facts`, which may quote what users wrote, and then `advice`, which is in our words alone.
     """
 
     BAD_REQUEST = 400, "bad request", "Send a well-formed HTTP/1.1 request."
@@ -861,8 +898,9 @@ class Err(Enum):
     def __init__(self, status: int, text: str, hint: str) -> None:
         self.status, self.text, self.hint = status, text, hint
 
-    def __call__(self, hint: str = "", **more: object) -> ApiError:
-        reply = {"error": self.text.format_map(more), "hint": hint or self.hint, **more}
+    def __call__(self, facts: str = "", advice: str = "", **more: object) -> ApiError:
+        closer = f"{without_backticks(facts)} {advice}".strip()
+        reply = {"error": self.text.format_map(more), "hint": closer or self.hint, **more}
         return ApiError(self.status, reply)
 
 
@@ -1412,14 +1450,6 @@ Row = sqlite3.Row
 #   spans, steps        each thread's history of states; and of builds, reviews and checks
 #   retries, totals, activity, facts
 
-ACCENT = re.compile("[\u0300-\u036f]")  # such as that of é, once it is parted from its letter
-
-
-def search_key(text: str) -> str:
-    """`text` as a search compares it: folded, and without accents, so that cafe finds Café."""
-    pieces = (unicodedata.normalize("NFD", piece) for piece in in_pieces(text))
-    return "".join(fold(ACCENT.sub("", piece)) for piece in pieces)
-
 
 def connect(path: Path, mode: str, patience: float = 5) -> sqlite3.Connection:
     """Open a database `ro` or `rw`, with transactions left to the caller."""
@@ -1956,7 +1986,7 @@ class Store:
                     self.db.execute("PRAGMA wal_checkpoint(FULL)").fetchall()
             self.damage = damage
         if self.damage:
-            raise Err.STORE_UNAVAILABLE(self.damage)
+            raise Err.STORE_UNAVAILABLE(advice=self.damage)
 
     def _run_job(self, job: Job) -> Tx | None:
         """Run one job. Returns its transaction, or None if it was refused and undone."""
@@ -1987,7 +2017,7 @@ class Store:
             self.damage = f"SQLite says: {error}. Stop the server, and use `lattice restore`."
             self.logs.warn(self.damage)
         if self.damage:
-            return Err.STORE_UNAVAILABLE(self.damage)
+            return Err.STORE_UNAVAILABLE(advice=self.damage)
         self.logs.warn(f"a {'write' if writing else 'read'} failed: {error}")
         if writing and is_disk_full(error):
             return Err.STORAGE_FULL()
@@ -2060,7 +2090,7 @@ def has_stopped(agent: Agent) -> bool:
 
 def died_with_its_run(store: Store, agent: Agent) -> bool:
     """Whether this is a run's own server, started again, and the agent has not come back."""
-    return bool(store.config.command_prefix) and not agent.has_called
+    return store.config.agents_are_gone and not agent.has_called
 
 
 def presence_of(tx: Tx, agent: Agent) -> str:
@@ -3087,13 +3117,17 @@ def resolve(tx: Tx, thread: Row, resolution: str) -> list[int]:
 
 
 def close_as(tx: Tx, thread: Row, resolution: str, closer: str) -> list[int]:
-    """Close a thread that someone else may hold, who is then told to stop."""
+    """Close a thread that someone else may hold, who is then told to stop.
+
+    Closing a task that `redo` sent back only calls off the redo. Its earlier commit is on the
+    branch still, so it is done again, and what waits for it may start.
+    """
     if holder_of(thread) not in (None, tx.caller and tx.caller.id):
         what = f"Closed as {resolution} by {closer} while {thread['claimed_by_name']} held it."
         post_notice(tx, thread["id"], "closed", f"{what} Stop work on it.", skip=tx.caller)
-    if thread["commit_id"]:  # What was handed on has not landed.
-        change_thread(tx, thread["id"], commit_id=None)
-    return resolve(tx, thread, resolution)
+    if thread["commit_id"] != thread["redo_commit"]:  # What was handed on has not landed.
+        change_thread(tx, thread["id"], commit_id=thread["redo_commit"])
+    return resolve(tx, thread, "done" if thread["redo_id"] else resolution)
 
 
 def reopen_thread(tx: Tx, thread: Row, **more: object) -> None:
@@ -3149,6 +3183,7 @@ HOLD_UPS = {
     "cancelled": ("is cancelled", "reopen that"),
     "expired": ("is expired", "reopen that"),
     "silent_holder": ("is held by an agent that has gone silent", "take that back"),
+    "paths": ("needs paths that a stuck task holds", "see to that one"),
     "silent_reserver": ("needs paths that a silent agent holds", "release that agent"),
     "budget": ("was left when the run stopped at its budget", "run its plan again"),
     "no_agent": ("has no live agent to take it", "start one"),
@@ -3160,10 +3195,21 @@ class Cause(NamedTuple):
     """Why a thread is not moving."""
 
     reason: str
-    why: str  # one sentence, with the way out
+    facts: str  # which may quote what users wrote
+    way_out: str = ""  # in our words alone
     subject: str = ""  # if it needs a person, what they must see to: "thread 4", "role cook"
     commands: Sequence[Sequence[str]] = ()  # with which they can
     details: Json | None = None  # more fields for its entry on the board
+
+    @property
+    def why(self) -> str:
+        return "; ".join(filter(None, [without_backticks(self.facts), self.way_out])) + "."
+
+    @property
+    def is_behind_stuck_work(self) -> bool:
+        """Whether it waits, as a dependent or for paths, on something that needs a person."""
+        is_for_paths = self.reason in ("paths", "silent_reserver")
+        return self.reason == "stuck" or (is_for_paths and bool(self.subject))
 
 
 def in_backticks(words: Sequence[str]) -> str:
@@ -3196,6 +3242,13 @@ def is_at_work(tx: Tx, agent: Agent, role_key: str) -> bool:
     """Whether an agent waits for work of this role, or will take some when it is free."""
     skips = agent.last_next and role_key not in agent.last_next.takes
     return not skips and bool(agent.waits or threads_held_by(tx, agent.id))
+
+
+def has_strict_workers(store: Store) -> bool:
+    """Whether some strict worker is alive now: it has lately called, and has not said goodbye."""
+    workers = [agent for agent in store.roster if agent.last_next and agent.last_next.managed]
+    running = [agent for agent in workers if not has_stopped(agent)]
+    return any(seconds_silent(store, agent.id) < MANAGED_SILENCE for agent in running)
 
 
 def takers_of(tx: Tx, role_key: str, plan: str | None) -> list[Agent]:
@@ -3263,8 +3316,9 @@ class Diagnosis:
             "blocker_revision": revision_of(self.tx, blocker["id"]),
             "resolution": blocker["resolution"],
         }
-        why, reopen = self._why_stuck(thread, blocker), ["update", str(blocker["id"]), "--reopen"]
-        return Cause("failed_blocker", why, f"thread {blocker['id']}", [reopen], details)
+        facts, way_out = self._why_stuck(thread, blocker)
+        reopen = ["update", str(blocker["id"]), "--reopen"]
+        return Cause("failed_blocker", facts, way_out, f"thread {blocker['id']}", [reopen], details)
 
     def of_reservation(self, reservation: Row) -> Cause | None:
         """The cause for work that needs a reserved path, if that will not be freed by itself."""
@@ -3275,15 +3329,14 @@ class Diagnosis:
             if not cause:
                 return None
             fate, way_out = HOLD_UPS[cause.reason]
-            why = (
-                f"{path} is reserved for {noun_for(owner)} {owner['id']}, which {fate}; {way_out}."
-            )
-            return Cause("paths", why, cause.subject)
+            facts = f"{path} is reserved for {noun_for(owner)} {owner['id']}, which {fate}"
+            return Cause("paths", facts, way_out, cause.subject)
         if not self._is_silent(agent_id, reservation["lease_seconds"]):
             return None
         holder = f"{reservation['agent']}, who has been silent for {self._silence(agent_id)}"
-        why = f"{path} is reserved by {holder}; release that agent in the console."
-        return Cause("silent_reserver", why, f"agent {agent_id}", details={"agent_id": agent_id})
+        facts, way_out = f"{path} is reserved by {holder}", "release that agent in the console"
+        details = {"agent_id": agent_id}
+        return Cause("silent_reserver", facts, way_out, f"agent {agent_id}", details=details)
 
     def is_out_of_budget(self, plan: str | None) -> bool:
         return self.run(plan).get("stopped") == "budget"
@@ -3313,18 +3366,21 @@ class Diagnosis:
         if is_in_managed_plan(tx, thread):
             way_out = f"run its plan again, or {way_out}"
         silent = f"{thread['claimed_by_name']} holds it but has been silent"
-        why = f"{silent} for {self._silence(holder)}, and {lease}; {way_out}."
+        facts = f"{silent} for {self._silence(holder)}, and {lease}"
         details = {"last_seen": tx.store.roster.by_id[holder].last_seen}
-        return Cause("silent_holder", why, f"thread {thread['id']}", [take_back], details)
+        return Cause(
+            "silent_holder", facts, way_out, f"thread {thread['id']}", [take_back], details
+        )
 
     def _of_overdue(self, thread: Row) -> Cause | None:
         held = self.tx.now - (thread["claimed_at"] or self.tx.now)
         if held <= OVERDUE_AFTER or held <= OVERDUE_TIMES * self.usual_hold(thread["role_key"]):
             return None
         take_back = ["take-back", str(thread["id"])]
-        how = f"{thread['claimed_by_name']} has held it for {duration(held)}"
-        why = f"{how}, far longer than is usual; if it hangs, {in_backticks(take_back)} frees it."
-        return Cause("overdue", why, f"thread {thread['id']}", [take_back])
+        facts = f"{thread['claimed_by_name']} has held it for {duration(held)}"
+        facts += ", far longer than is usual"
+        way_out = f"if it hangs, {in_backticks(take_back)} frees it"
+        return Cause("overdue", facts, way_out, f"thread {thread['id']}", [take_back])
 
     def _last_words(self, thread: Row) -> str:
         """Its question, or what was last said before it was parked."""
@@ -3337,34 +3393,34 @@ class Diagnosis:
         question = without_middle(self._last_words(thread), EXCERPT)
         asker, in_brief = agents[thread["asked_by"]].name, without_middle(one_line(question), 300)
         way_out = f"answer with {in_backticks(['reply', number, 'TEXT'])}"
-        why = f'{asker} has a question, "{in_brief}"; {way_out}.'
+        facts = f'{asker} has a question, "{in_brief}"'
         commands = [["reply", number, "YOUR ANSWER"], *self._accept_if_built(thread)]
         details = {"question": question, "answer_as": agents[thread["created_by"]].name}
-        return Cause("asking", why, f"thread {number}", commands, details)
+        return Cause("asking", facts, way_out, f"thread {number}", commands, details)
 
     def _of_parked(self, thread: Row) -> Cause:
         number, words = str(thread["id"]), self._last_words(thread)
         failure = f'"{headline(words)}"' if words else "it was given back with no reason"
         retry, cancel = ["update", number, "--reopen"], ["close", number, "--cancel"]
         way_out = f"fix that and {in_backticks(retry)}, or {in_backticks(cancel)}"
-        why = f"It was parked after {failure}; {way_out}."
+        facts = f"It was parked after {failure}"
         commands = [retry, *self._accept_if_built(thread), cancel]
         author = self.tx.store.roster.by_id[thread["created_by"]]
-        details = {"failure": f"It was parked after {failure}.", "answer_as": author.name}
-        return Cause("parked", why, f"thread {number}", commands, details)
+        details = {"failure": f"{without_backticks(facts)}.", "answer_as": author.name}
+        return Cause("parked", facts, way_out, f"thread {number}", commands, details)
 
     def _accept_if_built(self, thread: Row) -> list[list[str]]:
-        sql = "SELECT 1 FROM steps WHERE thread_id = :id AND change IS NOT NULL LIMIT 1"
+        sql = "SELECT 1 FROM steps WHERE thread_id = :id AND files IS NOT NULL LIMIT 1"
         has_work = thread["commit_id"] or self.tx.value(sql, id=thread["id"])
         return [["accept", str(thread["id"])]] if has_work else []
 
     def _of_blocked(self, thread: Row) -> Cause:
         if root := self._root_of(thread):
-            return Cause("stuck", self._why_stuck(thread, root))
+            return Cause("stuck", *self._why_stuck(thread, root))
         if thread["role_key"] and not self.takers(thread["role_key"], thread["plan"]):
             nobody = f"no live agent has the role {thread['wants_role']}"
-            return Cause("blocked", f"{self._waits(thread)}, and {nobody}; start one.")
-        return Cause("blocked", f"{self._waits(thread)}, and will be ready when that is done.")
+            return Cause("blocked", f"{self._waits(thread)}, and {nobody}", "start one")
+        return Cause("blocked", f"{self._waits(thread)}, and will be ready when that is done")
 
     def _waits(self, thread: Row) -> str:
         blockers = self.blockers(thread["id"])
@@ -3372,17 +3428,21 @@ class Diagnosis:
             f"It waits for {noun_for(thread)}{'s' if len(blockers) > 1 else ''} {listed(blockers)}"
         )
 
-    def _why_stuck(self, thread: Row, root: Row) -> str:
+    def _why_stuck(self, thread: Row, root: Row) -> tuple[str, str]:
+        """The facts, and the way out."""
         fate, way_out = HOLD_UPS[self._hold_up(root)]
         because = f'because {noun_for(root)} {root["id"]}, "{gist(root["title"], 60)}", {fate}'
-        return f"{self._waits(thread)}, and is stuck {because}; {way_out}, or change the blockers."
+        return (
+            f"{self._waits(thread)}, and is stuck {because}",
+            f"{way_out}, or change the blockers",
+        )
 
     def _hold_up(self, blocker: Row) -> str:
         """Which of HOLD_UPS an unfinished blocker is, or "" if it will move by itself."""
         if blocker["state"] in HOLD_UPS:
             return str(blocker["state"])
         cause = self.cause(blocker)
-        return cause.reason if cause and cause.reason in HOLD_UPS else ""
+        return cause.reason if cause and cause.subject and cause.reason in HOLD_UPS else ""
 
     def _root_of(self, thread: Row) -> Row | None:
         """Up the chains of its blockers, the first that needs a person. Each is seen only once."""
@@ -3404,31 +3464,31 @@ class Diagnosis:
     def _of_unwanted(self, thread: Row) -> Cause | None:
         """The cause for ready work that no live agent will take."""
         if self.is_out_of_budget(thread["plan"]):
-            why = "The run stopped at its budget; run its plan again to go on."
-            return Cause("budget", why, f"plan {thread['plan']}")
+            facts, way_out = "The run stopped at its budget", "run its plan again to go on"
+            return Cause("budget", facts, way_out, f"plan {thread['plan']}")
         role, takers = thread["wants_role"], self.takers(thread["role_key"], thread["plan"])
         if not takers:
             nobody = "No agent is live" if role == ANY else f"No live agent has the role {role}"
             start = "run its plan, start a worker," if thread["plan"] else "start a worker,"
             if is_in_managed_plan(self.tx, thread):
                 start = "run its plan,"
-            why = f"{nobody}; {start} or give the task another role."
-            return Cause("no_agent", why, f"role {thread['role_key']}")
+            way_out = f"{start} or give the task another role"
+            return Cause("no_agent", nobody, way_out, f"role {thread['role_key']}")
         sql = "SELECT agent_id FROM declines WHERE thread_id = :id AND until > :now"
         decliners = self.tx.column(sql, id=thread["id"], now=self.tx.now)
         if any(agent.id not in decliners for agent in takers):
             return None
         reopen = ["update", str(thread["id"]), "--reopen"]
         way_out = f"read why, and {in_backticks(reopen)} to offer it again"
-        why = f"Every live agent for {role} has declined it; {way_out}."
-        return Cause("declined", why, f"thread {thread['id']}", [reopen])
+        facts = f"Every live agent for {role} has declined it"
+        return Cause("declined", facts, way_out, f"thread {thread['id']}", [reopen])
 
     def _of_paths(self, thread: Row) -> Cause | None:
         taken = obstacles(self.tx, json.loads(thread["paths"]), None, thread["id"])
         if not taken:
             return None
         held = reservation_line(describe_conflict(taken[0]), noun_for(thread))
-        for_now = Cause("paths", f"{held}; this can start once that is freed.")
+        for_now = Cause("paths", held, "this can start once that is freed")
         return next(filter(None, map(self.of_reservation, taken)), for_now)
 
     def _of_resting(self, thread: Row) -> Cause | None:
@@ -3442,16 +3502,16 @@ class Diagnosis:
             return None
         rest = min(awaited, key=lambda rest: rest.until or MAX_INT)
         if not rest.until:
-            return Cause("resting", f'{rest.agent} is out of the run, after "{rest.why}".')
+            return Cause("resting", f'{rest.agent} is out of the run, after "{rest.why}"')
         rests_for = f"{rest.agent} rests for {duration(rest.until - self.tx.now)}"
-        return Cause("resting", f'{rests_for}, after "{rest.why}"; this then goes on by itself.')
+        return Cause("resting", f'{rests_for}, after "{rest.why}"', "this then goes on by itself")
 
 
-def explain_thread(diagnosis: Diagnosis, thread: Row) -> Json:
+def explain_thread(tx: Tx, thread: Row, cause: Cause | None) -> Json:
     """A thread with its revision and, if it is not moving, why."""
-    explained = describe_thread(diagnosis.tx, thread)
-    explained["revision"] = revision_of(diagnosis.tx, thread["id"])
-    if cause := diagnosis.cause(thread):
+    explained = describe_thread(tx, thread)
+    explained["revision"] = revision_of(tx, thread["id"])
+    if cause:
         explained.update(reason=cause.reason, why=cause.why)
     return explained
 
@@ -3461,11 +3521,6 @@ def explain_thread(diagnosis: Diagnosis, thread: Row) -> Json:
 # ==================================================================================================
 
 TEXT_ROOM = 30_000  # characters of messages in one text for a model to read
-
-
-def folded_sql(text: str, function: str) -> str:
-    """SQL for `text` fit for LIKE. Only non-ASCII text calls into Python, and takes the GIL."""
-    return f"iif(length({text}) = length(CAST({text} AS BLOB)), {text}, {function}({text}))"
 
 
 def like_pattern(text: str) -> str:
@@ -3483,10 +3538,12 @@ def word_pattern(word: str) -> Json:
     return {"id": number, "like": like_pattern(search_key(word))}
 
 
-HAS_TITLE = f"{folded_sql('title', 'fold')} LIKE :title ESCAPE '\\'"
+# Only a title that is not ASCII calls into Python, and so takes the GIL.
+IS_ASCII = "length(title) = length(CAST(title AS BLOB))"
+HAS_TITLE = f"iif({IS_ASCII}, title, fold(title)) LIKE :title ESCAPE '\\'"
 HAS_WORDS = f"""NOT EXISTS (SELECT 1 FROM json_each(:words) WHERE (
     threads.id = json_extract(value, '$.id') OR title || ' ' GLOB json_extract(value, '$.glob')
-    OR {folded_sql("title", "search_key")} LIKE json_extract(value, '$.like') ESCAPE '\\'
+    OR iif({IS_ASCII}, title, search_key(title)) LIKE json_extract(value, '$.like') ESCAPE '\\'
     ) IS NOT true)"""
 
 
@@ -3691,7 +3748,7 @@ def get_thread(
     )
     messages = describe_messages(tx, rows)
     return {
-        "thread": explain_thread(Diagnosis(tx), thread),
+        "thread": explain_thread(tx, thread, Diagnosis(tx).cause(thread)),
         "messages": sorted(messages[:limit], key=lambda message: message["id"]),
         "has_more": len(messages) > limit,
     }
@@ -3782,7 +3839,8 @@ def role_hint(tx: Tx, role: str | None) -> Json:
     if not role or not is_unmanned(tx, role):
         return {}
     guess = did_you_mean(role, {agent.role for agent in tx.store.roster if agent.role})
-    return {"hint": f"No agent has the role {role} yet, so this work will wait. {guess}".strip()}
+    hint = f"No agent has the role {role} yet, so this work will wait. {guess}"
+    return {"hint": without_backticks(hint).strip()}
 
 
 def expiry(tx: Tx, expires_at: int | None, ttl_seconds: int | None) -> int | None:
@@ -3976,6 +4034,7 @@ def managed_work_hint(tx: Tx, seeker: Seeker) -> Json:
     )
     if not plan:
         return {}
+    plan = without_backticks(plan)
     return {"hint": f"The tasks of {plan} are for `lattice run` alone, which lands their code."}
 
 
@@ -4096,6 +4155,7 @@ def done(
         change_thread(tx, thread_id, claimed_by=tx.me.id, claimed_by_name=tx.me.name)
     else:
         require_holder(tx, thread)
+    commit = commit or thread["redo_commit"]  # A redo may find that nothing has to change.
     if commit != thread["commit_id"]:
         change_thread(tx, thread_id, commit_id=commit)
     message_id = post(tx, thread_id, body)["message_id"]
@@ -4213,7 +4273,10 @@ def close_thread(tx: Tx, thread_id: int, cancel: bool | None = None, managed: bo
         resolution = "cancelled" if cancel else "done"
         tx.audit("close_thread", thread_id, resolution=resolution)
         unblocked = close_as(tx, thread, resolution, tx.me.name)
-        if unblocked and not holder and thread["role_key"]:
+        if thread["redo_id"]:
+            resolution = "done"
+            result["hint"] = "Its redo is called off. What it had landed before stays."
+        elif unblocked and not holder and thread["role_key"]:
             result["unblocked"] = unblocked
             result["hint"] = (
                 f"Nobody held it, yet it counts as done, which unblocked {listed(unblocked)}. To "
@@ -4298,7 +4361,7 @@ def update_thread(
     if changed:
         announce_update(tx, thread_id, changed)
     if reopen and holder:
-        held = f"It is open already, and {thread['claimed_by_name']} holds it."
+        held = without_backticks(f"It is open already, and {thread['claimed_by_name']} holds it.")
         if changed:
             held += " The rest was changed."
         return ok(reopened=False, hint=f"{held} `lattice take-back {thread_id}` frees it.")
@@ -4340,7 +4403,7 @@ def redo(tx: Tx, thread_id: int, body: str) -> Json:
         raise Err.WRONG_STATE(f"Thread {thread_id} is a discussion, not a task.")
     if thread["state"] != "done":
         now = f"Task {thread_id} is {thread['state']}, not done."
-        raise Err.WRONG_STATE(f"{now} Tell its agent with `lattice reply {thread_id} TEXT`.")
+        raise Err.WRONG_STATE(now, f"Tell its agent with `lattice reply {thread_id} TEXT`.")
     first_built_as = tx.row(
         """SELECT role AS wants_role, role_key FROM spans
         WHERE thread_id = :id AND state = 'held' AND role_key IS NOT NULL ORDER BY id LIMIT 1""",
@@ -4899,7 +4962,7 @@ def post_plan(
             result.update(role_hint(tx, unmanned[-1]))
     alike = [f'"{gist(new, 60)}" is like "{gist(old, 60)}"' for new, old in posting.rewordings()]
     if alike:
-        result["hint"] = (
+        result["hint"] = without_backticks(
             f"A task is known by its title or id, and these new ones look like finished ones that "
             f"have gone: {listed(alike, 5)}. If one is the same, tick it, or it is done again."
         )
@@ -5083,45 +5146,36 @@ def stream_events(tx: Tx, after: int | None = None) -> Feed:
 # ==================================================================================================
 
 
-class FoldedText:
-    """A message as a search compares it, made in pieces between which other requests can run."""
+def place_in(text: str, place_in_key: int) -> int:
+    """Find in a text a place in its `search_key`, which may be longer or shorter, by halving."""
+    low, high = 0, len(text)
+    while low < high:
+        middle = (low + high + 1) // 2
+        length = len(search_key(text[low:middle]))
+        if length <= place_in_key:
+            low, place_in_key = middle, place_in_key - length
+        else:
+            high = middle - 1
+    return low
 
-    def __init__(self, body: str) -> None:
-        self.line = one_line(body)
-        self._pieces = in_pieces(self.line)
-        self._folded = []
-        for piece in self._pieces:
-            self._folded.append(search_key(piece))
-            if len(self._pieces) > 1:
-                time.sleep(0)
-        self.folded = "".join(self._folded)
 
-    def snippet(self, words: Sequence[str]) -> str:
-        """The text around the first of these folded words that it holds."""
-        places = [self.folded.find(word) for word in words]
-        first = min((at for at in places if at >= 0), default=0)
-        start = max(self._place_of(first) - 40, 0)
-        before = "…" if start else ""
-        after = "…" if start + 160 < len(self.line) else ""
-        return before + self.line[start : start + 160] + after
+def cut_at_matches(text: str, words: re.Pattern[str]) -> list[str]:
+    """A text in parts, of which every second is a match: [plain, match, ..., plain]."""
+    found = words.finditer(search_key(text))
+    edges = [0, *(place_in(text, at) for match in found for at in match.span()), len(text)]
+    return [text[start:end] for start, end in zip(edges, edges[1:])]
 
-    def _place_of(self, folded_at: int) -> int:
-        """Map a place in the folded text to one in the line, as folding can change a length."""
-        start = 0
-        for piece, folded in zip(self._pieces, self._folded):
-            if folded_at < len(folded) == len(piece):
-                return start + folded_at
-            if folded_at < len(folded):
-                low, high = 0, len(piece)
-                while low < high:
-                    middle = (low + high) // 2
-                    if len(search_key(piece[:middle])) < folded_at:
-                        low = middle + 1
-                    else:
-                        high = middle
-                return start + low
-            start, folded_at = start + len(piece), folded_at - len(folded)
-        return start
+
+def describe_snippet(line: str, key: str, words: re.Pattern[str]) -> Json:
+    """The text around the first match in a line, whose `search_key` is `key`."""
+    first = words.search(key)
+    start = max(place_in(line, first.start()) - 40, 0) if first else 0
+    parts = cut_at_matches(line[start : start + 160], words)
+    if start:
+        parts[0] = f"…{parts[0]}"
+    if start + 160 < len(line):
+        parts[-1] += "…"
+    return {"snippet": "".join(parts), "parts": parts}
 
 
 def search_sql(words: int, in_thread: bool) -> str:
@@ -5134,31 +5188,6 @@ def search_sql(words: int, in_thread: bool) -> str:
         FROM messages m WHERE m.id < :before AND {"thread_id = :thread" if in_thread else "true"}
             AND (length({text}) != length(CAST({text} AS BLOB)) OR {matches})
         ORDER BY m.id DESC"""
-
-
-@contextmanager
-def abandoned_on_hang_up(tx: Tx) -> Iterator[Callable[[], bool]]:
-    """Stop a scan whose caller has left. Yields the test, for the time spent outside SQLite."""
-    look_at = time.monotonic() + 0.2
-
-    def has_left() -> bool:
-        nonlocal look_at
-        if time.monotonic() < look_at:
-            return False
-        if tx.call.peer.has_hung_up():
-            return True
-        look_at = time.monotonic() + 0.1
-        return False
-
-    tx.connection().set_progress_handler(has_left, 5000)
-    try:
-        yield has_left
-    except sqlite3.OperationalError:
-        if has_left():
-            raise HungUp from None
-        raise
-    finally:
-        tx.connection().set_progress_handler(None, 0)
 
 
 def hit_line(hit: Json) -> str:
@@ -5177,18 +5206,21 @@ def search(
     """Find the messages that hold every word, newest first. Titles are searched too."""
     words = list(dict.fromkeys(map(search_key, q.split())))
     patterns = {f"word{n}": like_pattern(word) for n, word in enumerate(words)}
+    longest_first = sorted(filter(None, words), key=len, reverse=True)
+    any_word = re.compile("|".join(map(re.escape, longest_first)) or r"\A")
     sql, results = search_sql(len(words), thread_id is not None), []
-    with tx.store.scanning, abandoned_on_hang_up(tx) as has_left:
+    with tx.store.scanning:
+        if tx.call.peer.has_hung_up():  # A page that searches at each key leaves many behind.
+            raise HungUp
         if thread_id is not None:
             find_thread(tx, thread_id)
         with closing(tx.run(sql, before=before, thread=thread_id, **patterns)) as candidates:
             for message in map(dict, candidates):
-                if has_left():
-                    raise HungUp
-                text = FoldedText(message.pop("body"))
+                line = one_line(message.pop("body"))
+                key = search_key(line)
                 title = search_key(message["title"]) if message.pop("opens") else ""
-                if all(word in text.folded or word in title for word in words):
-                    results.append({**message, "snippet": text.snippet(words)})
+                if all(word in key or word in title for word in words):
+                    results.append({**message, **describe_snippet(line, key, any_word)})
                 if len(results) == limit:
                     break
     return {"results": results}
@@ -5269,12 +5301,9 @@ def add_step(
         ms=ms,
         tokens=tokens,
         dollars=dollars,
+        files=None if files is None else to_json(files),
         old_tests=to_json(list(old_tests)),
     )
-    if files is not None:
-        lines = {name: sum(file[name] for file in files) for name in ("added", "removed")}
-        change = {"files": len(files), **lines, "old_tests": list(old_tests)}
-        tx.update("steps", step_id, files=to_json(files), change=to_json(change))
     if outcome == "conflict":  # What a builder makes of it is not what the person accepted.
         change_thread(tx, thread_id, accepted=False)
     tx.announce("step_added", thread_id=thread_id)
@@ -5288,14 +5317,9 @@ def cost_of_thread(tx: Tx, thread_id: int) -> Json:
 
 
 def cost_of_plan(tx: Tx, plan: str) -> Json:
-    """What the tasks in a plan's file have cost, with the merges that were made beside them."""
-    (cost,) = tx.rows(
-        f"""SELECT {COST} FROM threads t INDEXED BY threads_by_plan
-        LEFT JOIN plan_tasks p ON p.thread_id = t.id CROSS JOIN steps s ON s.thread_id = t.id
-        WHERE t.plan = :plan AND in_file IS NOT false
-            AND t.id >= (SELECT min(thread_id) FROM plan_tasks WHERE plan = :plan AND in_file)""",
-        plan=plan,
-    )
+    """What all of a plan's threads have cost, those that have left its file too."""
+    source = "threads t INDEXED BY threads_by_plan CROSS JOIN steps ON thread_id = t.id"
+    (cost,) = tx.rows(f"SELECT {COST} FROM {source} WHERE plan = :plan", plan=plan)
     return dict(cost)
 
 
@@ -5303,7 +5327,7 @@ def remarks_on(tx: Tx, thread_id: int) -> list[Json]:
     """What people lately did to a task, or said in it: anyone who has not held it is one."""
     rows = tx.rows(
         f"""SELECT ifnull(purpose, 'message') AS kind, ifnull(actor, name) AS author,
-            substr(body, 1, {MAX_CONTEXT}) AS body, created_at AS at
+            substr(ifnull(summary, body), 1, {MAX_CONTEXT}) AS body, created_at AS at
         FROM (SELECT * FROM messages WHERE thread_id = :id ORDER BY id DESC LIMIT {MAX_LIST}) m
         LEFT JOIN agents a ON a.id = author_id
         WHERE purpose IS NOT NULL OR kind = 'message' AND NOT opens
@@ -5311,7 +5335,11 @@ def remarks_on(tx: Tx, thread_id: int) -> list[Json]:
         ORDER BY m.id DESC LIMIT {MAX_LIMIT}""",
         id=thread_id,
     )
-    return [dict(row) for row in reversed(rows)]
+    remarks = [dict(row) for row in reversed(rows)]
+    for remark in remarks:
+        if remark["kind"] == "restated":
+            remark["body"] = remark["body"].removeprefix(NEW_TEXT_MARK)
+    return remarks
 
 
 @Operation("GET /threads/{thread_id}/steps", "steps:[Step] remarks:[Remark] cost:Cost has_more")
@@ -5338,23 +5366,52 @@ def list_steps(tx: Tx, thread_id: int, before: int = MAX_INT, limit: int = MAX_L
     }
 
 
-def summary_of_steps(tx: Tx, thread_id: int) -> Json:
+def total_change(steps: Sequence[Row]) -> Json:
+    """What these steps changed in all. A file that several of them changed counts once."""
+    files = [file for step in steps for file in json.loads(step["files"])]
+    old_tests = [path for step in steps for path in json.loads(step["old_tests"])]
+    return {
+        "files": len({file["path"] for file in files}),
+        "added": sum(file["added"] for file in files),
+        "removed": sum(file["removed"] for file in files),
+        "old_tests": list(dict.fromkeys(old_tests)),
+    }
+
+
+def summary_of_landings(thread: Row, steps: Sequence[Row]) -> Json:
+    """A task's commits, of which a `redo` makes several, and what they and its kept work change."""
+    landings = {step["note"]: step for step in steps if step["outcome"] == "landed"}  # by commit
+    latest = thread["commit_id"] if thread["state"] == "done" else None
+    commits = filter(None, [*landings, thread["redo_commit"], latest])
+    summary: Json = {"commits": list(dict.fromkeys(commits))}
+    changes = [step for step in steps if step["files"]]
+    parts = [step for step in landings.values() if step["files"]]
+    has_kept_work = changes and changes[-1]["outcome"] != "landed"
+    if has_kept_work and not (parts and thread["resolution"]):
+        parts.append(changes[-1])
+    if parts:
+        summary["change"] = total_change(parts)
+    return summary
+
+
+def summary_of_steps(tx: Tx, thread: Row) -> Json:
     """Who built and reviewed a task, what it changed, and what that cost."""
-    sql = "SELECT kind, outcome, agent, change FROM steps WHERE thread_id = :id ORDER BY id"
-    steps = tx.rows(sql, id=thread_id)
+    steps = tx.rows(
+        """SELECT kind, outcome, agent, files, old_tests, iif(kind = 'land', note, '') AS note
+        FROM steps WHERE thread_id = :id ORDER BY id""",
+        id=thread["id"],
+    )
     builds = [s for s in steps if s["kind"] == "build" and s["outcome"] != "unavailable"]
     verdicts = ("approve", "rework", "ask")
     reviews = [s for s in steps if s["kind"] == "review" and s["outcome"] in verdicts]
-    summary = {
-        "cost": cost_of_thread(tx, thread_id),
+    return {
+        **summary_of_landings(thread, steps),
+        "cost": cost_of_thread(tx, thread["id"]),
         "built_by": list(dict.fromkeys(step["agent"] for step in builds if step["agent"])),
         "reviewed_by": list(dict.fromkeys(step["agent"] for step in reviews if step["agent"])),
         "builds": len(builds),
         "had_trouble": any(step["outcome"] in TROUBLED_OUTCOMES for step in steps),
     }
-    if changes := [step["change"] for step in steps if step["change"]]:
-        summary["change"] = json.loads(changes[-1])
-    return summary
 
 
 @Operation(
@@ -5381,15 +5438,21 @@ def add_diff(
     return ok()
 
 
+def diff_ids(tx: Tx, thread: Row) -> list[int]:
+    """A task's diffs. That of its kept work counts only while `accept` would land that."""
+    sql = "SELECT id FROM diffs WHERE thread_id = :id AND (commit_id IS NOT NULL OR :with_kept)"
+    return sorted(
+        tx.column(sql, id=thread["id"], with_kept=thread["state"] in ("asking", "parked"))
+    )
+
+
 @Operation("GET /threads/{thread_id}/diffs", "diffs:[Diff]")
 def list_diffs(tx: Tx, thread_id: int) -> Json:
     """List the diffs of a task's commits, oldest first, and then of what `accept` would land."""
-    is_set_aside = find_thread(tx, thread_id)["state"] in ("asking", "parked")
     rows = tx.rows(
         """SELECT commit_id AS "commit", files, more_files FROM diffs
-        WHERE thread_id = :id AND (commit_id IS NOT NULL OR :with_kept) ORDER BY id""",
-        id=thread_id,
-        with_kept=is_set_aside,
+        WHERE id IN (SELECT value FROM json_each(:ids)) ORDER BY id""",
+        ids=to_json(diff_ids(tx, find_thread(tx, thread_id))),
     )
     return {"diffs": [{**row, "files": json.loads(row["files"])} for row in rows]}
 
@@ -5416,7 +5479,9 @@ def set_run(
     require_person(tx)  # A person will paste these commands.
     require_plan(tx, plan)
     run = {"branch": branch, "tip": tip, "cold": cold, "commands": commands, "stopped": stopped}
-    tx.run("UPDATE plans SET run = :run WHERE name = :plan", run=to_json(run), plan=plan)
+    newest = "(SELECT max(rowid) + 1 FROM plans)"  # The plan that was run last is listed first.
+    sql = f"UPDATE plans SET run = :run, rowid = {newest} WHERE name = :plan"
+    tx.run(sql, run=to_json(run), plan=plan)
     tx.announce("run_changed", agent_id=tx.me.id)
     tx.audit("set_run", plan=plan)
     return ok()
@@ -5462,7 +5527,7 @@ def health(tx: Tx) -> Json:
     """Check that the server can use its store."""
     store = tx.store
     if damage := store.check():
-        raise Err.STORE_UNAVAILABLE(damage)
+        raise Err.STORE_UNAVAILABLE(advice=damage)
     (totals,) = store.query("SELECT threads, messages FROM totals")
     if not tx.call.insider:
         return {"status": "ok"}
@@ -5539,12 +5604,13 @@ def worked_by(tx: Tx, thread_id: int) -> list[Json]:
 
 def describe_with_steps(diagnosis: Diagnosis, thread: Row) -> Json:
     """A thread, with why it is not moving and a summary of its steps."""
-    tx, record = diagnosis.tx, explain_thread(diagnosis, thread)
+    tx, cause = diagnosis.tx, diagnosis.cause(thread)
+    record = explain_thread(tx, thread, cause)
     sql = "SELECT 1 FROM spans WHERE thread_id = :id AND state IN ('asking', 'parked') LIMIT 1"
     was_set_back = thread["rounds"] or thread["strikes"] or thread["reopenings"]
-    record.update(summary_of_steps(tx, thread["id"]))
+    record.update(summary_of_steps(tx, thread))
     record["had_trouble"] |= bool(was_set_back or tx.value(sql, id=thread["id"]))
-    record["stuck"] = bool(thread["stuck"]) or record.get("reason") == "stuck"
+    record["stuck"] = bool(thread["stuck"] or (cause and cause.is_behind_stuck_work))
     return record
 
 
@@ -5674,7 +5740,7 @@ def troubles_of_paths(diagnosis: Diagnosis, plan: str | None) -> Iterator[Troubl
     ready = threads_in(plan, "threads_by_state", "state = 'ready' AND paths != '[]'")
     for thread in tx.rows(f"SELECT * FROM {ready}", plan=plan):
         cause = diagnosis.cause(thread)
-        if cause and cause.reason in ("paths", "silent_reserver") and cause.subject:
+        if cause and cause.is_behind_stuck_work:
             yield Trouble(cause, thread, [thread["id"]])
 
 
@@ -5821,8 +5887,9 @@ def command_prefix(config: Config, call: Call) -> str:
     "now blocked:Column ready:Column held:Column finished:Column "
     "attention:[Attention] attention_count open stalled:integer resting:[Rest] "
     "progress?:{integer} total? cost?:Cost run?:Run plans:[Plan] roles:[string] chart:[Bar] "
-    "threads:integer agents:integer damage:string|null wal_warning:string|null "
-    "backup_error:string|null last_backup_at:integer|null rate_limit:integer program",
+    "threads:integer newest_thread:integer agents:integer damage:string|null program "
+    "wal_warning:string|null backup_error:string|null last_backup_at:integer|null "
+    "rate_limit:integer",
 )
 def board(tx: Tx, hours: int = 24, plan: str | None = None) -> Json:
     """Work by state, what needs a person, and work posted and finished over time."""
@@ -5849,6 +5916,7 @@ def board(tx: Tx, hours: int = 24, plan: str | None = None) -> Json:
         "roles": list(wanted_roles(tx).values()),
         "chart": chart,
         "threads": tx.value("SELECT threads FROM totals"),
+        "newest_thread": tx.value("SELECT max(id) FROM threads") or 0,
         "agents": len(tx.store.roster.by_id),
         "rate_limit": tx.store.config.rate_limit,
         "program": command_prefix(tx.store.config, tx.call),
@@ -5856,9 +5924,19 @@ def board(tx: Tx, hours: int = 24, plan: str | None = None) -> Json:
     }
 
 
+def landed_in(tx: Tx, plan: str | None) -> list[int]:
+    """The tasks of a plan that have a commit on its branch, in the order of their first."""
+    return tx.column(
+        """SELECT id FROM threads t INDEXED BY threads_by_plan
+        WHERE plan = :plan AND iif(state = 'done', commit_id, redo_commit) IS NOT NULL
+        ORDER BY (SELECT min(id) FROM spans WHERE thread_id = t.id AND state = 'done')""",
+        plan=plan,
+    )
+
+
 @Operation(
     "GET /timeline",
-    "now tasks:[Task] progress:{integer} total cost:Cost run?:Run",
+    "now tasks:[Task] landed:[integer] progress:{integer} total cost:Cost run?:Run",
     spans=BOOLEAN.about("false: leave each task's spans empty"),
 )
 def timeline(tx: Tx, plan: str, spans: bool = True) -> Json:
@@ -5878,7 +5956,8 @@ def timeline(tx: Tx, plan: str, spans: bool = True) -> Json:
         if thread["ticked"]:
             task["ticked"] = True
         tasks.append(task)
-    return {"now": tx.now, "tasks": tasks, **describe_progress(tx, plan)}
+    landed = landed_in(tx, plan)
+    return {"now": tx.now, "tasks": tasks, "landed": landed, **describe_progress(tx, plan)}
 
 
 def holdings_of(tx: Tx, agent_id: int) -> Json:
@@ -5894,8 +5973,18 @@ def holdings_of(tx: Tx, agent_id: int) -> Json:
     }
 
 
-@Operation("GET /team", "now agents:[Member]")
-def team(tx: Tx) -> Json:
+def member_has(member: Json, word: str) -> bool:
+    """Whether a word of a filter finds an agent. #7 finds only the holder of thread 7."""
+    claims = member["claims"]
+    if word.startswith("#") and is_digits(word[1:]):
+        return any(word == f"#{claim['id']}" for claim in claims)
+    texts = [member["name"], member["role"], member["status"], *member["paths"]]
+    texts += [claim["title"] for claim in claims]
+    return any(search_key(word) in search_key(text) for text in texts if text)
+
+
+@Operation("GET /team", "now agents:[Member]", words=LINE.about("all must occur in what is shown"))
+def team(tx: Tx, words: str = "") -> Json:
     """List the agents with what each holds and how much it has not read."""
     members = [
         {
@@ -5906,13 +5995,14 @@ def team(tx: Tx) -> Json:
         }
         for agent in tx.store.roster
     ]
-    return {"now": tx.now, "agents": members}
+    found = [each for each in members if all(member_has(each, word) for word in words.split())]
+    return {"now": tx.now, "agents": found}
 
 
 @Operation(
     "GET /threads/{thread_id}/context",
     "now started_at program thread:Card stamp author blockers:[Listing] dependents:[Listing] "
-    "subscribers",
+    "subscribers diffs:[integer] landed:[integer]",
 )
 def thread_context(tx: Tx, thread_id: int) -> Json:
     """A thread's times, author, subscribers, blockers and (up to 1,000) dependents."""
@@ -5931,6 +6021,8 @@ def thread_context(tx: Tx, thread_id: int) -> Json:
         "author": tx.value("SELECT name FROM agents WHERE id = :id", id=thread["created_by"]),
         "blockers": listings("blocker_id", "thread_id"),
         "dependents": listings("thread_id", "blocker_id"),
+        "diffs": diff_ids(tx, thread),  # so that a page fetches them only when they change
+        "landed": landed_in(tx, thread["plan"]),
         "subscribers": tx.column(
             "SELECT name FROM subscriptions JOIN agents ON id = agent_id WHERE thread_id = :id",
             id=thread_id,
@@ -6592,7 +6684,7 @@ MIGRATIONS = (
     ALTER TABLE steps ADD output TEXT NOT NULL DEFAULT '';
     ALTER TABLE plans ADD run TEXT;
     CREATE TABLE diffs (
-        id INTEGER PRIMARY KEY,
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
         thread_id INTEGER NOT NULL,
         commit_id TEXT,
         more_files INTEGER NOT NULL,
@@ -7607,8 +7699,9 @@ class Gate:
         self._joins.hit(call.address)
         if self.config.join_token and not is_same_secret(call.bearer, self.config.join_token):
             raise Err.UNAUTHORIZED(
-                "This server is locked: a new agent sends `Authorization: Bearer JOIN_TOKEN` "
-                "(LATTICE_JOIN_TOKEN on the command line). To reconnect, send your secret."
+                advice="This server is locked: a new agent sends `Authorization: Bearer "
+                "JOIN_TOKEN` (LATTICE_JOIN_TOKEN on the command line). To reconnect, send your "
+                "secret."
             )
         return None
 
@@ -7629,7 +7722,7 @@ class Gate:
             if access is Access.READER and self._is_admin(call):
                 return None
             raise Err.UNAUTHORIZED(
-                "This server is locked: send your token as `Authorization: Bearer TOKEN` "
+                advice="This server is locked: send your token as `Authorization: Bearer TOKEN` "
                 "(on the command line, set LATTICE_AGENT). POST /register gives one."
             )
         if access is Access.AGENT:
@@ -7647,7 +7740,7 @@ class Gate:
             raise Err.ADMIN_LOOPBACK()
         if self.config.admin_token and not self._is_admin(call):
             raise Err.UNAUTHORIZED(
-                "Send `Authorization: Bearer ADMIN_TOKEN` (on the command line, set it)."
+                advice="Send `Authorization: Bearer ADMIN_TOKEN` (on the command line, set it)."
             )
 
     def _identify(self, call: Call, by_token: Agent | None) -> Agent:
@@ -7803,7 +7896,7 @@ def parse_headers(block: str) -> dict[str, str]:
     if len(pairs) > 100:
         raise Err.HEAD_TOO_LARGE()
     if block and len(pairs) != block.count("\n") + 1:
-        raise Err.BAD_REQUEST("Each header must be one line of the form `Name: value`.")
+        raise Err.BAD_REQUEST(advice="Each header must be one line of the form `Name: value`.")
     headers: dict[str, str] = {}
     for name, value in pairs:
         name, value = name.lower(), value.strip(" \t")
@@ -7831,7 +7924,9 @@ class Head:
         line, _, block = raw.decode("latin-1").lstrip("\r\n").partition("\n")
         match = REQUEST_LINE.fullmatch(line)
         if not match:
-            raise Err.BAD_REQUEST("Start with `METHOD /path HTTP/1.1`; write a space as %20.")
+            raise Err.BAD_REQUEST(
+                advice="Start with `METHOD /path HTTP/1.1`; write a space as %20."
+            )
         self.method, target, minor = match.groups()
         if not target.isascii():
             target = quote(target, "".join(map(chr, range(128))), "latin-1")
@@ -8373,7 +8468,8 @@ def in_verbs(hint: str) -> str:
 
 
 def error_text(error: ApiError) -> str:
-    conflicts = map(reservation_line, error.reply.get("conflicts", ())[1:20])
+    others = error.reply.get("conflicts", ())[1:20]
+    conflicts = [without_backticks(reservation_line(conflict)) for conflict in others]
     return "\n".join([f"{error.reply['error']}: {in_verbs(error.reply['hint'])}", *conflicts])
 
 
@@ -8554,7 +8650,7 @@ LISTING = """id title status:string state created_by claimed_by wants_role expir
 THREAD = f"""{LISTING} blocked_by paths attempts rounds lease_expires_at commit?:string
     merges? carries? mends? activity?:string revision?:integer reason? why?"""
 RECORD = f"""{THREAD} stuck:boolean cost:Cost change?:Change built_by:[string] reviewed_by:[string]
-    builds:integer had_trouble:boolean"""
+    builds:integer had_trouble:boolean commits:[string]"""
 AGENT = "id name role status:string|null last_seen presence revoked?"
 SHAPES = {
     "Agent": AGENT,
@@ -8589,7 +8685,7 @@ SHAPES = {
     "Remark": "kind author:string body at",
     "Reservation": "path agent_id agent thread_id:integer|null lease_expires_at kept?:boolean",
     "Rest": "agent why until:integer|null",
-    "Result": "thread_id title message_id author snippet created_at",
+    "Result": "thread_id title message_id author snippet parts:[string] created_at",
     "Role": "name created_by created_at",
     "Run": "branch:string tip:string|null cold:string commands:[string] stopped:string",
     "Span": "phase agent:string|null role since:integer until:integer|null steps:[Mark]",
@@ -9124,6 +9220,7 @@ class OwnServer:
         self._record = self.folder / "server.json"
         self._running = ExitStack()
         self._url: str | None = None  # while this process holds it
+        self._has_called_another = False  # If so, a start here takes it over from that process.
 
     def settings(self) -> Json:
         """Its tokens, its last URL and its plans' author. Empty if there is no such server."""
@@ -9146,6 +9243,7 @@ class OwnServer:
                 lock_database(self.folder / "threads.db").close()
                 self._url = self._start()
                 save_json(self._record, {**self.settings(), "url": self._url})
+        self._has_called_another = not self._url
         return str(self.settings().get("url"))
 
     def close(self) -> None:
@@ -9164,6 +9262,7 @@ class OwnServer:
             register_limit=0,
             backup_keep=3,
             command_prefix=self.command_prefix,
+            agents_are_gone=not self._has_called_another,
         )
         warnings = self._running.enter_context(open(self.folder / "warnings.log", "wb"))  # noqa: SIM115
         logs = Logs(self.folder / "audit.jsonl", None, warnings, None)
@@ -9177,6 +9276,8 @@ class OwnServer:
 
         @self._running.callback
         def let_consoles_see_the_end() -> None:
+            if has_strict_workers(server.store):  # Their run, in another process, takes it over.
+                return
             events, deadline = server.store.events, time.monotonic() + 5
             events.add([{"type": "stopping"}])  # A page then loads the final state, and hangs up.
             while events.followers and time.monotonic() < deadline:
@@ -16134,8 +16235,14 @@ def console_link(client: Client, plan: str | None) -> str:
 
 @Command("console", Group.RUN, arguments=[PLAN_FLAG])
 def run_console(client: Client, options: argparse.Namespace) -> int:
-    """Print a link to the console and, if a run has ended, serve it until Ctrl-C."""
-    link = console_link(client, options.plan)
+    """Print a link to the console and, if a run has ended, serve it until Ctrl-C.
+
+    It opens the plan that was run last, unless you name another.
+    """
+    plan = options.plan
+    if client.own and not plan:
+        plan = next((latest["name"] for latest in client.call("board")["plans"]), None)
+    link = console_link(client, plan)
     show(options, {"link": link}, link)
     if client.own and client.own.is_held_here:
         note("the link works until Ctrl-C")
@@ -16146,6 +16253,15 @@ def run_console(client: Client, options: argparse.Namespace) -> int:
     return 0
 
 
+REMARKS = {
+    "message": "said",
+    "answer": "answered",
+    "redo": "sent it back",
+    "restated": "changed it in the plan",
+    "accept": "accepted its work as it was",
+}
+
+
 def step_lines(step: Json) -> Iterator[str]:
     facts = [step["kind"]]
     if step["agent"]:
@@ -16153,22 +16269,25 @@ def step_lines(step: Json) -> Iterator[str]:
         facts = [f"{step['kind']} by {step['agent']}", duration(step["ms"] or 0), cost]
     yield f"  {', '.join(facts)}: {step['outcome']}"
     yield from (f"      {line}".rstrip() for line in clip(step["note"], 4000).splitlines())
+    yield from (f"      | {line}".rstrip() for line in clip(step["output"], 4000).splitlines())
     if step["old_tests"]:
         yield f"      It changes old tests: {listed(step['old_tests'], 30)}"
 
 
-def story_lines(steps: Sequence[Json], messages: Sequence[Json]) -> Iterator[str]:
-    """A task's steps in numbered rounds, with what people said between them.
+def remark_line(remark: Json) -> str:
+    deed = f"{remark['author']} {REMARKS[remark['kind']]}"
+    return deed if remark["kind"] == "accept" else f"{deed}: {gist(remark['body'], 2000)}"
+
+
+def story_lines(story: Json) -> Iterator[str]:
+    """A task's steps in numbered rounds, with what people said and did between them.
 
     A round is a build and what follows it. An unavailable agent's tries count with the next.
     """
-    not_people = {None, *(step["worker"] for step in steps)}
-    remarks = [message for message in messages if message["author"] not in not_people]
     rounds, has_built = 0, True
-    for event in sorted([*steps, *remarks], key=lambda each: each.get("at") or each["created_at"]):
-        if "author" in event:
-            if rounds:  # What came before is the task itself.
-                yield f"\n{event['author']} said: {gist(event['body'], 2000)}"
+    for event in sorted([*story["steps"], *story["remarks"]], key=lambda each: each["at"]):
+        if event["kind"] in REMARKS:
+            yield f"\n{remark_line(event)}"
             continue
         if event["kind"] == "build" and has_built:
             rounds += 1
@@ -16178,13 +16297,10 @@ def story_lines(steps: Sequence[Json], messages: Sequence[Json]) -> Iterator[str
         yield from step_lines(event)
 
 
-def diffs_of(repository: Repository, context: Json, steps: Sequence[Json]) -> Iterator[str]:
+def diffs_of(repository: Repository, context: Json) -> Iterator[str]:
     """What a task has landed, and the work that it has kept but not landed."""
     thread = context["thread"]
-    commits = [step["note"] for step in steps if step["outcome"] == "landed"]
-    if thread["state"] == "done" and "commit" in thread:
-        commits.append(thread["commit"])
-    for commit in dict.fromkeys(commits):
+    for commit in thread["commits"]:
         if commit.isalnum() and repository.commit_at(commit):
             yield f"\nLanded as {commit}\n{repository.diff(f'{commit}^', commit, '--stat')}"
     work = read_work(repository, WORK_REFS + context["stamp"])
@@ -16234,13 +16350,12 @@ def run_show(client: Client, options: argparse.Namespace) -> int:
     context = client.call("thread_context", thread_id=thread_id)
     card, story = context["thread"], client.call("list_steps", thread_id=thread_id, limit=MAX_LIMIT)
     lines = [f"task {thread_id} [{card['state']}] {one_line(card['title'])}"]
-    facts = [card.get("why"), card.get("activity"), credits_text(card), cost_text(story["cost"])]
-    lines += map(client.with_prefix, filter(None, facts))
-    messages = client.call("get", thread_id=thread_id)["messages"]
-    lines += map(client.with_prefix, story_lines(story["steps"], messages))
+    why = client.with_prefix(card.get("why", ""))
+    lines += filter(None, [why, card.get("activity"), credits_text(card), cost_text(story["cost"])])
+    lines += story_lines(story)
     diffs: list[str] = []
     with suppress(Fatal):  # The story needs no repository.
-        diffs += diffs_of(Repository(client.checkout.root), context, story["steps"])
+        diffs += diffs_of(Repository(client.checkout.root), context)
     diff = utf8("\n".join(diffs)).decode()
     show(options, {"thread": card, **story, "diff": diff}, "\n".join([*lines, diff]).rstrip())
     return 0
