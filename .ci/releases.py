@@ -21,4 +21,5 @@ class Release(NamedTuple):
 RELEASES = [
     Release("f3bc3aa", format=1),
     Release("77fac42", format=2),
+    Release("f65e18a", format=3),
 ]

@@ -18,6 +18,7 @@ Json = dict[str, Any]
 
 ADMIN_TOKEN = "the-admin-token"
 OPENING = "Please"  # starts the first message of each thread, and no other
+OUTPUT_MARK = "\n\nIts output:\n"  # after which the workers of format 3 quoted a program
 FAR_FUTURE = 4_102_444_800_000
 TEAM = {
     "lead": None,

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from checks.releases.calls import (
     OPENING,
+    OUTPUT_MARK,
     Json,
 )
 
@@ -39,7 +40,17 @@ def same_but_for_work_set_aside(released: Json, today: Json) -> bool:
     return is_same and len(today["threads"]) <= today["count"] <= released["count"]
 
 
+def same_but_for_output_set_apart(released: Json, today: Json) -> bool:
+    joined = {**today, "note": f"{today['note']}{OUTPUT_MARK}{today.get('output')}"}
+    return not list(differences("step", released, joined, OF_THE_SAME_DATA))
+
+
 CORRECTIONS = [
+    Correction(
+        r"GET /threads/\S+/steps body\.steps\.\d+",
+        same_but_for_output_set_apart,
+        "A program's output, which was the end of a step's note, has a field of its own.",
+    ),
     Correction(
         r"GET /board body\.(ready|blocked)",
         same_but_for_work_set_aside,
@@ -94,7 +105,7 @@ CORRECTIONS = [
 
 # Fields that are compared by type: always, and unless both servers read them from one database.
 FLEETING = {"now", "last_seen", "lease_expires_at", "uptime_seconds", "at", "db_path", "version"}
-FLEETING |= {"ms", "last_backup_at"}
+FLEETING |= {"ms", "last_backup_at", "started_at"}
 WORDING = {"hint", "page", "guide", "instructions", "message", "text", "why", "program"}
 STORED_TIMES = {"created_at", "claimed_at", "closed_at", "last_activity", "expires_at"}
 STORED_TIMES |= {"since", "until"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -12,12 +13,14 @@ import pytest
 from checks.releases.calls import (
     ADMIN_TOKEN,
 )
-from harness import Lattice, clean_environment
+from harness import Lattice
 from releases import RELEASES
 
 # That the checks can fail is shown by mutants. One release is enough for that.
 first_release = pytest.mark.parametrize("release", RELEASES[:1], indirect=True, ids=["first"])
 MAIN_GUARD = '\nif __name__ == "__main__":'
+# All that a command finds on its PATH, so that it can't find an agent program of this machine's.
+TOOLS = ("cat", "echo", "git", "grep", "rm", "sed", "sh", "sleep", "tee", "touch")
 
 
 class Program:
@@ -27,16 +30,27 @@ class Program:
         self.folder, self.source = folder, source
         (folder / "lattice.py").write_text(source, encoding="utf-8")
         self.command = [sys.executable, "-S", "-m", "lattice"]
+        (folder / "bin").mkdir()
+        for tool in TOOLS:
+            (folder / "bin" / tool).symlink_to(shutil.which(tool) or tool)
 
     def server(self, folder: Path, **settings: str) -> Lattice:
         settings.update(PYTHONPATH=str(self.folder), ADMIN_TOKEN=ADMIN_TOKEN)
         return Lattice(folder, self.command, **settings)
 
     def environment(self, cwd: Path, **variables: str) -> dict[str, str]:
-        environment = clean_environment(PYTHONPATH=str(self.folder), PORT="0")
-        environment.update(dict.fromkeys(("TMPDIR", "HOME", "XDG_CACHE_HOME"), str(cwd.parent)))
-        environment.pop("PYTHONDONTWRITEBYTECODE", None)
-        return {**environment, "DB_PATH": str(cwd / "unused.db"), **variables}
+        home = cwd.parent / "home"
+        home.mkdir(exist_ok=True)
+        return {
+            "HOME": str(home),
+            "TMPDIR": str(cwd.parent),
+            "PATH": str(self.folder / "bin"),
+            "LANG": "C.UTF-8",
+            "PYTHONPATH": str(self.folder),
+            "PORT": "0",
+            "DB_PATH": str(cwd / "unused.db"),
+            **variables,
+        }
 
     def run(
         self, arguments: Sequence[str], cwd: Path, stdin: str = "", **variables: str

@@ -12,7 +12,9 @@ from typing import NamedTuple
 import pytest
 
 from checks.releases.calls import (
+    FAR_FUTURE,
     OPENING,
+    OUTPUT_MARK,
     Call,
     Recorder,
     bearer,
@@ -31,6 +33,7 @@ from checks.releases.comparing import (
 from checks.releases.programs import MAIN_GUARD, first_release
 
 SEED = 1
+FAILURE = f"The check failed.{OUTPUT_MARK}1 failed, 2 passed"
 
 
 def steadied(reply):
@@ -101,6 +104,75 @@ def work_on_a_plan(team):
     read_the_plan(team)
 
 
+def work_as_a_run(team):
+    """Use what came with format 3: steps, rests, a merge, new text, `redo` and `accept`."""
+    thread = "POST /threads/{thread_id}"
+    tasks = [
+        {"key": key, "title": key, "body": OPENING, "wants_role": "runner", "context": [0]}
+        for key in ("sent back", "accepted", "parked", "waiting", "reworded", "dropped")
+    ]
+    plan = {"plan": "r", "contexts": ["Shared."], "managed": True}
+    team.call("lead", "POST /roles", role="runner")
+    team.register("ray", "runner")
+    ids = team.call("lead", "POST /plans", tasks=tasks, **plan)["threads"]
+    team.threads += ids.values()
+
+    def take():
+        return team.call("ray", "POST /next", plan="r", managed=True, holding=[])["thread"]["id"]
+
+    def call(verb, thread_id, **fields):
+        team.call("ray", f"{thread}/{verb}", thread_id=thread_id, **fields)
+
+    def build_and_fail(thread_id):
+        files = [{"path": "a.py", "added": 2, "removed": 1}]
+        facts = {"agent": "claude", "ms": 5, "tokens": 100, "dollars": 0.25, "files": files}
+        call("renew", thread_id, activity="Edit a.py")
+        call("steps", thread_id, kind="build", outcome="done", note="Built.", **facts)
+        call("steps", thread_id, kind="check", outcome="failed", note=FAILURE)
+        call("reply", thread_id, body=FAILURE, failed=True)
+
+    for verb, fields in [
+        ("done", {"commit": "d" * 40}),
+        ("ask", {"body": f"May this change old tests? {FAILURE}"}),
+        ("unclaim", {"body": FAILURE, "park": True, "failed": True}),
+        ("unclaim", {"wait_for": ["handed on"], "decline": False}),
+    ]:
+        thread_id = take()
+        build_and_fail(thread_id)
+        if verb == "done":
+            landing = {"note": fields["commit"], "old_tests": ["test_a.py"]}
+            call("steps", thread_id, kind="land", outcome="landed", **landing)
+        call(verb, thread_id, managed=True, **fields)
+    read_the_run(team)
+
+    tasks[4]["body"] = f"{OPENING} do it otherwise."
+    team.call("lead", "POST /plans", tasks=tasks[:-1], **plan)
+    merge = {"title": "Merge", "body": OPENING, "wants_role": "runner", "merges": "e" * 40}
+    team.threads.append(team.call("lead", "POST /threads", plan="r", **merge)["thread_id"])
+    team.call("lead", f"{thread}/redo", thread_id=ids["sent back"], body="Once more.")
+    team.call("lead", f"{thread}/accept", thread_id=ids["accepted"])
+    rest = {"agent": "claude", "plan": "r"}
+    team.call("ray", "POST /rests", why="A usage limit.", until=FAR_FUTURE, **rest)
+    read_the_run(team)
+    team.call("ray", "POST /rests", **rest)  # A rest is not stored, so none may be left.
+    team.register("rogue", "runner")
+    team.admin("POST /admin/revoke", agent="rogue")
+    del team.agents["rogue"]
+
+
+def read_the_run(team):
+    timeline = team.call(None, "GET /timeline", plan="r", spans=False)
+    team.call(None, "GET /board", plan="r")
+    for task in timeline["tasks"]:
+        team.call(None, "GET /threads/{thread_id}/steps", thread_id=task["id"])
+
+
+def take_up_the_run(team):
+    """Only a managed claim is told that a task was sent back, accepted, or is a merge."""
+    for _ in range(4):
+        team.call("ray", "POST /next", plan="r", managed=True, another=True)
+
+
 def use_tool(team, name, message):
     route, token = f"TOOL {message['params']['name']}", team.agents[name]["token"]
     team.record(Call(route, "POST", "/mcp", bearer(token), json.dumps(message)))
@@ -134,6 +206,8 @@ def recording(release, released, tmp_path_factory):
         team.get_stuck()
         if release.format >= 2:
             work_on_a_plan(team)
+        if release.format >= 3:
+            work_as_a_run(team)
         team.admin("POST /admin/backup")
         calls, events = team.take(), events_until_revocation(stream)
         shutil.copytree(server.folder, folder / "data")
@@ -141,8 +215,12 @@ def recording(release, released, tmp_path_factory):
         team.read_everything()
         if release.format >= 2:
             read_the_plan(team)
+        if release.format >= 3:
+            read_the_run(team)
         readings = team.take()
         team.rely_on_memory()
+        if release.format >= 3:
+            take_up_the_run(team)
         team.play(150)
         later_calls = team.take()
         team.reopen_as_admin()
@@ -183,7 +261,8 @@ def test_the_stream_reaches_every_route_and_tool_of_the_release(released, record
         elif '"isError": true' not in json.dumps(reply):
             succeeded.add(call.route)
     assert offered - succeeded == set()
-    assert len(recording.calls) > 2000 and len(refusals) > 40
+    assert len(recording.calls) > 2000
+    assert len(refusals) > 40
 
 
 def test_todays_server_gives_all_that_the_release_gave(today, recording, tmp_path):

@@ -222,10 +222,23 @@ SCRIPT_SINCE_FORMAT_2 = [
     "setup claude",
     "run - --dry-run <<< '- [ ] Parse'",
 ]
+SCRIPT_SINCE_FORMAT_3 = [
+    "claim 4 --as ada",
+    "ask 4 'May it land?' --as ada",
+    "accept 4 --as lead --json",
+    "redo 4 'Not yet.' --as lead",
+    "claim 4 --as ada",
+    "done 4 Parsed. --as ada",
+    "redo 4 'Once more.' --as lead --json",
+    "-C . show 4",
+    "show 4 --json",
+    f"ADMIN_TOKEN={ADMIN_TOKEN} revoke rev",
+]
+SCRIPTS = [SCRIPT, SCRIPT_SINCE_FORMAT_2, SCRIPT_SINCE_FORMAT_3]
 
 
 def script_of(release):
-    return SCRIPT + SCRIPT_SINCE_FORMAT_2 if release.format >= 2 else SCRIPT
+    return [line for script in SCRIPTS[: release.format] for line in script]
 
 
 class Step(NamedTuple):
@@ -296,7 +309,8 @@ def check_commands(found, released_outcomes):
 
 def test_the_script_has_every_command_and_exit_code(released, released_outcomes, tmp_path):
     listed = re.findall(r"(?m)^ {2,4}([a-z][a-z-]+) ", released.run(["--help"], tmp_path).stdout)
-    assert len(listed) > 20 and set(listed) <= COMMANDS
+    assert len(listed) > 20
+    assert set(listed) <= COMMANDS
     assert {outcome["exit_code"] for outcome in released_outcomes} == {0, 1, 2, 3, 4, 5}
     assert "deny" in json.dumps(released_outcomes)
 
@@ -357,7 +371,7 @@ def test_default_data_is_shared_with_no_old_server_and_then_outlasts_git_clean(
         ann = old.register("ann")
         old.call("POST /threads", ann, title="Kept", body="")
         old.call("POST /admin/backup", ADMIN_TOKEN)
-        for path in ("", "lattice-data/threads.db"):
+        for path in ("", old.call("GET /health")["db_path"]):
             assert "already using" in today.run(["serve"], checkout, DB_PATH=path).stderr
     with new:
         path = new.call("GET /health")["db_path"]
