@@ -48,6 +48,7 @@ class Account:
         if not is_offline():
             raise RuntimeError("agent programs may run only under .ci/checks/agents/offline")
         self.home = folder / "home"
+        self.slots = self.home / ".local/state/lattice/slots"
         self.programs = Path(os.environ["LATTICE_TOOLS"], "node/node_modules/.bin").resolve()
         for make in KEYS:
             if not (self.programs / make).exists():

@@ -16,6 +16,7 @@ from typing import Any, Union
 Json = dict[str, Any]
 TOKENS_IN, TOKENS_OUT = 20_000, 100  # what every reply says that it used: some cents' worth
 RESET_TIME = 4_102_444_800  # 2100-01-01T00:00Z, when every usage limit ends
+PATIENCE = {"yield_time_ms": 30_000}  # or Codex would leave a slow command to run on unseen
 
 
 @dataclass
@@ -184,11 +185,12 @@ class Codex(Conversation):
             content = [{"type": "output_text", "text": move.text}]
             item = {"type": "message", "role": "assistant", "content": content}
         else:
+            call = f"tools.{move.tool}({json.dumps(move.arguments)})"
             item = {
                 "type": "custom_tool_call",
                 "call_id": self.call_id,
                 "name": "exec",
-                "input": f"text(await tools.{move.tool}({json.dumps(move.arguments)}))",
+                "input": f"// @exec: {json.dumps(PATIENCE)}\ntext(await {call})",
             }
         usage = {
             "input_tokens": TOKENS_IN,
@@ -209,7 +211,7 @@ class Codex(Conversation):
         return Use(f"mcp__lattice__{tool}", arguments)
 
     def shell(self, command: str) -> Use:
-        return Use("exec_command", {"cmd": command})
+        return Use("exec_command", {"cmd": command, **PATIENCE})
 
     def refusal(self, trouble: str) -> Refuse:
         status, code, message = {

@@ -15,6 +15,7 @@ import pytest
 from harness import PROGRAM, ROOT, Lattice
 
 from .account import Account, write_file
+from .scripted_model import Conversation, Move, Say
 
 BRANCH = "lattice/tasks"
 # The limits must not be taken for the agent's own, nor the at signs for the names of files.
@@ -26,6 +27,16 @@ EDIT_FLAGS = {
     "codex": "--sandbox workspace-write",
     "gemini": "--approval-mode auto_edit",
 }
+DONE = Say("Wrote hello.txt.\n\nVERDICT: done")
+APPROVE = Say("Good.\n\n**VERDICT: approve**")
+
+
+def greet(conversation: Conversation) -> Move:
+    return conversation.in_turn(conversation.write("hello.txt", "Hello"), DONE)
+
+
+def is_review(conversation: Conversation) -> bool:
+    return '"VERDICT: rework"' in conversation.text  # Only a reviewer's briefing offers it.
 
 
 class User:
@@ -40,7 +51,7 @@ class User:
         shutil.copy(PROGRAM, program)
         self.lattice = shlex.join([sys.executable, str(program)])
         write_file(self.project / "src/app.py", "app\n")
-        write_file(self.project / "src/property.py", "not to be attached\n")
+        write_file(self.project / "src/property.py", "# not to be attached\n")
         write_file(self.project / "TASKS.md", PLAN)
         self.shell("git init --quiet")
         self.commit()
