@@ -38,7 +38,7 @@ The map
 -------
 Each section starts with a banner and uses only those above it. The heart is the store and the
 operations. To add a route, with its command and MCP tool, read `class Operation`. To add an agent
-program, subclass `AgentProgram`. To follow a task to the branch, read `Attempt.round`.
+program, subclass `AgentProgram`. To follow a task to the branch, read the table above `Attempt`.
 
     Basics        text, time, private files and the lock
     Settings      Config, and the flags and variables that fill it
@@ -111,7 +111,7 @@ from contextlib import (
 )
 from datetime import datetime, timezone
 from enum import Enum
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from http.server import ThreadingHTTPServer
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn, Protocol, TypeVar
@@ -121,7 +121,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 # urllib.request and the like) are imported where they are used.
 
 __all__ = ["__version__", "main"]
-__version__ = "1.2.0"
+__version__ = "1.3.0"
 
 
 # ==================================================================================================
@@ -336,16 +336,20 @@ def quoted_for_cmd(word: str) -> str:
     return '"' + word.replace('"', '""') + '"'
 
 
-def own_command() -> str:
-    """What a person types to run this program."""
-    if Path(sys.argv[0]).stem == "lattice" and not sys.argv[0].endswith(".py"):
+def own_command(from_here: bool = False) -> str:
+    """What a person types to run this program: in any folder, or else only in the current one."""
+    is_installed = Path(sys.argv[0]).stem == "lattice" and not sys.argv[0].endswith(".py")
+    if is_installed and shutil.which("lattice"):
         return "lattice"
     python = Path(sys.executable).as_posix()  # On Windows, Git Bash would drop backslashes.
     if os.name == "posix" and shutil.which("python3"):
         python = "python3"
     elif Path(shutil.which("python") or "") == Path(python):  # PowerShell runs no quoted path.
         python = "python"
-    return shell_line([python, Path(os.path.abspath(__file__)).as_posix()])
+    paths = [os.path.abspath(__file__)]
+    with suppress(ValueError, OSError):  # It may be on another drive.
+        paths += [os.path.relpath(os.path.realpath(__file__))] if from_here else []
+    return shell_line([python, Path(min(paths, key=len)).as_posix()])
 
 
 def parse_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
@@ -567,10 +571,12 @@ class FileLock:
             else:
                 import fcntl
 
-                flags = os.O_RDONLY if self.path.is_dir() else os.O_RDWR | os.O_CREAT
-                first = open_private(str(self.path), flags)
-                descriptor = fcntl.fcntl(first, fcntl.F_DUPFD_CLOEXEC, 4)  # GUARD closes number 3.
-                os.close(first)
+                try:  # NFS locks only a file that is open for writing.
+                    descriptor = open_private(str(self.path), os.O_RDWR | os.O_CREAT)
+                except (IsADirectoryError, PermissionError):  # The second is the sandbox's.
+                    if not self.path.exists():
+                        raise
+                    descriptor = os.open(self.path, os.O_RDONLY)
                 opened.callback(os.close, descriptor)
                 try:
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -9166,7 +9172,7 @@ def server_key(url: str) -> str:
 
 def data_folder_for(home: Path) -> Path:
     """Where to keep what must last. In .git, `git clean` spares it and no clone can bring it."""
-    if home.name == ".lattice" and os.path.exists(home.parent / ".git"):
+    if home.name == ".lattice" and is_working_tree(home.parent):
         return git_dir_of(home.parent) / "lattice"
     return home
 
@@ -9317,6 +9323,7 @@ class Client:
         self.server = server_key(self._url)
         is_writable = os.access(self.data.parent, os.W_OK)  # Codex's sandbox guards .git.
         self.folder = (self.data if is_writable else self.home) / self.server  # for credentials
+        self.short_prefix = ""  # what reaches the same server from where the person stands
         self._interrupted = False
         self._waiting_on: socket.socket | None = None
         settings = self._own.settings()
@@ -9328,17 +9335,25 @@ class Client:
         own = self.own = self._own
         if author:
             own.create(author)
-        self._url, own.command_prefix = "", self.prefix()
+        self._url, own.command_prefix = "", self.from_anywhere().prefix()
         self.server, self.folder = file_name(f"own {own.folder}"), own.folder / "agents"
 
     def prefix(self) -> str:
-        """What a person types before a verb, to reach this very server from any folder."""
+        """What a person types before a verb, to reach this very server."""
+        if self.short_prefix:
+            return self.short_prefix
         words = ["-C", self.checkout.root.as_posix()]
         if self.home != self.checkout.home / ".lattice":
             words += ["--dir", self.home.as_posix()]
         if not self.own:
             words += ["--url", self._url]
         return f"{own_command()} {shell_line(words)}"
+
+    def from_anywhere(self) -> Client:
+        """The same client, for commands that are to be typed somewhere else."""
+        other = copy.copy(self)
+        other.short_prefix = ""
+        return other
 
     def with_prefix(self, text: str) -> str:
         """A `why` or a hint, with its commands made to work as printed."""
@@ -9872,6 +9887,152 @@ def run_guard(client: Client, options: argparse.Namespace) -> int:
 
 
 # ==================================================================================================
+# Client: a command's words
+# ==================================================================================================
+
+CLIENT_ARGUMENTS = (
+    Argument("--url", f"or LATTICE_URL; default {DEFAULT_URL}"),
+    Argument("--as", "or LATTICE_AGENT", dest="acting_as", metavar="NAME"),
+    Argument("--json", "print the server's reply", action="store_true"),
+    Argument("-C", "run in this folder, and on its own server if any", dest="cwd", metavar="DIR"),
+    Argument("--dir", "or LATTICE_DIR: another folder for logs and credentials", dest="home"),
+)
+
+
+def field_argument(command: Command, op: Operation, name: str) -> Argument:
+    """Required fields and the body are typed bare; the others are flags of the same name."""
+    kind, flag = op.fields[name].schema["type"], flag_for(name)
+    about = op.fields[name].doc.replace("the repository's root", "the current folder")
+    if name == "body":
+        return Argument(name, f"{about}; - reads stdin", nargs="?")
+    if name in command.positional:
+        return Argument(name, about, nargs="*" if kind == "array" else "?")
+    if name in op.required:
+        return Argument(name, about, nargs="+" if kind == "array" or name == "q" else None)
+    if kind == "array":
+        return Argument(flag, about, nargs="+", action="extend")
+    if kind != "boolean":
+        return Argument(flag, about)
+    if op.method == "GET" or op.defaults[name] is True:  # as in --claimed false
+        return Argument(flag, about, nargs="?", const="true", metavar="true|false")
+    if op.defaults[name] is None:
+        return Argument(flag, about, action=argparse.BooleanOptionalAction)
+    return Argument(flag, about, action="store_true", default=None)
+
+
+def arguments_of(command: Command) -> list[Argument]:
+    """All that may be typed after a verb."""
+    arguments = list(command.arguments)
+    if not command.function:
+        op = VERBS[command.verb]
+        arguments = [field_argument(command, op, name) for name in op.offered]
+    return [*arguments, *CLIENT_ARGUMENTS] if command.online else arguments
+
+
+class GivenOnce(argparse.Action):
+    """Refuses a flag with two values, of which argparse would drop the first without a word."""
+
+    def __call__(self, parser: Any, options: Any, value: Any, flag: str | None = None) -> None:
+        if vars(options).setdefault("given", {}).setdefault(self.dest, value) != value:
+            parser.error(f"{flag} must be given once")
+        setattr(options, self.dest, value)
+
+
+class Parser(argparse.ArgumentParser):
+    """A parser whose errors say how to mend the usual slips."""
+
+    def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments") and "-- COMMAND" in (self.usage or ""):
+            message += '. Put -- before the command, and quotes around one like --check "make -s"'
+        elif message.startswith(("unrecognized arguments: -", "the following arguments")):
+            message += ". Text that starts with a dash goes last, after --"
+        super().error(printable(message))
+
+
+def parser_for(command: Command, arguments: Iterable[Argument], **settings: Any) -> Parser:
+    import inspect
+
+    parser = Parser(
+        prog=f"lattice {command.verb}",
+        usage=command.usage,
+        description=inspect.cleandoc(command.doc),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        **settings,
+    )
+    for argument in arguments:
+        usual: Json = {"action": GivenOnce}
+        if not argument.name.startswith("-"):
+            usual = {"metavar": argument.name.upper()}
+        parser.add_argument(argument.name, help=argument.help, **{**usual, **argument.shape})
+    return parser
+
+
+def parse_arguments(command: Command, words: list[str]) -> argparse.Namespace:
+    """Read the flags, wherever they stand, and then the bare words. What follows -- is no flag."""
+    arguments = arguments_of(command)
+    options = argparse.Namespace(verb=command.verb, words=words)
+    end = words.index("--") if "--" in words else len(words)
+    flags = [argument for argument in arguments if argument.name.startswith("-")]
+    _, bare = parser_for(command, flags, add_help=False).parse_known_args(words[:end], options)
+    if command.takes_command:
+        options.command = words[end + 1 :]
+    elif words[end + 1 :]:
+        bare += words[end:]
+    parser = parser_for(command, arguments)
+    parser.parse_args(bare, options)
+    for switch, following in zip(words[:end], words[1:end]):
+        is_switch = vars(options).get(switch[2:].replace("-", "_")) is True
+        if is_switch and switch != "--json" and following.lower() in ("true", "false"):
+            parser.error(f"{switch} takes no value")  # It would pass for the body.
+    return options
+
+
+def dest_of(argument: Argument) -> str:
+    return str(argument.shape.get("dest") or argument.name.lstrip("-").replace("-", "_"))
+
+
+def words_for(verb: str, values: Json) -> list[str]:
+    """What to type after a verb so that its options have these values."""
+    words = []
+    for argument in arguments_of(COMMANDS[verb]):
+        value = values.get(dest_of(argument))
+        for each in filter(None, value if isinstance(value, list) else [value]):
+            text = str(each).removesuffix(".0") if isinstance(each, float) else str(each)
+            if not argument.name.startswith("-"):
+                words.append(f"./{text}" if text.startswith("-") and text != "-" else text)
+            elif each is True:
+                words.append(argument.name)
+            else:
+                words += [f"{argument.name}={text}"] if text[0] == "-" else [argument.name, text]
+    return [*words, "--", *values["command"]] if values.get("command") else words
+
+
+def client_for(options: argparse.Namespace, folder: str = "") -> Client:
+    """Flags beat variables: with -C, none leads away from that folder's own server.
+
+    The flags that led the person here will lead them here again, so a command that is printed for
+    them has those, and no others. `folder` is for a run that is repeated where it began.
+    """
+    name, program = options.acting_as or variable("LATTICE_AGENT"), own_command(from_here=True)
+    stands_in = working_tree_around(Path.cwd())
+    if folder or options.cwd:
+        os.chdir(folder or options.cwd)
+    client = options.cwd and Client(options.url or "", name, Path.cwd(), home=options.home or "")
+    if not (client and client.own):
+        client = Client(options.url or variable("LATTICE_URL"), name, Path.cwd(), home=options.home)
+    is_diverted = variable("LATTICE_URL") or variable("LATTICE_DIR")
+    words = []
+    if options.cwd and (is_diverted or stands_in != client.checkout.root):
+        words += ["-C", client.checkout.root.as_posix()]
+    if options.home:
+        words += ["--dir", client.home.as_posix()]
+    if options.url and options.url != variable("LATTICE_URL"):
+        words += ["--url", options.url]
+    client.short_prefix = f"{program} {shell_line(words)}".strip()
+    return client
+
+
+# ==================================================================================================
 # Client: agent programs, with all that is known of each in one record
 # ==================================================================================================
 # To add a program, write one more subclass of AgentProgram in this section. Then `--agent`,
@@ -10005,13 +10166,23 @@ class AgentProgram:
     # How it is started.
     subcommands: Sequence[str] = ()  # the word that runs it unattended, and its other spellings
     unattended_flags: Sequence[str] = ()  # each with any other spelling, as in "-p|--print"
+    budget_flag = ""  # It takes dollars.
+    variables: Mapping[str, str] = {}  # for its environment
+    home_variable = ""  # It names the folder of its login and history, if that is not ~/.NAME.
+    private_settings: Sequence[str] = ()  # the person's files in a project, which no clone has
+
+    # Its rights in the sandbox, where it has a whole shell.
+    shell_flags = ""
+    own_sandbox_off: Sequence[str] = ()  # If it has a sandbox of its own, what turns that off.
+
+    # Its rights with no sandbox.
     edit_flags = ""  # Without them, an unattended run changes nothing.
     review_flags = ""
     other_mode_flags: Sequence[str] = ()  # any more by which a person can choose its rights
     allow_flags: Sequence[str] = ()  # all that give it further rights
     allow_command: Sequence[str] = ()  # the flags that let it run commands that start as {} does
     file_commands: Sequence[str] = ()  # what it must be allowed, to move and delete files
-    budget_flag = ""  # It takes dollars.
+    policy_flag = policy = ""  # a flag that takes a TOML file, and the text that closes a loophole
 
     # How it says that it is unavailable: shell patterns for a whole line, less any "Error: ".
     limit_notices: Sequence[str] = ()
@@ -10041,8 +10212,12 @@ class AgentProgram:
 
     @property
     def mode_flags(self) -> list[str]:
-        """All the flags that choose its rights."""
+        """The flags that choose how much it may do unasked."""
         return [*self.edit_flags.split()[:1], *self.other_mode_flags]
+
+    @property
+    def rights_flags(self) -> list[str]:
+        return [*self.mode_flags, *self.allow_flags]
 
     def read_event(self, event: Json) -> Progress | None:
         """What a JSON event on stdout says, or None if it is not one of this program's."""
@@ -10086,13 +10261,20 @@ class ClaudeCode(AgentProgram):
     package = "claude-code"
 
     unattended_flags = ("-p|--print", "--output-format stream-json", "--verbose")
+    budget_flag = "--max-budget-usd"
+    # A background task would hold it after its answer, and then replace that with another.
+    variables: Mapping[str, str] = {"CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1"}
+    home_variable = "CLAUDE_CONFIG_DIR"
+    private_settings = (".claude/settings.local.json",)
+
+    shell_flags = "--permission-mode acceptEdits --allowedTools=Bash"  # Root may not skip them all.
+
     edit_flags = "--permission-mode acceptEdits"
     review_flags = "--permission-mode dontAsk --disallowedTools=Edit,Write,NotebookEdit"
     other_mode_flags = ("--dangerously-skip-permissions",)
     allow_flags = ("--allowedTools", "--allowed-tools")
     allow_command = ("--allowedTools=Bash({} *)",)
     file_commands = ("mv",)
-    budget_flag = "--max-budget-usd"
 
     limit_notices = (
         "You've hit your *limit*",
@@ -10115,7 +10297,6 @@ class ClaudeCode(AgentProgram):
         "Failed to authenticate[.:]*",
         "API Error: 401*",
         "* · Please run /login",
-        "Invalid API key · *",
     )
 
     hooks_file = ".claude/settings.local.json"
@@ -10151,15 +10332,22 @@ class ClaudeCode(AgentProgram):
         if event.get("is_error") or subtype.startswith("error"):
             errors = "\n".join(map(str, value_at(list, event, "errors")))
             text, error = "", text or errors or subtype or "error"
-        cached = ("cache_creation_input_tokens", "cache_read_input_tokens")
         return Progress(
             text=text,
             error=error,
             status=total_of(event, "api_error_status"),
             is_over=True,
-            tokens=total_of(event.get("usage"), "input_tokens", "output_tokens", *cached),
+            tokens=self._tokens_in(event),
             dollars=total_of(event, "total_cost_usd"),
         )
+
+    def _tokens_in(self, result: Json) -> float | None:
+        """`usage` leaves out its subagents and its lesser models, so `modelUsage` comes first."""
+        kinds = ("inputTokens", "outputTokens", "cacheCreationInputTokens", "cacheReadInputTokens")
+        models = value_at(dict, result, "modelUsage").values()
+        whole = sum(total_of(model, *kinds) or 0 for model in models)
+        cached = ("cache_creation_input_tokens", "cache_read_input_tokens")
+        return whole or total_of(result.get("usage"), "input_tokens", "output_tokens", *cached)
 
     def hook_reply(self, event_name: str, text: str) -> Json:
         if event_name == "Stop":  # It would show "block" as an error.
@@ -10182,6 +10370,12 @@ class Codex(AgentProgram):
 
     subcommands = ("exec", "e")
     unattended_flags = ("--json",)
+    home_variable = "CODEX_HOME"
+
+    # A login shell's profile would take the slot's venv off the PATH.
+    shell_flags = "--dangerously-bypass-approvals-and-sandbox --config=allow_login_shell=false"
+    own_sandbox_off = ("--dangerously-bypass-approvals-and-sandbox", "--yolo", "danger-full-access")
+
     edit_flags = "--sandbox workspace-write"
     review_flags = "--sandbox read-only"
     other_mode_flags = (
@@ -10191,8 +10385,7 @@ class Codex(AgentProgram):
         "--yolo",
         "--dangerously-bypass-approvals-and-sandbox",
     )
-    # It runs any command, but in a sandbox where a test can't open even a loopback socket, and in
-    # a login shell, whose profile would take the slot's venv off the PATH.
+    # It runs any command, but in a sandbox where a test can't open even a loopback socket.
     allow_command = (
         "--config=sandbox_workspace_write.network_access=true",
         "--config=allow_login_shell=false",
@@ -10286,12 +10479,18 @@ class GeminiCli(AgentProgram):
     package = "gemini-cli"
 
     unattended_flags = ("--output-format stream-json|-o", "--skip-trust")
+
+    shell_flags = "--approval-mode yolo"
+
     edit_flags = "--approval-mode auto_edit"
-    review_flags = "--approval-mode default"  # Unattended, it can leave the mode "plan" by itself.
+    review_flags = "--approval-mode default"
     other_mode_flags = ("--yolo", "-y")
     allow_flags = ("--allowed-tools",)
     allow_command = ("--allowed-tools=run_shell_command({})",)
     file_commands = ("mv", "rm", "mkdir")
+    # Unattended, it may enter the mode "plan" and leave it again, and then it may do anything.
+    policy_flag = "--admin-policy"
+    policy = '[[rule]]\ntoolName = "enter_plan_mode"\ndecision = "deny"\npriority = 999\n'
 
     limit_notices = (
         "An unexpected critical error occurred: *(Status: 429)",
@@ -10312,8 +10511,6 @@ class GeminiCli(AgentProgram):
         "An unexpected critical error occurred: API key *",
         "API Error: *credits are depleted*",
         "API Error: API key *",
-        "When using Gemini API, you must specify *",
-        "Please set an Auth method *",
     )
     # It exits with 41 if it can't log in, and with JSON output with the HTTP status modulo 256.
     status_by_exit_code: Mapping[int, int] = {41: 401} | {
@@ -10688,6 +10885,211 @@ def run_setup(options: argparse.Namespace) -> int:
 
 
 # ==================================================================================================
+# Workers: the sandbox
+# ==================================================================================================
+
+# A command in a slot can change only that slot, and what is nobody's work: temporary files, caches
+# and the stores of package managers. That is one wall against accidents, around agents, setups and
+# checks alike, and it is why an agent may have a whole shell. Reading and the network stay open.
+#
+# A Sandbox is only two lists of paths. Of those that hold a file, the innermost decides: a cache
+# inside the guarded home is writable, and a checkout inside the writable /tmp is not. Landlock
+# enforces that on Linux, and `sandbox-exec` on macOS.
+
+XDG_FOLDERS = {
+    ".cache": "XDG_CACHE_HOME",
+    ".config": "XDG_CONFIG_HOME",
+    ".local/share": "XDG_DATA_HOME",
+    ".local/state": "XDG_STATE_HOME",
+}
+TEMPORARY_FOLDERS = ("/tmp", "/var/tmp", "/private/var/folders", "/dev", "/proc")
+STORES = {  # where each program keeps packages, apart from the cache folder
+    "npm": (".npm",),
+    "yarn": (".yarn",),
+    "bun": (".bun",),
+    "pnpm": (".local/share/pnpm", ".local/state/pnpm", "Library/pnpm"),
+    "uv": (".local/share/uv",),
+    "cargo": (".cargo", ".rustup"),
+    "go": ("go/pkg",),  # Beside it, go/src has people's work.
+    "java": (".m2", ".gradle"),
+    "dotnet": (".nuget", ".dotnet"),
+    "gem": (".gem", ".bundle", ".local/share/gem"),
+    "composer": (".composer",),
+}
+STORE_VARIABLES = (  # by which a person moves one
+    *("npm_config_cache", "NPM_CONFIG_CACHE", "YARN_CACHE_FOLDER", "PNPM_HOME", "BUN_INSTALL"),
+    *("PIP_CACHE_DIR", "UV_CACHE_DIR", "POETRY_CACHE_DIR", "CARGO_HOME", "RUSTUP_HOME"),
+    *("GOCACHE", "GOMODCACHE", "GRADLE_USER_HOME", "NUGET_PACKAGES", "GEM_HOME", "COMPOSER_HOME"),
+    *("CCACHE_DIR", "XDG_RUNTIME_DIR"),
+)
+# An agent may be started through one of these, whose own folders hold keys or a person's settings.
+NO_AGENTS = (
+    *("ssh", "gnupg", "gpg", "aws", "azure", "gcloud", "kube", "docker", "podman", "git", "gh"),
+    *("config", "local", "lattice", "env", "sh", "bash", "zsh", "fish", "pyenv", "nvm", "systemd"),
+)
+# From Linux's headers
+LANDLOCK = (444, 445, 446)  # its system calls
+WRITE_FILE, CHANGE_FOLDER, TRUNCATE, SCOPE_SIGNAL = 0x2, 0x3FF0, 0x4000, 0x2
+O_PATH, PR_SET_NO_NEW_PRIVS = 0o10000000, 38
+
+
+def in_home(name: str) -> Path:
+    """A place such as .cache/pip, in the person's home or wherever they have moved it."""
+    for usual, moved_by in XDG_FOLDERS.items():
+        if f"{name}/".startswith(f"{usual}/") and variable(moved_by):
+            return parse_location(variable(moved_by) + name.removeprefix(usual))
+    return parse_location(f"~/{name}")
+
+
+def own_folder(usual: str) -> Path:
+    """Lattice's folder in the person's .cache or .local/state."""
+    if os.name == "nt" and not variable(XDG_FOLDERS[usual]):
+        return parse_location(variable("LOCALAPPDATA")) / "lattice"
+    return in_home(usual) / "lattice"
+
+
+def nobodys_places() -> dict[Path, bool]:
+    """Where any command may write, and whether to make each: no rule can name a missing folder."""
+    places = {parse_location(folder): False for folder in TEMPORARY_FOLDERS}
+    places[parse_location(variable("TMPDIR") or "/tmp")] = False
+    places[in_home(".cache")] = True
+    places[in_home("Library/Caches")] = False
+    for program, folders in STORES.items():
+        for folder in folders:
+            places[in_home(folder)] = "Library" not in folder and bool(shutil.which(program))
+    moved = list(map(variable, STORE_VARIABLES))
+    moved += [f"{path}/pkg" for path in variable("GOPATH").split(os.pathsep) if path]
+    return places | {parse_location(path): True for path in moved if os.path.isabs(path)}
+
+
+def agents_places(names: Iterable[str]) -> dict[Path, bool]:
+    """Where these programs keep their logins. A wrapper may hide any of the known ones."""
+    places = {in_home("Library/Keychains"): False}
+    for name in {*names, *AGENT_PROGRAMS}.difference(NO_AGENTS):
+        if is_made_of(name, "-_"):
+            places[in_home(f".{name}")] = False
+            places.update({in_home(f"{folder}/{name}"): False for folder in XDG_FOLDERS})
+    for name, program in AGENT_PROGRAMS.items():
+        home = parse_location(variable(program.home_variable) or f"~/.{name}")
+        places[home] = name in names or bool(shutil.which(name))
+    return places
+
+
+class Sandbox(NamedTuple):
+    writable: Sequence[Path]
+    guarded: Sequence[Path]
+
+    def allowing(self, places: Mapping[Path, bool]) -> Sandbox:
+        """With those of these folders that exist or are to be made. None opens a guarded one.
+
+        The home is guarded only from the folders that would open all of it.
+        """
+        home, writable = in_home(""), list(self.writable)
+        for place, is_wanted in places.items():
+            is_guarded = any(place.is_relative_to(each) for each in self.guarded if each != home)
+            if place != home and not is_guarded:
+                if is_wanted:
+                    with suppress(OSError):
+                        place.mkdir(parents=True, exist_ok=True)
+                if os.path.isdir(place):
+                    writable.append(place)
+        return Sandbox(writable, self.guarded)
+
+    def start(self, words: Sequence[str], **how: Any) -> Any:
+        """Start a process that is confined, with all that it starts. It returns a Popen."""
+        import subprocess
+
+        if sys.platform == "darwin":
+            return subprocess.Popen([*sandbox_exec(self), *words], **how)
+        from concurrent.futures import ThreadPoolExecutor
+
+        def start_confined() -> Any:
+            restrict_this_thread(self)
+            return subprocess.Popen(words, **how)
+
+        with ThreadPoolExecutor(1) as short_lived:  # Landlock binds a thread for good.
+            return short_lived.submit(start_confined).result()
+
+
+def sandbox_exec(sandbox: Sandbox) -> list[str]:
+    """The words that confine a command on macOS. A later rule wins, so inner paths come last."""
+    rules = [("deny", path) for path in sandbox.guarded]
+    rules += [("allow", path) for path in sandbox.writable]
+    rules.sort(key=lambda rule: len(rule[1].parts))
+    profile, parameters = ["(version 1)", "(allow default)", "(deny file-write*)"], []
+    for number, (verb, path) in enumerate(rules):
+        profile.append(f'({verb} file-write* (subpath (param "P{number}")))')
+        parameters += ["-D", f"P{number}={path}"]
+    return ["/usr/bin/sandbox-exec", "-p", "\n".join(profile), *parameters]
+
+
+def around(path: str, guarded: Sequence[str]) -> Iterator[str]:
+    """All of a folder but these parts of it. Landlock can't deny, so it is given the rest."""
+    inside = [each for each in guarded if each.startswith(path.rstrip("/") + "/")]
+    if not inside:
+        yield path
+        return
+    with suppress(OSError), os.scandir(path) as children:
+        for child in children:
+            if child.path not in inside and not child.is_symlink():
+                yield from around(child.path, inside)
+
+
+def restrict_this_thread(sandbox: Sandbox) -> None:
+    """Confine the calling thread and its later children with Landlock, or raise OSError."""
+    import ctypes
+    import struct
+
+    libc = ctypes.CDLL(None, use_errno=True)
+
+    def call(function: Any, *arguments: int | bytes | None) -> int:
+        result: int = function(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments))
+        if result < 0:
+            raise OSError(f"Landlock says: {os.strerror(ctypes.get_errno())}")
+        return result
+
+    create_ruleset, add_rule, restrict_self = (partial(call, libc.syscall, n) for n in LANDLOCK)
+    version = create_ruleset(None, 0, 1)
+    if version < 2:  # The first forbids renames across folders, which breaks most builds.
+        raise OSError("it needs Linux 5.19 or newer")
+    file_rights = WRITE_FILE | (TRUNCATE if version >= 3 else 0)
+    rights, scopes = file_rights | CHANGE_FOLDER, SCOPE_SIGNAL if version >= 6 else 0
+    ruleset = create_ruleset(struct.pack("=QQQ", rights, 0, scopes), 24, 0)
+    guarded = list(map(str, sandbox.guarded))
+    try:
+        for path in {part for root in sandbox.writable for part in around(str(root), guarded)}:
+            with suppress(OSError), ExitStack() as opened:  # It may have gone meanwhile.
+                descriptor = os.open(path, O_PATH)
+                opened.callback(os.close, descriptor)
+                allowed = rights if os.path.isdir(path) else file_rights
+                add_rule(ruleset, 1, struct.pack("=Qi", allowed, descriptor), 0)
+        call(libc.prctl, PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+        restrict_self(ruleset, 0)
+    finally:
+        os.close(ruleset)
+
+
+def why_no_sandbox() -> str:
+    """Try it: a write inside must work, and one outside must fail. Empty if it does."""
+    import subprocess
+    import tempfile
+
+    if sys.platform not in ("linux", "darwin"):
+        return "this system has none"
+    with tempfile.TemporaryDirectory() as name:
+        outside = parse_location(name)
+        inside = outside / "inside"
+        inside.mkdir()
+        command, sandbox = ["/bin/sh", "-c", "echo >mark; echo >../mark"], Sandbox([inside], [])
+        try:
+            sandbox.start(command, cwd=inside, stderr=subprocess.PIPE).communicate()
+        except OSError as error:
+            return str(error)
+        holds = (inside / "mark").exists() and not (outside / "mark").exists()
+    return "" if holds else "a trial of it failed"
+
+
+# ==================================================================================================
 # Workers: processes
 # ==================================================================================================
 
@@ -10696,30 +11098,38 @@ LOGS_ROOM = 256 << 20
 LOGS_KEPT = 1000
 OUTPUT_START = 32 << 10  # the bytes that are kept of a stream's start, beside MAX_BODY of its end
 
-# Agents start their shells in sessions of their own. These shell commands list the processes that
-# have the variable named by $mark, and so find what has left a command's process group.
-MARKED_IN_PROC = 'grep -ls "$mark=" /proc/[0-9]*/environ | cut -d/ -f3'
-MARKED_IN_PS = """ps -AEww -o pid=,command= | awk -v m="$mark" 'index($0, m "=") {print $1}'"""
+# Ending all that a command started is hard: agents start their shells in sessions of their own, and
+# a daemon may wipe its environment. So each command bears a number, its mark, in two ways that its
+# children inherit: as the name of a variable, and as its limit on file locks, which Linux keeps but
+# does not use. These shell commands list the processes that bear $mark.
+MARKED_IN_PROC = """grep -lsE "LATTICE_RUN_$mark=|^Max file locks +$mark " \\
+    /proc/[0-9]*/environ /proc/[0-9]*/limits | cut -d/ -f3"""
+MARKED_IN_PS = """ps -AEww -o pid=,command= |
+    awk -v m="LATTICE_RUN_$mark" 'index($0, m "=") {print $1}'"""
 LIST_MARKED = MARKED_IN_PS if sys.platform == "darwin" else MARKED_IN_PROC
 
-# The shell that becomes the command first leaves a guard in its process group. The guard reads a
-# pipe from the worker. A line dismisses it; the pipe's end means that the worker has died, even by
-# SIGKILL, and it ends the group, with whatever left the group but still bears the command's mark.
+# Each command has a guard, outside the sandbox, which reads a pipe from the worker: first the
+# command's process group, and then each signal to send. An empty line dismisses it. The pipe's end
+# means that the worker has died, even by SIGKILL, and then the guard ends the command by itself.
 GUARD = """
-exec 3<&0 <"$1"
-end() {{ kill -s $1 $({list_marked}) 0; }}
-guard() {{ mark=$1; trap '' HUP INT TERM; read _ <&3 || {{ end TERM; sleep 1; end KILL; }}; }}
-( (exec >/dev/null 2>&1; guard "$2") & )
-export "$2=1"; shift 2; exec {env} "$@" 3<&-
+trap '' HUP INT TERM; mark=$1; read group
+end() {{ kill -s $1 -- ${{group:+-$group}} $({list_marked}); }}
+while read order; do [ "$order" ] || exit; end $order; done
+end TERM; sleep 1; end KILL
+"""
+# The shell that marks itself and becomes the command. Bash calls that limit -x, and dash -w.
+LAUNCHER = """
+{{ ulimit -S -x $1 || ulimit -S -w $1; }} 2>/dev/null
+export LATTICE_RUN_$1=1; shift; exec {env} "$@"
 """
 
 
-def guard_for(environment: Mapping[str, str]) -> tuple[str, dict[str, str]]:
-    """The guard and its environment. Dash drops a variable such as `a.b`, so `env` sets it anew."""
+def launcher_for(environment: Mapping[str, str]) -> tuple[str, dict[str, str]]:
+    """The launcher and its environment. Dash drops a variable such as `a.b`, so `env` sets it."""
     odd = [name for name in environment if not (name.isascii() and name.isidentifier())]
     carriers = {f"LATTICE_ODD_{n}": f"{name}={environment[name]}" for n, name in enumerate(odd)}
     env = " ".join(["env --", *(f'"${name}"' for name in carriers)]) if odd else ""
-    return GUARD.format(list_marked=LIST_MARKED, env=env), {**environment, **carriers}
+    return LAUNCHER.format(env=env), {**environment, **carriers}
 
 
 def prune_logs(folder: Path) -> None:
@@ -10750,10 +11160,10 @@ class RunLog:
             if is_full:
                 self.path.replace(f"{self.path}.1")
 
-    def file_beside(self, kind: str) -> Path:
+    def file_beside(self, ending: str) -> Path:
         """A place for a run's input, which is as private as the log, and is pruned as logs are."""
         self._make_folder()
-        return self.path.with_suffix(f".{kind}.log")
+        return self.path.with_suffix(f".{ending}")
 
     def _make_folder(self) -> None:
         if not self.path.parent.is_dir():  # `git clean` may delete it at any time.
@@ -10835,7 +11245,7 @@ class ProcessGroup:
     """A process with all that it starts, which can be ended together, and end when we do."""
 
     def __init__(
-        self, command: Sequence[str] | str, stdin: Path, lock: int | None, **how: Any
+        self, command: Sequence[str] | str, sandbox: Sandbox | None, lock: int | None, **how: Any
     ) -> None:
         import subprocess
 
@@ -10844,48 +11254,50 @@ class ProcessGroup:
             if not isinstance(command, str) and is_batch_file(command[0]):
                 command = shell_line(command)
             suspended, own_group = 0x4, 0x200  # It starts nothing until it is in the job.
-            with open(stdin, "rb") as file:
-                self.process = subprocess.Popen(
-                    command,
-                    shell=isinstance(command, str),
-                    stdin=file,
-                    creationflags=suspended | own_group,
-                    **how,
-                )
+            how.update(shell=isinstance(command, str), creationflags=suspended | own_group)
+            self.process = subprocess.Popen(command, **how)
             self._job = WindowsJob(self.process)
         else:
-            self._mark = f"LATTICE_RUN_{new_secret_text()}"
-            words = ["/bin/sh", "-c", command] if isinstance(command, str) else list(command)
-            script, how["env"] = guard_for(how["env"])
-            self.process = subprocess.Popen(
-                ["/bin/sh", "-c", script, "lattice", str(stdin), self._mark, *words],
+            mark = str(int(new_secret_text()[:12], 16))
+            self._guard = subprocess.Popen(
+                ["/bin/sh", "-c", GUARD.format(list_marked=LIST_MARKED), "lattice", mark],
+                bufsize=0,
                 stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
                 start_new_session=True,
-                pass_fds=[] if lock is None else [lock],  # held until the last of them has gone
-                **how,
+                pass_fds=[] if lock is None else [lock],  # held until the command has been ended
             )
+            words = ["/bin/sh", "-c", command] if isinstance(command, str) else list(command)
+            script, how["env"] = launcher_for(how["env"])
+            start = sandbox.start if sandbox else subprocess.Popen
+            words = ["/bin/sh", "-c", script, "lattice", mark, *words]
+            self.process = start(words, start_new_session=True, **how)
+            self._order(str(self.process.pid))
 
     def end(self, gently: bool = False) -> None:
         """Send them all SIGKILL, or gently SIGTERM."""
         if sys.platform == "win32":
             self._job.end()
         else:
-            import subprocess
-
             how = signal.SIGTERM if gently else signal.SIGKILL
-            script = f"mark={self._mark}; kill -s {how.name[3:]} $({LIST_MARKED})"
-            with suppress(OSError):  # There may be no room for one more process.
-                subprocess.run(["/bin/sh", "-c", script], capture_output=True, check=False)
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, how)  # last: its guard acts if we are killed before it
+            if not self._order(how.name.removeprefix("SIG")):  # Someone has killed the guard.
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self.process.pid, how)
 
     def detach(self) -> None:
-        """Let whatever is still running outlive us."""
+        """Let whatever has not been ended outlive us."""
         if sys.platform == "win32":
             self._job.detach()
-        elif self.process.stdin:
-            with suppress(OSError), self.process.stdin as guard:
-                guard.write(b"\n")
+        else:
+            self._guard.communicate(b"\n")
+
+    if sys.platform != "win32":
+
+        def _order(self, line: str) -> bool:
+            with suppress(BrokenPipeError):
+                return bool(self._guard.stdin and self._guard.stdin.write(f"{line}\n".encode()))
+            return False
 
 
 def clip(text: str, room: int) -> str:
@@ -10941,7 +11353,9 @@ class Runner(NamedTuple):
     seconds: float | None
     should_stop: Callable[[], bool]
     tidy: bool  # whether to end what a program leaves running
-    lock: int | None = None  # a descriptor for it to inherit
+    lock: int | None = None  # a descriptor that stays open for as long as it runs
+    sandbox: Sandbox | None = None
+    mask: Callable[[str], str] = str  # It takes the person's secrets out of a text.
 
     def run(
         self,
@@ -10959,11 +11373,13 @@ class Runner(NamedTuple):
         self.log.heading(command if isinstance(command, str) else shell_line(command))
         stdin_file = Path(os.devnull)
         if stdin:  # A file, so that the program need not read it.
-            stdin_file = self.log.file_beside("stdin")
+            stdin_file = self.log.file_beside("stdin.log")
             stdin_file.write_bytes(utf8(stdin))
         environment = {**self.environment, "PWD": str(self.folder), **variables}
-        started = time.monotonic()
-        group = ProcessGroup(command, stdin_file, self.lock, cwd=self.folder, env=environment)
+        clock = Clock(time.monotonic)  # It stands still while we are paused, as by Ctrl-Z.
+        with open(stdin_file, "rb") as file:
+            how = {"stdin": file, "cwd": self.folder, "env": environment}
+            group = ProcessGroup(command, self.sandbox, self.lock, **how)
         kept = {"stdout": bytearray(), "stderr": bytearray()}
         one_at_a_time = threading.Lock()
 
@@ -10979,24 +11395,25 @@ class Runner(NamedTuple):
 
         readers = [start_thread(stream, partial(read, stream)) for stream in kept]
         try:
-            finished = self._supervise(group)
+            finished = self._supervise(group, clock)
         except KeyboardInterrupt:  # only in the main thread, as during a run's first check
             group.end()
+            group.detach()
             raise
         for reader in readers:
             reader.join(1)  # A child that was left running may hold the pipe for ever.
         with one_at_a_time:
             on_output = None  # What such a child writes is only for the log.
-            stdout, stderr = bytes(kept["stdout"]), bytes(kept["stderr"])
+            stdout, stderr = (utf8(self.mask(decoded(bytes(data)))) for data in kept.values())
         if not finished and self.should_stop():
             self.log.heading("it was stopped")
             raise Interrupted
         code = group.process.returncode if finished else None
-        ran = Ran(code, stdout, stderr, time.monotonic() - started)
+        ran = Ran(code, stdout, stderr, clock.steady())
         self.log.heading(f"it {ran.ending}")
         return ran
 
-    def _supervise(self, group: ProcessGroup) -> bool:
+    def _supervise(self, group: ProcessGroup, clock: Clock) -> bool:
         """Wait for the program, and say whether it ended by itself."""
         exited = threading.Event()
 
@@ -11005,9 +11422,9 @@ class Runner(NamedTuple):
             exited.set()
 
         start_thread("program", await_exit)
-        deadline = time.monotonic() + (self.seconds or math.inf)
-        while not (self.should_stop() or time.monotonic() >= deadline or exited.wait(0.05)):
-            pass
+        limit = self.seconds or math.inf
+        while not (self.should_stop() or clock.steady() >= limit or exited.wait(0.05)):
+            clock.tick()
         finished = exited.wait(0.05)  # It may have finished while we were paused.
         if not finished:
             group.end(gently=True)
@@ -11083,6 +11500,8 @@ class Answer(NamedTuple):
     tokens: int | None
     dollars: float | None
     owes_verdict: bool
+    used_tools: bool = False
+    was_stopped: bool = False  # by its worker. Then only its cost counts.
 
 
 def verdict_on(line: str) -> str | None:
@@ -11215,10 +11634,12 @@ def action_in(line: str) -> str:
 class AnswerReader:
     """Turns a command's output into an Answer as it arrives, in bounded memory and with no I/O."""
 
-    def __init__(self, briefing: str, program: AgentProgram | None = None) -> None:
-        self.briefing = briefing
+    def __init__(
+        self, briefing: str, program: AgentProgram | None = None, mask: Callable[[str], str] = str
+    ) -> None:
+        self.briefing, self.mask = briefing, mask
         self.program = program  # as far as its command's name, or its events, have told
-        self.has_events = False
+        self.has_events = self.used_tools = False
         self.so_far = Progress()
         self.offline_notice = ""  # while the last that it said is that it waits for the network
         self._open_line = {"stdout": bytearray(), "stderr": bytearray()}
@@ -11230,7 +11651,7 @@ class AnswerReader:
         whole, newline, rest = data.rpartition(b"\n")
         actions = []
         if newline:
-            for line in decoded(bytes(open_line + whole)).split("\n"):
+            for line in self.mask(decoded(bytes(open_line + whole))).split("\n"):
                 actions += self._read_line(stream, line)
             open_line.clear()
         open_line += rest
@@ -11242,7 +11663,7 @@ class AnswerReader:
         """The answer of a command that has ended."""
         is_cut_off = self._finish(ran)
         so_far = self.so_far
-        whole_text = utf8(so_far.text or "") if self.has_events else ran.stdout
+        whole_text = utf8(self.mask(so_far.text or "")) if self.has_events else ran.stdout
         text = end_of(whole_text, MAX_BODY)
         verdicts = own_verdicts(decoded(whole_text), self.briefing)
         clear = verdicts - {""}
@@ -11269,6 +11690,7 @@ class AnswerReader:
             dollars=so_far.dollars,
             # A command that tried to give a verdict is not let off for having been unclear.
             owes_verdict=self.has_events or (bool(verdicts) and not verdict),
+            used_tools=self.used_tools,
         )
 
     def _read_line(self, stream: str, line: str) -> list[str]:
@@ -11294,6 +11716,7 @@ class AnswerReader:
             self.so_far = self.so_far._replace(**news)
             if progress.action:
                 actions.append(progress.action)
+                self.used_tools |= not progress.error  # A retry is shown as an action too.
         return actions
 
     def _note_if_offline(self, program: AgentProgram, line: str) -> None:
@@ -11353,6 +11776,8 @@ class AnswerReader:
 FIRST_PAUSE, LONGEST_PAUSE = 2.0, 15 * 60.0  # seconds of rest, at an outage that names no time
 LIMITS_LAST = 12 * 3600.0  # After so many seconds of those, an agent is out of the run.
 NETWORK_PATIENCE = 20.0  # the seconds for which a program may wait for the network by itself
+EXIT_PATIENCE = 10.0  # and for which it may stay silent after its last event
+MAX_FAILURES = 3  # tasks in a row, after which a command is taken to be broken
 
 
 def program_named(word: str) -> AgentProgram | None:
@@ -11409,19 +11834,21 @@ def unattended(program: AgentProgram, words: Sequence[str], rights: Sequence[str
     return [*words[:place], *missing, *flags, *rights, *words[place:]]
 
 
-def builder_command(program: AgentProgram, words: Sequence[str], scripts: str) -> list[str]:
-    """A command that may also edit, move and delete files, and run what these scripts run."""
-    rights = [] if has_flag(words, program.mode_flags) else program.edit_flags.split()
+class Rights(NamedTuple):
+    """What decides how much a known program may do."""
+
+    sandboxed: bool  # whether commands really are confined on this machine
+    scripts: str = ""  # the setup and the check, which even narrow rights must allow
+    trouble: str = ""  # why there is no sandbox, though one was wanted
+
+
+def narrow_builder_flags(program: AgentProgram, words: Sequence[str], scripts: str) -> list[str]:
+    """The flags by which it may also edit, move and delete files, and run these scripts."""
+    flags = [] if has_flag(words, program.mode_flags) else program.edit_flags.split()
     for command in (*commands_in(scripts), *program.file_commands):
         allowances = [flag.format(command) for flag in program.allow_command]
-        rights += [flag for flag in allowances if flag not in (*rights, *words)]
-    return unattended(program, words, rights)
-
-
-def reviewer_command(program: AgentProgram, words: Sequence[str]) -> list[str]:
-    """A command that may only read, whatever rights it was typed with."""
-    words = without_flags(words, [*program.mode_flags, *program.allow_flags])
-    return unattended(program, words, program.review_flags.split())
+        flags += [flag for flag in allowances if flag not in (*flags, *words)]
+    return flags
 
 
 class Availability:
@@ -11431,6 +11858,7 @@ class Availability:
         self.until, self.why, self.is_out = 0.0, "", False
         self._pause = 0.0
         self._since = math.inf  # the first of the outages in a row that named no time
+        self.idle_on: set[int] = set()  # the tasks in a row on which it has done nothing
         self._lock = threading.Lock()
 
     def begin(self, outage: Outage, now: float) -> None:
@@ -11465,7 +11893,8 @@ class AgentCommand:
         # It may be started through another program, such as `npx` or `timeout`.
         self.program = next(filter(None, map(program_named, typed)), None)
         self.owes_verdict = owes_verdict or self.program is not None
-        self.takes_our_flags = False  # whether Lattice may add flags to it
+        self.rights: Rights | None = None  # once Lattice has added flags to it
+        self.has_whole_shell = False
         self._availability = Availability()
 
     @classmethod
@@ -11473,26 +11902,45 @@ class AgentCommand:
         return cls("", words, owes_verdict)
 
     @classmethod
-    def from_flag(cls, text: str, check: str | None, setup: str | None) -> AgentCommand:
-        """The builder that `--agent [NAME=]COMMAND` names."""
+    def from_flag(cls, text: str, rights: Rights, reviews: bool = False) -> AgentCommand:
+        """The agent that `--agent [NAME=]COMMAND` or `--reviewer COMMAND` names."""
         name, equals, command = text.strip().partition("=")
         if not (equals and all(letter.isalnum() or letter in "-_." for letter in name)):
             name, command = "", text
         agent = cls(name, split_command(command), owes_verdict=True)
-        if program := program_named(agent.typed[0]):
-            scripts = f"{check or ''}\n{setup or ''}"
-            agent.command = builder_command(program, agent.typed, scripts)
-            agent.takes_our_flags = True
+        agent._complete(agent.typed, rights, reviews)
         return agent
 
     def as_reviewer(self) -> AgentCommand:
-        """The same agent, with the same rest, as one that only reads."""
+        """The same agent, with the same rest, as a reviewer. With no sandbox it may only read."""
         reviewer = copy.copy(self)
         reviewer.owes_verdict = True
-        if program := program_named(self.typed[0]):
-            reviewer.command = reviewer_command(program, self.typed)
-            reviewer.takes_our_flags = True
+        if self.program and self.rights and not self.rights.sandboxed:
+            words = without_flags(self.typed, self.program.rights_flags)  # Those were for building.
+            reviewer._complete(words, self.rights, reviews=True)
         return reviewer
+
+    def _complete(self, words: Sequence[str], rights: Rights, reviews: bool) -> None:
+        """Add the flags that a known program lacks. Only one that is confined gets a shell."""
+        program = program_named(words[0])
+        if not program:
+            return
+        is_chosen = has_flag(words, program.rights_flags)  # by the person, and so left alone
+        self.rights, self.has_whole_shell = rights, rights.sandboxed and not is_chosen
+        if self.has_whole_shell:
+            flags = program.shell_flags.split()
+        elif reviews:
+            flags = [] if is_chosen else program.review_flags.split()
+        else:
+            flags = narrow_builder_flags(program, words, rights.scripts)
+        self.command = unattended(program, words, flags)
+
+    @property
+    def has_own_sandbox(self) -> bool:
+        """Whether it must run outside our sandbox, since one can't run inside another."""
+        switches = self.program.own_sandbox_off if self.program else ()
+        is_off = any(word.strip("\"'").endswith(tuple(switches)) for word in self.command)
+        return bool(switches) and not is_off
 
     @property
     def advice(self) -> str:
@@ -11523,6 +11971,19 @@ class AgentCommand:
     def recover(self) -> None:
         self._availability.end(time.time())
 
+    def note_use(self, thread_id: int, answer: Answer, is_idle: bool) -> None:
+        """Put it out of the run once it has done nothing on several tasks in a row."""
+        idle_on = self._availability.idle_on
+        if not is_idle:
+            return idle_on.clear()
+        idle_on.add(thread_id)
+        if len(idle_on) >= MAX_FAILURES:
+            command = gist(shell_line(self.command), 100)
+            nothing = f"has changed nothing and given no verdict on {MAX_FAILURES} tasks in a row"
+            said = f"It said: {without_middle(one_line(answer.output), 600) or 'nothing'}"
+            why = [f"`{command}` {nothing}, so it is broken.", answer.failure, self.advice, said]
+            self.rest(Outage(" ".join(filter(None, why)), is_final=True))
+
     def ask(
         self,
         runner: Runner,
@@ -11531,91 +11992,70 @@ class AgentCommand:
         dollars_left: float | None = None,
         **variables: str,
     ) -> Answer:
-        """Run the command on a briefing. Raises Interrupted if the runner was told to stop."""
-        reader = AnswerReader(briefing, self.program)
-        offline_since = math.inf
+        """Run the command on a briefing."""
+        reader = AnswerReader(briefing, self.program, runner.mask)
+        is_direct = program_named(self.command[0]) is not None  # A wrapper may go on after it.
+        offline_since = over_since = math.inf
 
         def on_output(stream: str, data: bytes) -> None:
-            nonlocal offline_since
-            if should_stop():  # What it says as it is stopped must not hide why it was.
+            nonlocal offline_since, over_since
+            if has_stalled():  # What it says as it is ended must not hide why it was.
                 return
             for action in reader.feed(stream, data)[-20:]:  # A flood is not worth following.
                 on_action(as_one_line(action.replace(f"{runner.folder}{os.sep}", "")))
-            is_offline = bool(reader.offline_notice)
-            offline_since = min(offline_since, time.monotonic()) if is_offline else math.inf
+            now = time.monotonic()
+            offline_since = min(offline_since, now) if reader.offline_notice else math.inf
+            over_since = now if is_direct and reader.so_far.is_over else math.inf
 
-        def should_stop() -> bool:
-            return runner.should_stop() or time.monotonic() - offline_since >= NETWORK_PATIENCE
+        def has_stalled() -> bool:
+            ends = (offline_since + NETWORK_PATIENCE, over_since + EXIT_PATIENCE)
+            return time.monotonic() >= min(ends)
 
         command, stdin = self._call(briefing, runner.log, dollars_left)
+        for program in AGENT_PROGRAMS.values():
+            variables.update(program.variables)
+        watched = runner._replace(
+            should_stop=lambda: runner.should_stop() or has_stalled(),
+            sandbox=None if self.has_own_sandbox else runner.sandbox,
+        )
         try:
-            ran = runner._replace(should_stop=should_stop).run(
-                command, stdin, on_output, **variables
-            )
+            ran, was_stopped = watched.run(command, stdin, on_output, **variables), False
         except Interrupted:
-            if runner.should_stop():
-                raise
-            ran = Ran(code=None)
+            ran, was_stopped = Ran(0 if reader.so_far.is_over else None), runner.should_stop()
         answer = reader.answer(ran, time.time())
-        return answer._replace(owes_verdict=answer.owes_verdict or self.owes_verdict)
+        owes_verdict = answer.owes_verdict or self.owes_verdict
+        return answer._replace(owes_verdict=owes_verdict, was_stopped=was_stopped)
 
     def _call(self, briefing: str, log: RunLog, dollars: float | None) -> tuple[list[str], str]:
         """The words and the stdin of one run."""
         program = program_named(self.command[0])
         if not program:
             return self.command, briefing
-        spare_file = log.file_beside("briefing") if self.takes_our_flags else None
-        flags, stdin = program.deliver(briefing, spare_file)
+        if not self.rights:  # It is run exactly as typed.
+            return self.command, program.deliver(briefing, None)[1]
+        flags, stdin = program.deliver(briefing, log.file_beside("briefing.log"))
         takes_cap = program.budget_flag and not has_flag(self.command, [program.budget_flag])
-        if self.takes_our_flags and takes_cap and dollars is not None:
+        if takes_cap and dollars is not None:
             flags += [program.budget_flag, f"{max(dollars, 0.01):.2f}"]
-        return unattended(program, self.command, flags) if flags else self.command, stdin
+        if program.policy and not self.has_whole_shell:
+            policy = log.file_beside("log.toml")
+            policy.write_text(program.policy)
+            flags.append(f"{program.policy_flag}={policy}")
+        return unattended(program, self.command, flags), stdin
 
 
-def reviewer_for(text: str, agents: Sequence[AgentCommand]) -> AgentCommand:
-    """The reviewer that `--reviewer` names: one of the agents, a known program, or any command."""
+def refuse_if_all_are_out(agents: Sequence[AgentCommand]) -> None:
+    if all(agent.is_out for agent in agents):
+        said = "; ".join(f"{agent.name} says: {agent.why_resting}" for agent in agents)
+        raise Fatal(f"no agent is left. {said}")
+
+
+def reviewer_for(text: str, agents: Sequence[AgentCommand], rights: Rights) -> AgentCommand:
+    """The reviewer that `--reviewer` names: one of the agents, or a command."""
     for agent in agents:
         if name_key(agent.name) == name_key(text):
             return agent.as_reviewer()
-    reviewer = AgentCommand.as_typed(split_command(text), owes_verdict=True)
-    return reviewer.as_reviewer() if text.strip() in AGENT_PROGRAMS else reviewer
-
-
-# ==================================================================================================
-# Workers: undoing an agent's ticks in the plan
-# ==================================================================================================
-
-# "[ ]", "[x]", "[~]", "[WIP]" or Kiro's optional "[ ]*", but neither "[P]" nor a link
-BOX = re.compile(
-    r"\[(?!P\]) {0,2}(?P<mark>[^\]\s]\ufe0f?|[A-Z]{3,12}|) {0,2}\](?![(\[:])(?P<star>\\?\*(?= )|)"
-)
-
-
-def without_tick(line: str) -> str:
-    """A box or a heading as it is while its task is open: empty, and not struck through."""
-    start = len(line) - len(line.lstrip("\ufeff \t-*+•#>0123456789.)"))
-    box = BOX.match(line, start)
-    if box and box["mark"]:
-        line = f"{line[:start]}[ ]{line[box.start('star') :]}"
-    return line.replace("~~", "") if box or "#" in line[:start] else line
-
-
-def without_new_ticks(old: str, new: str) -> str:
-    """Undo the ticks that an edit of a plan has made, and keep the rest of the edit."""
-    import difflib
-
-    before, after = old.split("\n"), new.split("\n")
-    bare_before, bare_after = list(map(without_tick, before)), list(map(without_tick, after))
-    matcher = difflib.SequenceMatcher(None, bare_before, bare_after)
-    for _, old_start, old_end, new_start, new_end in matcher.get_opcodes():
-        for was, now in zip(range(old_start, old_end), range(new_start, new_end)):
-            if before[was] != bare_before[was] or not before[was].strip():
-                continue  # It had nothing to tick.
-            if bare_after[now] in (before[was], before[was].replace("[]", "[ ]", 1)):
-                after[now] = before[was]
-            elif bare_after[now].startswith(before[was].rstrip()):  # with a remark added
-                after[now] = bare_after[now]
-    return "\n".join(after)
+    return AgentCommand.from_flag(text, rights, reviews=True)
 
 
 # ==================================================================================================
@@ -11693,6 +12133,7 @@ class Git(NamedTuple):
     settings: tuple[str, ...] = GIT_SETTINGS
     lock: FileLock | None = None  # for it to inherit, so that the next worker waits for it
     hooks: bool = False
+    sandbox: Sandbox | None = None  # for a .git that an agent could write to
 
     def attempt(self, *words: str, stdin: str = "") -> GitResult:
         import subprocess
@@ -11701,8 +12142,9 @@ class Git(NamedTuple):
         if not self.hooks:
             settings.append(f"core.hooksPath={os.devnull}")
         descriptor = self.lock.descriptor if self.lock else None
+        start = self.sandbox.start if self.sandbox else subprocess.Popen
         try:
-            process = subprocess.Popen(
+            process = start(
                 ["git", *(word for setting in settings for word in ("-c", setting)), *words],
                 cwd=self.folder,
                 env=self.environment,
@@ -11734,6 +12176,10 @@ class Git(NamedTuple):
     def maybe(self, *words: str) -> str | None:
         result = self.attempt(*words)
         return None if result.code else result.out.strip()
+
+    def give(self, paths: Iterable[str], *words: str) -> GitResult:
+        """Run a command that reads paths, so that any name goes through whole."""
+        return self.attempt(*words, "-z", "--stdin", stdin="".join(f"{path}\0" for path in paths))
 
     def entries(self, *words: str) -> list[str]:
         """Run a command that lists things, with -z so that any name comes through whole."""
@@ -11784,6 +12230,7 @@ def remove_path(path: Path) -> None:
 # ==================================================================================================
 
 WORK_SUBJECT = "this task's work"  # Git may show it in the markers of a conflict.
+HELD_REF = "refs/lattice/in-use"  # Its reflog keeps commits that are on no branch from `git gc`.
 
 
 class FileChange(NamedTuple):
@@ -11817,9 +12264,10 @@ class Repository:
                 self.git = self.git.using(**ours)
         self._has_merge_tree = self.git.succeeds("merge-tree", "--write-tree", "HEAD", "HEAD")
         self._signs = self.git.maybe("config", "--bool", "commit.gpgSign") == "true"
+        self._holding = threading.Lock()
         if self._signs:
             try:
-                self.commit("HEAD^{tree}", ["HEAD"], "A trial of signing")
+                self.git("commit-tree", "-S", "HEAD^{tree}", stdin="A trial of signing")
             except GitError as error:
                 problem = "commit.gpgSign is on, but git can't sign unattended"
                 raise Fatal(f"{problem}: {error}") from None
@@ -11836,11 +12284,31 @@ class Repository:
     def fork_of(self, one: str, other: str) -> str | None:
         return self.git.maybe("merge-base", one, other)
 
-    def commit(self, tree: str, parents: Sequence[str], message: str) -> str:
-        """Make a commit that may land, signed if the person signs theirs."""
+    def commits(self, *revisions: str) -> list[str]:
+        """Those that `git rev-list` gives for these words, oldest first."""
+        return self.git("rev-list", "--reverse", "--topo-order", *revisions, "--").split()
+
+    def message_of(self, commit: str) -> str:
+        return utf8(self.git("log", "-1", "--format=%B", commit, "--")).decode()
+
+    def commit(self, tree: str, parents: Sequence[str], message: str, sign: bool = True) -> str:
+        """Make a commit, signed if the person signs theirs. It lasts until `let_go`."""
         flags = [word for parent in parents for word in ("-p", parent)]
-        signing = "-S" if self._signs else "--no-gpg-sign"
-        return self.git("commit-tree", signing, *flags, tree, stdin=message)
+        signing = "-S" if self._signs and sign else "--no-gpg-sign"
+        commit = self.git("commit-tree", signing, *flags, tree, stdin=message)
+        with self._holding:
+            self.git.attempt("update-ref", "--create-reflog", HELD_REF, commit)
+        return commit
+
+    def let_go(self) -> None:
+        with self._holding:
+            self.git.attempt("update-ref", "-d", HELD_REF)
+
+    def checkouts(self) -> list[Path]:
+        """The folders of all its working trees."""
+        lines = self.git("worktree", "list", "--porcelain").split("\n")
+        folders = [line.removeprefix("worktree ") for line in lines if line.startswith("worktree ")]
+        return [self.root, *map(parse_location, folders)]
 
     def snapshot(self, tree: str, parent: str, body: str = "") -> str:
         """Make a commit that never lands. It stands for the change from `parent` to `tree`."""
@@ -11940,6 +12408,28 @@ def conflict_report(said: str) -> str:
 STAMP_TRAILER = "Lattice-Task:"  # names one doing of a task, on one server
 FINGERPRINT_TRAILER = "Lattice-Key:"  # names the task by its plan, key and text, on any server
 
+# Fast-forwards the branch $1 from $2 to $3 where it is checked out. `git merge` moves whichever
+# branch HEAD names, and the person may type `git switch` at any moment. So this first takes the
+# index's lock, as their commands do, then looks at HEAD, and merges with a copy of the index. It is
+# one script, run by git, so that it finishes and frees that lock even if we are killed.
+FAST_FORWARD = """!fast_forward() {
+    index=$(git rev-parse --git-path index)
+    (set -C; : >"$index.lock") || exit
+    trap 'rm -f "$index.lock" "$index.lattice"' EXIT
+    [ "$(git symbolic-ref -q HEAD)" = "$1" ] || { git update-ref -m lattice "$1" "$3" "$2"; exit; }
+    [ "$(git rev-parse HEAD)" = "$2" ] && cp -p "$index" "$index.lattice" || exit
+    GIT_INDEX_FILE="$index.lattice" \\
+        git merge --quiet --ff-only --no-overwrite-ignore --no-autostash --no-squash "$3" &&
+        mv "$index.lattice" "$index" && [ "$(git rev-parse HEAD)" = "$3" ]
+}; fast_forward"""
+
+
+def trailers_in(message: str) -> list[str]:
+    """The stamps and fingerprints that a commit's message names. A squash indents them."""
+    lines = map(str.split, message.splitlines())
+    ours = (STAMP_TRAILER, FINGERPRINT_TRAILER)
+    return [words[1] for words in lines if len(words) == 2 and words[0] in ours]
+
 
 class InTheWay(Exception):
     """The person's files keep the branch from moving where it is checked out."""
@@ -11955,7 +12445,11 @@ def over_network(attempt: Callable[[], T]) -> T:
 
 
 class Branch:
-    """The branch that work lands on, here or on a remote. Its trailers say what has landed."""
+    """The branch that work lands on, here or on a remote. Its trailers say what has landed.
+
+    A branch that starts afresh, as after a squash, loses its trailers. So it has a record, in the
+    person's .git, of what was settled before: tasks that were shipped or dropped, and stay done.
+    """
 
     def __init__(self, repository: Repository, name: str, remote: str | None) -> None:
         self.repository, self.git, self.name, self.remote = repository, repository.git, name, remote
@@ -11965,9 +12459,18 @@ class Branch:
             raise Fatal(f"{name!r} can't be the name of a branch", USAGE)
         if remote and remote not in self.git("remote").split("\n"):
             raise Fatal(f"there is no git remote {remote!r}; `git remote -v` lists them", USAGE)
+        self._record = repository.git_dir / "lattice" / "locks" / f"base-{file_name(name)}.json"
         self._landings: dict[str, str] = {}
         self._indexed = ""  # the commit under which `_landings` has them all
         self._indexing = threading.Lock()
+
+    def record(self) -> Json:
+        return load_json(self._record)
+
+    def remember(self, **facts: object) -> None:
+        self._record.parent.mkdir(WORKPLACE_MODE, parents=True, exist_ok=True)
+        save_json(self._record, {**self.record(), **facts})
+        self._indexed = ""
 
     def fetch(self, ref: str) -> str | None:
         """Get the commit that a ref has on the remote. None if the remote lacks the ref."""
@@ -11999,8 +12502,19 @@ class Branch:
     def first_tip(self) -> str:
         """Where the branch starts if it is yet to be made: in a clone, at the remote's."""
         patterns = [self.ref, f"refs/remotes/*/{self.name}"]
-        namesake = self.git("for-each-ref", "--count=1", "--format=%(objectname)", *patterns)
-        return namesake or self.git("rev-parse", "HEAD")
+        namesakes = self.git("for-each-ref", "--format=%(objectname)", *patterns).split()
+        current = (commit for commit in namesakes if not self.is_abandoned(commit, "HEAD"))
+        return next(current, None) or self.git("rev-parse", "HEAD")
+
+    def lacking(self, history: str, commits: Sequence[str]) -> list[str]:
+        """Those of these landed commits whose work `history` lacks, and that were not settled."""
+        abandoned = self.record().get("abandoned", ()) if commits else ()
+        return self.repository.lacking(history, [each for each in commits if each not in abandoned])
+
+    def is_abandoned(self, copy: str, ours: str) -> bool:
+        """Whether a copy of the branch is from before a fresh start, which `ours` is after."""
+        abandoned = set(self.record().get("abandoned", ()))
+        return bool(abandoned and abandoned.intersection(self.repository.commits(copy, f"^{ours}")))
 
     def advance(self, old: str | None, new: str, lock: FileLock | None = None) -> bool:
         """Move the branch, but only from `old`. False if it is no longer there."""
@@ -12025,7 +12539,8 @@ class Branch:
     def catch_up(self, tip: str, lock: FileLock | None = None) -> None:
         """Bring the local branch up to the remote's, if that disturbs nothing."""
         here = self.repository.commit_at(self.ref)
-        if here != tip and (not here or self.repository.contains(tip, here)):
+        is_behind = not here or self.repository.contains(tip, here)
+        if here != tip and (is_behind or here in self.record().get("abandoned", ())):
             with suppress(InTheWay):
                 self._advance_here(here, tip, lock)
 
@@ -12038,20 +12553,25 @@ class Branch:
                         return True
         return False
 
+    def _checkout(self) -> Path | None:
+        """The folder in which it is checked out, if there is one."""
+        folder = self.git("for-each-ref", "--format=%(worktreepath)", "--count=1", self.ref)
+        return Path(folder) if os.path.isdir(folder) else None
+
     def _advance_here(self, old: str | None, new: str, lock: FileLock | None) -> bool:
         if self._is_being_rebased():
             raise InTheWay(f"{self.name} is being rebased: finish that first.")
         git = self.git._replace(lock=lock)
-        checkout = git("for-each-ref", "--format=%(worktreepath)", "--count=1", self.ref)
-        is_checked_out = old and os.path.isdir(checkout)
-        careful = ["--quiet", "--ff-only", "--no-overwrite-ignore", "--no-autostash", "--no-squash"]
         for pause in (0.1, 0.5, 2, 0):  # The person's editor may have a lock for a moment.
-            if not is_checked_out:
-                result = git.attempt("update-ref", "-m", "lattice", self.ref, new, old or "")
-            elif self.repository.commit_at(self.ref) == old:
-                result = git._replace(folder=Path(checkout)).attempt("merge", *careful, new)
+            if old and (checkout := self._checkout()):
+                settings = (*git.settings, f"alias.lattice-ff={FAST_FORWARD}")
+                there = git._replace(folder=checkout, settings=settings)
+                result = there.attempt("lattice-ff", self.ref, old, new)
             else:
-                return False
+                checkout = None
+                result = git.attempt("update-ref", "-m", "lattice", self.ref, new, old or "")
+                if old and not result.code and (switched := self._checkout()):  # just now
+                    git._replace(folder=switched).attempt("read-tree", "-m", "-u", old, new)
             if not result.code:
                 return True
             if self.repository.commit_at(self.ref) != old:
@@ -12059,30 +12579,29 @@ class Branch:
             if ".lock" not in result.err:
                 break
             time.sleep(pause)
-        if is_checked_out:
+        if checkout:
             where = f"{self.name} is checked out in {checkout}"
-            raise InTheWay(f"{where}, where git says: {gist(result.err, 900)}")
+            raise InTheWay(f"{where}, where git says: {gist(result.err, 900) or 'no fast-forward'}")
         raise GitError(f"can't move the branch {self.name}: {gist(result.err, 600)}")
 
     def landings(self, tip: str) -> Mapping[str, str]:
-        """The newest commit under `tip` for each stamp and fingerprint that a trailer names."""
+        """The newest commit, under `tip` or settled before, for each stamp and fingerprint."""
         with self._indexing:
             if tip != self._indexed:
-                is_later = self._indexed and self.repository.contains(tip, self._indexed)
-                unread = [tip, f"^{self._indexed}"] if is_later else [tip]
-                found = self._read_trailers(unread)
-                self._landings = {**self._landings, **found} if is_later else found
-                self._indexed = tip
+                if self._indexed and self.repository.contains(tip, self._indexed):
+                    known, unread = self._landings, [tip, f"^{self._indexed}"]
+                else:
+                    known, unread = self.record().get("settled", {}), [tip]
+                self._landings, self._indexed = {**known, **self.trailers(*unread)}, tip
             return self._landings
 
-    def _read_trailers(self, commits: Sequence[str]) -> dict[str, str]:
+    def trailers(self, *revisions: str) -> dict[str, str]:
+        """The newest of these commits for each stamp and fingerprint that a trailer names."""
         found = {}
         search = ["--format=%H %B", "--reverse", "--fixed-strings", f"--grep={STAMP_TRAILER}"]
-        for entry in self.git.entries("log", *search, *commits, "--"):
+        for entry in self.git.entries("log", *search, *revisions, "--"):
             commit, _, message = entry.partition(" ")
-            for words in map(str.split, message.splitlines()):  # A squash indents them.
-                if len(words) == 2 and words[0] in (STAMP_TRAILER, FINGERPRINT_TRAILER):
-                    found[words[1]] = commit
+            found.update(dict.fromkeys(trailers_in(message), commit))
         return found
 
 
@@ -12094,56 +12613,89 @@ WORK_REFS = "refs/lattice/"
 # In a diff: `+>>>>>>> 1a2b3c4 (this task's work)`, or with a whole id, ends a conflict of ours.
 OUR_MARKER = re.compile(rf"(?m)^\+>{{7,}} (?:[0-9a-f]{{40}}|\w+ \({WORK_SUBJECT}\))")
 ANY_MARKER = re.compile(r"(?m)^\+(?:<{7,} |>{7,} |={7}\r?$)")  # `+=======`, whoever wrote it
+# A conflict in a file's text: what has landed, and then what this task has
+CONFLICT_HUNK = re.compile(r"(?ms)^<{7,} [^\n]*\n(.*?)^={7,}\r?\n(.*?)^>{7,} [^\n]*\n")
 
 
 class Phase(str, Enum):
-    """How far a task's work has come."""
+    """How far a task's work has come. NEXT_STEP says what is done with it in each."""
 
     STARTED = "started"  # It is new, or was left by a run that did not finish.
     CONFLICTED = "conflicted"  # A merge has marked conflicts in it.
+    RETURNED = "returned"  # It was finished, but must go to a builder again.
     BUILT = "built"  # Its builder has finished.
     HANDED_ON = "handed on"  # It has passed the check, and is with a reviewer.
+    DOUBTED = "doubted"  # It needs a review, and the run has no reviewer.
     APPROVED = "approved"  # Only the line is left.
-    RETURNED = "returned"  # It was finished, but must go to a builder again.
+
+
+UNFINISHED = (Phase.STARTED, Phase.CONFLICTED)
+
+
+class Failure(NamedTuple):
+    """Why something did not pass."""
+
+    summary: str  # in words, with the end of the output: a board shows only this
+    output: str = ""  # of the program that failed
 
 
 class Work(NamedTuple):
-    """All that a task has so far. It is stored as a commit whose message holds these fields."""
+    """All that a task has so far, and the only thing that a kill must not lose.
+
+    It belongs to no folder or process. It is stored as a commit under refs/lattice/STAMP, whose
+    tree has the files and whose message has these fields, so any worker can go on from it.
+    """
 
     base: str  # the commit that it builds on
     base_tree: str
     tree: str
     phase: Phase = Phase.STARTED
     age: Sequence[int] = (0, 0)  # the thread's newest message, and a count: the greater is newer
-    why: str = ""  # what the next run has to deal with
-    result: str = ""  # what the builder last said of it
-    finished_for: int = 0  # the newest message that its builder or reviewer was told of
-    role: str | None = None  # under which it was built
-    outages: int = 0  # that cut a run short after it had begun
+    commit: str = ""  # the one that stores all this
+    merges: str | None = None  # the commit of the branch's base that it brings in
+
+    # For the next builder
+    why: str = ""  # what it has to deal with
+    output: str = ""  # of the program that failed, if one did
     conflicts: str = ""  # in git's words, until they are resolved
     own_markers: int = 0  # lines that looked like a conflict's before there was one
-    merges: str | None = None  # the commit of the branch's base that it brings in
+
+    # From its builders
+    result: str = ""  # their account of the change
+    subjects: Sequence[str] = ()  # of the commits that they made
+    trailers: Sequence[str] = ()  # and their trailers, such as a sign-off
+    role: str | None = None  # under which it was built
     builder_can_review: bool = False
+    finished_for: int = 0  # the newest message that its builder or reviewer was told of
+    outages: int = 0  # that cut a run short after it had begun
+    has_asked_of_blockers: bool = False
+
+    # What the check can't vouch for, and the review of that
     old_tests: Sequence[str] = ()  # the test files by which it rewrites what "green" means
     old_tests_failure: str = ""
+    sides: Mapping[str, Mapping[str, str]] = {}  # for each file that conflicted; see `sides_of`
+    dropped: Mapping[str, str] = {}  # the lines that a one-sided resolution left out, by file
     review: str = ""
     reviewed: str = ""  # the commit that the review was of
-    commit: str = ""  # the one that stores all this
 
     @property
     def is_empty(self) -> bool:
         return self.tree == self.base_tree and not self.merges
 
+    @property
+    def is_doubtful(self) -> bool:
+        return bool(self.old_tests or self.dropped)
+
     @staticmethod
     def from_stored(fields: Json, commit: str) -> Work:
-        """Read stored work, of this format or of format 2, in which other fields gave the phase."""
-        phase = fields.get("phase", Phase.STARTED)
-        if "phase" not in fields and fields.get("conflicts"):
-            phase = Phase.CONFLICTED
-        elif "phase" not in fields and fields.get("finished_for") is not None:
-            phase = Phase.BUILT
+        """Read stored work, and bring that of an earlier format up to date."""
         known = {name: fields[name] for name in Work._fields if fields.get(name) is not None}
-        return Work(**known)._replace(phase=Phase(phase), commit=commit)
+        if "phase" not in known:  # format 2
+            unmarked = Phase.BUILT if "finished_for" in known else Phase.STARTED
+            known["phase"] = Phase.CONFLICTED if known.get("conflicts") else unmarked
+        if "output" not in known:  # format 3
+            known["why"], _, known["output"] = known.get("why", "").partition("\n\nIts output:\n")
+        return Work(**known)._replace(phase=Phase(known["phase"]), commit=commit)
 
 
 def new_work(repository: Repository, tip: str) -> Work:
@@ -12171,12 +12723,43 @@ def rebase_work(repository: Repository, work: Work, onto: str) -> tuple[Work, li
     rebased = rebased._replace(tree=merge.tree)
     if merge.conflicts:
         ours, alike = count_markers(repository, rebased)
+        trees = (merge.tree, tree, work.tree)
+        sides = {
+            path: sides_of(*(repository.text_of(each, path) for each in trees))
+            for path in merge.conflicts[:100]
+        }
         rebased = rebased._replace(
+            sides={**work.sides, **sides},
             phase=Phase.CONFLICTED,
             conflicts=merge.report or listed(merge.conflicts),
             own_markers=max(alike - 3 * ours, 0),  # Each conflict has three lines of markers.
         )
     return rebased, merge.conflicts
+
+
+def sides_of(marked: str, landed: str, own: str) -> dict[str, str]:
+    """The texts that would resolve a file for one side alone, by digest, and what each drops.
+
+    That is either side's whole file, or the merged file with that side of every conflict. A binary
+    or deleted file has no markers, and so none.
+    """
+    hunks, sides = CONFLICT_HUNK.findall(marked), {}
+    for kept, whole in ((1, landed), (2, own)) if hunks else ():
+        dropped = "".join(hunk[2 - kept] for hunk in hunks) or "(the removal of these lines)"
+        for text in (whole, CONFLICT_HUNK.sub(rf"\{kept}", marked)):
+            sides[digest(text)] = utf8(dropped[:4000]).decode()
+    return sides
+
+
+def dropped_lines(repository: Repository, work: Work) -> dict[str, str]:
+    """What one-sided resolutions have left out of the work, for as long as it is still missing."""
+    dropped = {}
+    for path, sides in work.sides.items():
+        text = repository.text_of(work.tree, path)
+        lines = sides.get(digest(text)) or work.dropped.get(path, "")
+        if not set(lines.splitlines()) <= set(text.splitlines()):
+            dropped[path] = lines
+    return dropped
 
 
 def count_markers(repository: Repository, work: Work) -> tuple[int, int]:
@@ -12192,20 +12775,17 @@ def has_markers(repository: Repository, work: Work) -> bool:
     return ours > 0 or alike > work.own_markers
 
 
-def work_of_merging(repository: Repository, tip: str, base: str) -> Work:
-    """The work that brings a commit of the branch's base into the branch.
+def work_between(repository: Repository, since: str, commit: str) -> Work:
+    """The change from one commit to another, as work that can be put on top of any other."""
+    tree, since = repository.tree_of(commit), repository.git("rev-parse", since)
+    return Work(since, repository.tree_of(since), tree, commit=repository.snapshot(tree, since))
 
-    What the base has taken from the branch by a squash counts as common ground, so that nothing
-    which was removed there since comes back.
-    """
-    since = fork = repository.fork_of(tip, base) or tip
-    for commit in repository.git("rev-list", "--ancestry-path", tip, f"^{fork}", "--").split():
-        if repository.has_work(base, fork, commit):
-            since = commit
-            break
-    tree = repository.tree_of(base)
-    snapshot = repository.snapshot(tree, since)
-    return Work(since, repository.tree_of(since), tree, merges=base, commit=snapshot)
+
+def work_of_merging(repository: Repository, tip: str, base: str) -> Work:
+    """The work that brings a commit of the branch's base into the branch."""
+    return work_between(repository, repository.fork_of(tip, base) or tip, base)._replace(
+        merges=base
+    )
 
 
 class WorkRef:
@@ -12283,16 +12863,15 @@ class SourceRepository:
     def has(self, commit: str) -> bool:
         return self.git.succeeds("cat-file", "-e", f"{commit}^{{commit}}")
 
-    def write_git_folder(self, git_dir: Path, head: str, index: Path) -> None:
+    def write_git_folder(self, git_dir: Path, head: str, start: str | None, index: Path) -> None:
         """Make a .git with our objects and copies of our refs, from which nothing leads back."""
         remove_path(git_dir)
         for name in ("info", "objects/info", "refs/heads", "refs/tags", "refs/remotes/origin"):
             (git_dir / name).mkdir(parents=True)
-        listing = ["--format=%(objectname) %(refname)", "refs/heads", "refs/tags"]
         texts = {
             "HEAD": f"{head}\n",
             "config": self._config(),
-            "packed-refs": self.git.attempt("for-each-ref", *listing).out,
+            "packed-refs": "".join(f"{at} {name}\n" for name, at in self._refs(start).items()),
             "objects/info/alternates": f"{(self.git_dir / 'objects').as_posix()}\n",
         }
         if self.upstream:  # `git submodule update --remote` follows this.
@@ -12303,6 +12882,23 @@ class SourceRepository:
             with suppress(FileNotFoundError):
                 shutil.copyfile(self.git_dir / name, git_dir / name)
         shutil.copy2(index, git_dir / "index")
+
+    def _refs(self, start: str | None) -> dict[str, str]:
+        """Our branches and tags. For an agent, every branch names the start of its task.
+
+        Agents have habits, such as `git checkout -b fix main` or `git reset --hard origin/main`.
+        With the person's real `main` that would undo all that has landed since, and the undoing
+        would pass for the task's change. So the real ones are only there as `checkout/NAME`.
+        """
+        kinds = ["refs/heads", "refs/remotes", "refs/tags"]
+        listing = self.git.attempt("for-each-ref", "--format=%(objectname) %(refname)", *kinds).out
+        refs = {name: at for at, _, name in (line.partition(" ") for line in listing.split("\n"))}
+        refs.pop("")
+        for name, at in list(refs.items()) if start else ():
+            refs[name] = at if name.startswith("refs/tags/") else str(start)
+            if name.startswith("refs/heads/"):
+                refs[name.replace("refs/heads/", "refs/remotes/checkout/", 1)] = at
+        return refs
 
     def _main_branch(self) -> str:
         """The name of its upstream's default branch. In a mirror, that is what HEAD names."""
@@ -12336,8 +12932,11 @@ class SourceRepository:
 class Clone:
     """A folder that can be brought to what a fresh clone of any commit would have.
 
-    Our git works on it with the source's objects and an index of our own, kept outside it. The .git
-    inside it is only for the programs that run there, and we never read it.
+    It has two gits. The .git inside it is for the programs that run there, and an agent may do
+    anything to that: commit, reset, delete it, or give it settings that run a program. So we trust
+    it with nothing. `git` is ours: it works on the same files, but with the source's objects and
+    settings, and an index that is kept outside, where no command can write. That is how the files
+    are written and taken. `their_git` only asks what an agent did, and runs in the sandbox.
     """
 
     def __init__(
@@ -12346,8 +12945,15 @@ class Clone:
         self.source, self.folder, self.private, self.mirrors = source, folder, private, mirrors
         self.index = private / f"index-{digest(str(folder))[:12]}"
         self.git = source.git.elsewhere(source.git_dir, folder, self.index)
+        self.sandbox: Sandbox | None = None
 
-    def fill(self, head: str, tree: str, keep: Sequence[str] = ()) -> None:
+    def their_git(self, folder: Path) -> Git:
+        git = git_at(folder).using(GIT_DIR=str(folder / ".git"), GIT_WORK_TREE=str(folder))
+        return git._replace(sandbox=self.sandbox)
+
+    def fill(
+        self, head: str, tree: str, keep: Sequence[str] = (), start: str | None = None
+    ) -> None:
         """Leave the files of `tree`, and nothing else but `keep`. It writes only what differs."""
         shaping = ["*.gitattributes", ".gitmodules"]  # These change how other files are written.
         is_reusable = self.index.exists() and self.folder.is_dir()
@@ -12357,7 +12963,7 @@ class Clone:
             self.folder.mkdir(parents=True)
         self.git("read-tree", "--reset", "-u", tree)
         self.git("clean", "-ffdxq", *(f"--exclude=/{glob.escape(path)}" for path in keep))
-        self.source.write_git_folder(self.folder / ".git", head, self.index)
+        self.source.write_git_folder(self.folder / ".git", head, start, self.index)
         for path, commit in self.submodules().items():
             source = self._source_of(path, commit)
             source.upstream = source.settings.get("remote.origin.url")
@@ -12400,7 +13006,7 @@ class Clone:
         """For each submodule, what exists only in this folder: files, edits and commits."""
         edits = {}
         for path, commit in self.submodules().items():
-            git = git_at(self.folder).using(GIT_DIR=f"{path}/.git", GIT_WORK_TREE=path)
+            git = self.their_git(self.folder / path)._replace(folder=self.folder)
             edits[path] = git.attempt("status", "--porcelain", "--untracked-files=all").out
             head = git.maybe("rev-parse", "HEAD") or ""
             if head != commit and not self._source_of(path, head).has(head):
@@ -12422,7 +13028,10 @@ sites = [path for path in sys.path if path in [site.USER_SITE, *site.getsitepack
 scripts = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", os.name + "_user")]
 print(json.dumps({"sites": sites, "scripts": scripts, "home": os.path.dirname(sys.executable)}))
 """
-PYTHON_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt")
+PYTHON_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "requirements*.txt", "Pipfile")
+# A line for a .pth file. Without it, a copy beneath would hide an editable install that is found by
+# an import hook, since Python asks those last.
+HOOKS_FIRST = "import sys; sys.meta_path.sort(key=lambda f: 'PathFinder' in repr(f))\n"
 SLOT_PLACEHOLDER = "\0slot\0"
 SCRIPTS = "Scripts" if os.name == "nt" else "bin"
 
@@ -12431,7 +13040,8 @@ class PythonOverlay:
     """A thin venv for each slot, over the Python that is on the PATH.
 
     It sees all that Python's packages, but editable installs of the checkout lead to the slot, and
-    whatever pip installs stays in the overlay.
+    whatever pip installs stays in the overlay and comes first. Python reads .pth files in the order
+    of their names, so ours start with "~".
     """
 
     def __init__(self, repository: Repository, template: Path, facts: Json) -> None:
@@ -12439,16 +13049,17 @@ class PythonOverlay:
         self.sites = list(map(Path, facts["sites"]))
         commands = [path for folder in facts["scripts"] for path in Path(folder).glob("*")]
         self.scripts = [path for path in commands if is_python_script(path, facts["home"])]
-        self.files = {"!first.pth": "".join(f"{site}\n" for site in self.sites)}
+        self.files = {"~!.pth": HOOKS_FIRST + "".join(f"{site}\n" for site in self.sites)}
         for site in reversed(self.sites):
             for path in [*site.glob("*.pth"), *site.glob("*editable*.py")]:
-                self.files[path.name] = self._redirected(read_site_file(path))
+                name = f"~{path.name}" if path.suffix == ".pth" else path.name
+                self.files[name] = self._redirected(read_site_file(path))
         for script in (template / SCRIPTS).glob("[Aa]ctivate*"):  # They name the template.
             script.unlink()
 
     @staticmethod
-    def find(repository: Repository, cwd: Path, template: Path) -> PythonOverlay | None:
-        """The overlay for a project that has an active venv or is a Python package; else None."""
+    def find(repository: Repository, cwd: Path, setup: str, template: Path) -> PythonOverlay | None:
+        """The overlay for a Python project, or for any that has an active venv; else None."""
         import subprocess
 
         python = shutil.which("python" if os.name == "nt" else "python3")
@@ -12456,8 +13067,8 @@ class PythonOverlay:
             return None
         signs = [Path(python).parent.parent / "pyvenv.cfg"]
         for folder in (repository.root, cwd):
-            signs += [folder / name for name in PYTHON_PROJECT_FILES]
-        if not any(sign.exists() for sign in signs):
+            signs += [path for pattern in PYTHON_PROJECT_FILES for path in folder.glob(pattern)]
+        if not any(sign.exists() for sign in signs) and {"pip", "pip3"}.isdisjoint(setup.split()):
             return None
         command = [python, "-E", "-c", PYTHON_PROBE, str(template)]
         probe = subprocess.run(command, capture_output=True, check=False)
@@ -12485,13 +13096,18 @@ class PythonOverlay:
         site = next(venv.glob("**/site-packages"))
         for name, text in self.files.items():
             write_site_file(site / name, text.replace(SLOT_PLACEHOLDER, slot.as_posix()))
-        for script in self.scripts:  # Each names the Python beneath, so run it with ours.
-            wrapper = venv / SCRIPTS / script.name
-            if os.name == "nt":  # A batch file can't spell every path, so this one names none.
+        if os.name == "nt":  # A batch file can't spell every path, so these name none.
+            for script in self.scripts:
+                wrapper = venv / SCRIPTS / script.name
                 shutil.copyfile(script, wrapper.with_suffix(".pyz"))
                 wrapper.with_suffix(".cmd").write_text('@"%~dp0python" "%~dpn0.pyz" %*\n')
-            elif not os.path.lexists(wrapper):
-                line = shell_line([str(venv / SCRIPTS / "python"), str(script)])
+            return
+        # Each script names the Python beneath, and so may a shim for pip: run them with ours.
+        commands = {script.name: [str(script)] for script in reversed(self.scripts)}
+        for name, words in {**commands, "pip": ["-m", "pip"], "pip3": ["-m", "pip"]}.items():
+            wrapper = venv / SCRIPTS / name
+            if not os.path.lexists(wrapper):
+                line = shell_line([str(venv / SCRIPTS / "python"), *words])
                 wrapper.write_bytes(os.fsencode(f'#!/bin/sh\nexec {line} "$@"\n'))
                 wrapper.chmod(0o700)
 
@@ -12545,8 +13161,69 @@ def imported_from_checkout(repository: Repository, bytecode: Path) -> list[str]:
 
 
 # ==================================================================================================
-# Workers: slots
+# Workers: the person's secrets
 # ==================================================================================================
+
+SECRET_WORDS = ("KEY", "TOKEN", "SECRET", "PASSWORD")  # the last word of a variable's name
+URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]{8,})@")  # postgres://app:hunter2222@db
+# A line of a .env file: `export NAME="a value"`, or `NAME=value # a remark`
+ENV_LINE = re.compile(r"""(?m)^\s*(?:export +)?([\w.]+) *= *(?:"([^"]*)"|'([^']*)'|(\S*))""")
+
+
+def is_path(value: str) -> bool:
+    """Whether the value of a variable such as SSH_KEY only says where a secret is."""
+    has_suffix = "/" in value and "." in value.rpartition("/")[2] and "://" not in value
+    top = "/".join(value.split("/")[:2]) if value.startswith("/") else value
+    return has_suffix or value.startswith("~/") or os.path.exists(top)
+
+
+def secrets_among(variables: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """The name of the variable that holds each secret. Each line of a long key is one."""
+    secrets = {}
+    for name, value in variables:
+        secrets.update(dict.fromkeys(URL_PASSWORD.findall(value), name))
+        if name.upper().rpartition("_")[2] in SECRET_WORDS and not is_path(value):
+            lines = [line.strip() for line in value.replace("\\n", "\n").split("\n")]
+            secrets.update({x: name for x in lines if len(x) >= 16 and not x.startswith("-----")})
+    return secrets
+
+
+class Secrets:
+    """The secrets in the person's environment and .env files, which a setup may hand to an agent.
+
+    What the repository already contains is no secret. That takes a search of all its files, so it
+    is asked only of a value that has turned up somewhere.
+    """
+
+    def __init__(self, repository: Repository, cwd: Path) -> None:
+        git, variables = repository.git, list(os.environ.items())
+        for file in {*repository.root.glob(".env*"), *cwd.glob(".env*")}:
+            if os.path.isfile(file) and git.succeeds("check-ignore", "--quiet", "--", str(file)):
+                with suppress(OSError):
+                    lines = ENV_LINE.findall(decoded(file.read_bytes()).lstrip("\ufeff"))
+                    variables += [(name, "".join(value)) for name, *value in lines]
+        self.names = secrets_among(variables)
+        search = partial(git.attempt, "grep", "--quiet", "--fixed-strings", "-f", "-", "HEAD")
+        self._is_public = cache(lambda value: search(stdin=value).code == 0)
+
+    def found_in(self, text: str) -> list[str]:
+        """The secrets that a text holds, the longest first."""
+        found = [value for value in self.names if value in text and not self._is_public(value)]
+        return sorted(found, key=len, reverse=True)
+
+    def mask(self, text: str) -> str:
+        for value in self.found_in(text):
+            text = text.replace(value, f"[the value of {self.names[value]}]")
+        return text
+
+
+# ==================================================================================================
+# Workers: taking an agent's change
+# ==================================================================================================
+
+# An agent's change is whatever it left in its folder, committed or not. Three things are held back:
+# what was there before it ran, what git ignores and it did not add by force, and strays. Whatever
+# else can't be taken fails the round by name, so that no task is done without a part of its work.
 
 MAX_NEW_FILE = 10_000_000  # bytes
 PACKAGE_FOLDERS = ("node_modules", "bower_components", "site-packages", "__pypackages__")
@@ -12557,20 +13234,38 @@ SAMPLE_WORDS = ("example", "sample", "template", "dist", "defaults")  # as in .e
 class Baseline(NamedTuple):
     """What a slot had beyond its commit before an agent ran, and so is no part of its change."""
 
-    others: Sequence[str] = ()  # untracked files, and folders with a final slash
+    others: Sequence[str] = ()  # untracked files, and ignored folders with a final slash
     modified: Mapping[str, str] = {}  # tracked files, each with a digest of what it then held
     submodules: Mapping[str, str] = {}
+    frozen: Sequence[str] = ()  # files whose edits are dropped, such as the plan
+    at: float = 0  # when the agent started, by the file system's clock
 
 
 class TakenFiles(NamedTuple):
     tree: str
     problem: str  # what was left out that the agent must hear of, if anything
+    subjects: Sequence[str] = ()  # of the commits that it made
+    trailers: Sequence[str] = ()
 
 
 def digest_of_file(path: Path) -> str:
     with suppress(OSError):
         return hashlib.sha256(path.read_bytes()).hexdigest()
     return ""
+
+
+def inode_and_time(path: Path) -> tuple[int, int]:
+    with suppress(OSError):
+        return path.stat().st_ino, path.stat().st_mtime_ns
+    return 0, 0
+
+
+def start_of_file(path: Path, size: int) -> bytes:
+    """A file's first bytes. A link has none, and neither has a file that can't be read."""
+    if not path.is_symlink() and os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:
+            return file.read(size)
+    return b""
 
 
 def stray_in(folder: Path, path: str) -> str | None:
@@ -12583,12 +13278,9 @@ def stray_in(folder: Path, path: str) -> str | None:
     file, name = folder / path, parts[-1].lower()
     if any(map(Path(name).match, SECRET_FILES)) and set(name.split(".")).isdisjoint(SAMPLE_WORDS):
         return path
-    if file.is_symlink():
-        return None
-    with open(file, "rb") as content:
-        first_line = content.readline(100)
+    first_line = start_of_file(file, 100).partition(b"\n")[0]
     is_key = first_line.startswith(b"-----BEGIN") and b"PRIVATE KEY" in first_line
-    return path if is_key or file.stat().st_size > MAX_NEW_FILE else None
+    return path if is_key or file.lstat().st_size > MAX_NEW_FILE else None
 
 
 def is_named(path: str, stray: str, named: Sequence[str]) -> bool:
@@ -12597,111 +13289,291 @@ def is_named(path: str, stray: str, named: Sequence[str]) -> bool:
     return any(path_key(path).startswith(key) and key.startswith(path_key(stray)) for key in keys)
 
 
-def take_files(clone: Clone, tree: str, before: Baseline, named: Sequence[str]) -> TakenFiles:
-    """Take what an agent made of `tree`, committed or not. `named` are its task's paths."""
-    git, folder = clone.git, clone.folder
-    remove_path(clone.index.with_suffix(".lock"))
-    edits = clone.submodule_edits()
-    edited = [path for path in edits if edits[path] != before.submodules.get(path, "")]
-    same = [path for path, was in before.modified.items() if digest_of_file(folder / path) == was]
-    left_out = "".join(f":(exclude,literal){path}\0" for path in edited + same)
-    git("add", "--update", "--pathspec-from-file=-", "--pathspec-file-nul", stdin=left_out)
+class Taking:
+    """Makes a tree of what an agent made of another, in our index. `named` are its task's paths."""
 
-    new, repositories = new_files(clone, before.others)
-    deleted = cache(lambda: git("diff-index", "--cached", "--diff-filter=D", tree))  # with blob ids
-    wanted, strays = [], set()
-    for path in new:
-        stray = stray_in(folder, path)
-        if stray == path and git("hash-object", "--", path) in deleted():  # It was only moved.
-            stray = None
-        if stray and not is_named(path, stray, named):
-            strays.add(stray)
-        else:
-            wanted.append(f"{path}\0")
-    if wanted:
-        git("update-index", "--add", "--replace", "-z", "--stdin", stdin="".join(wanted))
+    def __init__(
+        self, clone: Clone, tree: str, before: Baseline, named: Sequence[str], secrets: Secrets
+    ) -> None:
+        self.clone, self.git, self.folder = clone, clone.git, clone.folder
+        self.tree, self.before, self.named, self.secrets = tree, before, named, secrets
+        self.theirs = clone.their_git(clone.folder)
+        self.problems: list[str] = []
 
-    problems = [f"{path} is a submodule, and changes inside one can't land." for path in edited]
-    if strays:
-        problems.append(
-            f"These were left out, as they look like secrets, installed packages or files of over "
-            f"10 MB: {listed(sorted(strays))}. Do not leave them, or have git ignore them. If one "
-            "is meant to land, the task's `paths` must name it."
-        )
-    if repositories:
-        problems.append(
-            f"{repositories[0]} was a git repository of its own. Its files are now plain ones: "
-            "delete them if they are no part of the task."
-        )
-    return TakenFiles(git("write-tree"), utf8(" ".join(problems)).decode())
+    def take(self, head: str | None = None) -> TakenFiles:
+        """`head` is the commit at which the agent started."""
+        remove_path(self.clone.index.with_suffix(".lock"))
+        _, written = inode_and_time(self.folder / ".git" / "index")
+        has_used_git = head and written != inode_and_time(self.clone.index)[1]
+        self._drop_worktrees()
+        deleted, edited = self._edits()
+        self.git.give(deleted, "update-index", "--force-remove")
+        new = self._new_files() + (self._forced_files() if has_used_git else [])
+        wanted = filter(self._has_no_secret, edited + self._without_strays(new))
+        if refused := self._add(list(wanted)):
+            self.problems.append(f"Git can't add these, so they were left out: {listed(refused)}.")
+        taken = TakenFiles(self.git("write-tree"), utf8(" ".join(self.problems)).decode())
+        return self._with_commits(taken, str(head)) if has_used_git else taken
+
+    def _drop_worktrees(self) -> None:
+        """A worktree that the agent made is no part of its change, yet may hold its work."""
+        for link in self.folder.glob(".git/worktrees/*/gitdir"):
+            worktree = parse_location(str(link.parent / os.fsdecode(link.read_bytes()).strip()))
+            worktree = worktree.parent
+            if not worktree.is_dir() or self.folder.is_relative_to(worktree):
+                continue
+            git, taken = self.clone.their_git(worktree), self.theirs.maybe("rev-parse", "HEAD")
+            commits = git.maybe("rev-list", "HEAD", "--not", str(taken), "--remotes", "--tags")
+            if commits or git.maybe("status", "--porcelain"):
+                self.problems.append(
+                    f"Work was left in a git worktree, {os.path.relpath(worktree, self.folder)}, "
+                    "and none of that is kept. Do all the work in the current folder."
+                )
+            if worktree.is_relative_to(self.folder):
+                remove_path(worktree)
+
+    def _edits(self) -> tuple[list[str], list[str]]:
+        """The tracked files that it has deleted, and those that it may have changed."""
+        before, left_out = self.before, set(self.before.frozen)
+        for path, edits in self.clone.submodule_edits().items():
+            if edits != before.submodules.get(path, ""):
+                self.problems.append(f"{path} is a submodule, and changes inside one can't land.")
+                left_out.add(path)
+        for path, was in before.modified.items():
+            if digest_of_file(self.folder / path) == was:
+                left_out.add(path)
+        entries = self.git.entries("diff-files", "--name-status", "--ignore-submodules=dirty")
+        statuses = {path: s for s, path in zip(entries[::2], entries[1::2]) if path not in left_out}
+        deleted = [path for path, status in statuses.items() if status == "D"]
+        return deleted, [path for path, status in statuses.items() if status != "D"]
+
+    def _is_the_agents(self, path: str) -> bool:
+        """Whether an untracked file is its doing. In a folder that the setup filled, age tells."""
+        if path in self._others or not os.path.lexists(self.folder / path):
+            return False
+        if path.startswith(self._filled):
+            return 0 < self.before.at < (self.folder / path).lstat().st_ctime
+        return True
+
+    @cached_property
+    def _others(self) -> set[str]:
+        return {*self.before.others, *self.before.frozen}
+
+    @cached_property
+    def _filled(self) -> tuple[str, ...]:
+        return tuple(path for path in self.before.others if path.endswith("/"))
+
+    def _new_files(self) -> list[str]:
+        """Those that are not ignored. Git lists none in another repository, so that loses .git."""
+        repositories: list[str] = []
+        while True:
+            listing = self.git.entries("ls-files", "-o", "--exclude-standard", "-x__pycache__/")
+            new = [path for path in listing if not path.startswith(self._filled)]
+            new = list(filter(self._is_the_agents, new))
+            inner = [path for path in new if path.endswith("/") and path not in repositories]
+            if not inner:
+                return new
+            repositories += inner
+            for path in inner:
+                remove_path(self.folder / path / ".git")
+            self.problems.append(
+                f"{inner[0]} was a git repository of its own. Its files are now plain ones: "
+                "delete them if they are no part of the task."
+            )
+
+    def _forced_files(self) -> list[str]:
+        """The ignored files that it added with `git add -f`."""
+        ignored = ("--cached", "--ignored", "--exclude-standard")
+        theirs = set(self.theirs.attempt("ls-files", "-z", *ignored).out.split("\0")[:-1])
+        forced = theirs.difference(self.git.entries("ls-files")) if theirs else ()
+        return [path for path in forced if self._is_the_agents(path) and "__pycache__/" not in path]
+
+    def _without_strays(self, new: Sequence[str]) -> list[str]:
+        deleted = cache(lambda: self.git("diff-index", "--cached", "--diff-filter=D", self.tree))
+        wanted, strays = [], set()
+        for path in new:
+            stray = stray_in(self.folder, path)
+            if stray == path and (self.git.maybe("hash-object", "--", path) or "\0") in deleted():
+                stray = None  # It was only moved: that listing has the ids of the blobs.
+            if stray and not is_named(path, stray, self.named):
+                strays.add(stray)
+            else:
+                wanted.append(path)
+        if strays:
+            self.problems.append(
+                "These were left out, as they look like secrets, installed packages or files of "
+                f"over 10 MB: {listed(sorted(strays))}. Do not leave them, or have git ignore "
+                "them. If one is meant to land, the task's `paths` must name it."
+            )
+        return wanted
+
+    def _has_no_secret(self, path: str) -> bool:
+        text = decoded(start_of_file(self.folder / path, -1)) if self.secrets.names else ""
+        names = [self.secrets.names[value] for value in self.secrets.found_in(text)]
+        if names:
+            self.problems.append(
+                f"The change to {path} was left out, as it holds the value of {names[0]}, which "
+                "is a secret. Have the code read that from its environment."
+            )
+        return not names
+
+    def _add(self, paths: Sequence[str]) -> list[str]:
+        """Add files, and return those that git refuses. One spoils a call, so they are halved."""
+        if not paths:
+            return []
+        result = self.git.give(paths, "update-index", "--add", "--replace")
+        if not result.code and "Ignoring path" not in result.err:
+            return []
+        half = len(paths) // 2
+        return self._add(paths[:half]) + self._add(paths[half:]) if half else list(paths)
+
+    def _with_commits(self, taken: TakenFiles, head: str) -> TakenFiles:
+        """Add what its own commits said, so that the project's conventions can hold."""
+        own = ["--reverse", "--no-merges", "HEAD", "--not", head, "--remotes", "--tags", "--"]
+        log = self.theirs.attempt("log", "-z", "--format=%s%n%(trailers:only,unfold)", *own).out
+        messages = [each.split("\n") for each in self.secrets.mask(log).split("\0")[:-1]]
+        trailers = [line for _, *lines in messages for line in lines if line]
+        return taken._replace(subjects=[subject for subject, *_ in messages], trailers=trailers)
 
 
-def new_files(clone: Clone, others: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The untracked files that are not `others`, and the repositories that held some of them.
+# ==================================================================================================
+# Workers: slots
+# ==================================================================================================
 
-    Git lists no file inside another repository, so those lose their .git.
-    """
-    files, folders = set(others), tuple(path for path in others if path.endswith("/"))
-    repositories: list[str] = []
-    while True:
-        listing = clone.git.entries("ls-files", "--others", "--exclude-standard", "-x__pycache__/")
-        new = [path for path in listing if path not in files and not path.startswith(folders)]
-        inner = [path for path in new if path.endswith("/") and path not in repositories]
-        if not inner:
-            return new, repositories
-        repositories += inner
-        for path in inner:
-            remove_path(clone.folder / path / ".git")
+# Tools that would keep a project's environment or build outside its folder, where one slot's could
+# pass for another's, or for the person's. Some are pointed at the slot, and others left unset.
+KEPT_WITH_THE_SLOT = ("POETRY_VIRTUALENVS_PATH", "WORKON_HOME", "HATCH_DATA_DIR")
+UNSET_IN_A_SLOT = ("CARGO_TARGET_DIR", "CARGO_BUILD_TARGET_DIR", "UV_PROJECT_ENVIRONMENT")
 
 
 class Slot:
     """A disposable folder in which an agent or a check runs, far from the person's checkout.
 
-    It remembers nothing of a task. Only while an agent is at work does a note say for which, so
-    that after a kill its edits can be rescued.
+        agent-1/            all that its commands may write, emptied at each use
+            agent-1/        the clone
+            lattice-venv/   and whatever else belongs to it, or a setup puts in `..`
+        agent-1.private/    our index, and the note
+
+    It remembers nothing of a task, and so needs no repair. Only while an agent is at work does the
+    note say for which, so that after a kill its edits can be rescued. Its TMPDIR is made anew in
+    the usual place, since the path of a socket must be short.
     """
 
     def __init__(self, slots: Slots, name: str, lock: FileLock) -> None:
         self.slots, self.lock = slots, lock
-        self.folder, self.private = slots.folder / name, slots.folder / f"{name}.private"
-        self.note = self.private / "note.json"
-        self.clone = Clone(slots.source, self.folder, self.private, slots.folder / "mirrors")
-        self.clone.git = self.clone.git._replace(lock=lock)
+        self.parent, self.private = slots.folder / name, slots.folder / f"{name}.private"
+        self.note, self.venv = self.private / "note.json", self.parent / "lattice-venv"
+        self._use(self.parent / name)
+        self._head = ""
+        self._lent: list[str] = []  # the person's files, which are no part of any change
 
-    def prepare(self, head: str, tree: str) -> None:
-        """Leave what a fresh clone would have, with `tree` as its files."""
-        slots = self.slots
+    def _use(self, folder: Path) -> None:
+        self.folder = folder
+        self.clone = Clone(self.slots.source, folder, self.private, self.slots.folder / "mirrors")
+        self.clone.git = self.clone.git._replace(lock=self.lock)
+        self.clone.sandbox = self.slots.sandbox and self.slots.sandbox._replace(
+            writable=[*self.slots.sandbox.writable, self.parent]
+        )
+
+    def prepare(self, head: str, tree: str, start: str | None = None) -> None:
+        """Leave what a fresh clone would have. With `start`, every branch names that commit."""
+        import tempfile
+
+        slots, self._head = self.slots, head
         with slots.blaming_the_files():
             try:
-                self._fill(head, tree)
+                self._fill(head, tree, start)
             except (GitError, OSError):  # A doubtful slot is made again.
                 self.remove()
-                self._fill(head, tree)
+                self._fill(head, tree, start)
+            self._temporary = parse_location(tempfile.mkdtemp(prefix="lattice-"))
+            (self.private / "temporary").write_bytes(os.fsencode(self._temporary))
             if slots.python:
-                slots.python.make(self.private / "venv", self.folder)
+                slots.python.make(self.venv, self.folder)
 
-    def _fill(self, head: str, tree: str) -> None:
-        self.private.mkdir(WORKPLACE_MODE, parents=True, exist_ok=True)
-        self.clone.fill(head, tree, self.slots.keep)
+    def _fill(self, head: str, tree: str, start: str | None) -> None:
+        for folder in (self.private, self.parent):
+            folder.mkdir(WORKPLACE_MODE, parents=True, exist_ok=True)
+        self._remove_temporary()
+        for child in self.parent.iterdir():
+            if child != self.folder or child.is_symlink():
+                remove_path(child)
+        self.clone.fill(head, tree, self.slots.keep, start)
+
+    @contextmanager
+    def elsewhere(self) -> Iterator[None]:
+        """Be at a path that was never used before. Moving spares writing every file again."""
+        usual = self.folder
+        self._move(self.parent / f"cold-{new_secret_text()[:8]}")
+        try:
+            yield
+        finally:
+            self._move(usual)
+
+    def _move(self, folder: Path) -> None:
+        old = self.clone
+        self._use(folder)
+        with suppress(OSError):  # If it has no files yet, or they can't move, it is filled anew.
+            old.folder.rename(folder)
+            old.index.replace(self.clone.index)
+
+    @contextmanager
+    def kept_folders_aside(self) -> Iterator[None]:
+        """Keep what --keep names from a command whose leavings must not outlast it."""
+        aside = {self.folder / p: self.private / f"kept-{n}" for n, p in enumerate(self.slots.keep)}
+        for kept, spare in aside.items():
+            remove_path(spare)
+            if kept.exists():
+                kept.rename(spare)
+        try:
+            yield
+        finally:
+            for kept, spare in aside.items():
+                remove_path(kept)
+                with suppress(OSError):
+                    spare.rename(kept)
 
     def runner(self, log: RunLog, seconds: float | None, should_stop: Callable[[], bool]) -> Runner:
         """Runs programs in the prepared slot, where no search path leads back to the checkout."""
-        root = self.slots.repository.root
-        environment = environment_without_git()
+        slots, environment = self.slots, environment_without_git()
+        for name in UNSET_IN_A_SLOT:
+            environment.pop(name, None)
+        environment.update(dict.fromkeys(KEPT_WITH_THE_SLOT, str(self.parent / "lattice-tools")))
         environment.update(
-            LATTICE_CHECKOUT=str(root), GIT_CEILING_DIRECTORIES=str(self.folder.parent)
+            LATTICE_CHECKOUT=str(slots.repository.root),
+            GIT_CEILING_DIRECTORIES=str(self.parent),
+            TMPDIR=str(self._temporary),
         )
         for name in environment.keys() & {"PATH", "PYTHONPATH", "NODE_PATH"}:
             entries = environment[name].split(os.pathsep)
             environment[name] = os.pathsep.join(map(self._counterpart, entries))
-        if self.slots.python:
-            venv = self.private / "venv"
-            environment["VIRTUAL_ENV"] = str(venv)
-            environment["PATH"] = f"{venv / SCRIPTS}{os.pathsep}{environment['PATH']}"
-        folder = Path(self._counterpart(str(self.slots.cwd)))
+        if slots.python:
+            environment["PATH"] = f"{self.venv / SCRIPTS}{os.pathsep}{environment['PATH']}"
+            if "VIRTUAL_ENV" in environment:  # Else Poetry would take ours for the person's choice.
+                environment["VIRTUAL_ENV"] = str(self.venv)
+        folder = Path(self._counterpart(str(slots.cwd)))
         if not folder.is_relative_to(self.folder):
             folder = self.folder
-        return Runner(folder, environment, log, seconds, should_stop, True, self.lock.descriptor)
+        sandbox = self.clone.sandbox
+        sandbox = sandbox and sandbox._replace(writable=[*sandbox.writable, self._temporary])
+        lock, mask = self.lock.descriptor, slots.secrets.mask
+        return Runner(folder, environment, log, seconds, should_stop, True, lock, sandbox, mask)
+
+    def for_agent(self, runner: Runner, agent: AgentCommand) -> Runner:
+        """Give an agent the person's own settings for it, and the folders of its login."""
+        root = self.slots.repository.root
+        settings = [name for each in AGENT_PROGRAMS.values() for name in each.private_settings]
+        for theirs in {folder / name for folder in (root, self.slots.cwd) for name in settings}:
+            path = os.path.relpath(theirs, root).replace(os.sep, "/")
+            if theirs.is_file() and not (path.startswith("../") or (self.folder / path).exists()):
+                (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(theirs, self.folder / path)
+                self._lent.append(path)
+                with suppress(OSError), open(self.folder / ".git/info/exclude", "ab") as ignore:
+                    ignore.write(os.fsencode(f"\n/{glob.escape(path)}\n"))
+        names = [agent.program.name if agent.program else Path(agent.typed[0]).stem]
+        places = agents_places(names if agent.owes_verdict else [])
+        return runner._replace(sandbox=runner.sandbox and runner.sandbox.allowing(places))
 
     def _counterpart(self, path: str) -> str:
         """The slot's own copy of a tracked place in the checkout. Any other path stays as it is."""
@@ -12712,39 +13584,36 @@ class Slot:
                 return str(ours)
         return path
 
-    def begin(self, stamp: str, work: Work, named: Sequence[str], plan_file: str | None) -> None:
+    def begin(
+        self, stamp: str, work: Work, named: Sequence[str], frozen: Sequence[str], had_setup: bool
+    ) -> None:
         """Note that whatever changes from now on is an agent's doing, for this task."""
-        git, others, modified = self.clone.git, [f"{path}/" for path in self.slots.keep], []
+        others, digests = [*self._lent, *(f"{path}/" for path in self.slots.keep)], {}
         with self.slots.blaming_the_files():
-            if self.slots.setup:
-                untracked = ["ls-files", "--others", "--exclude-standard"]
-                others += git.entries(*untracked) + git.entries(*untracked, "-i", "--directory")
             # Git also calls a file modified that was committed against its attributes.
-            if self.slots.setup or (self.folder / ".gitattributes").exists():
-                modified = git.entries("ls-files", "--modified")
-            digests = {path: digest_of_file(self.folder / path) for path in modified}
-            before = Baseline(others, digests, self.clone.submodule_edits())
-        facts = {"stamp": stamp, "work": work._asdict(), "named": named, "plan_file": plan_file}
+            may_differ = had_setup or (self.folder / ".gitattributes").exists()
+            everything = ["--ignored=matching", "-uall", "--ignore-submodules", "--no-renames"]
+            entries = (
+                self.clone.git.entries("status", "--porcelain", *everything) if may_differ else []
+            )
+            for status, path in ((entry[:2], entry[3:]) for entry in entries):
+                if status in ("??", "!!"):
+                    others.append(path)
+                elif not status.endswith(" "):
+                    digests[path] = digest_of_file(self.folder / path)
+            before = Baseline(others, digests, self.clone.submodule_edits(), frozen)
+        facts = {"stamp": stamp, "work": work._asdict(), "named": named, "head": self._head}
         save_json(self.note, {**facts, "before": before._asdict()})
 
     def take(self) -> TakenFiles:
-        """Make a tree of the files that the agent left, less its ticks in the plan."""
+        """Make a tree of the files that the agent left."""
         note = load_json(self.note)
         if not (note and self.folder.is_dir()):
             raise BadFiles("the folder was deleted while the agent worked in it")
         with self.slots.blaming_the_files():
-            tree = note["work"]["tree"]
-            if note["plan_file"]:
-                self._undo_ticks(tree, note["plan_file"])
-            return take_files(self.clone, tree, Baseline(**note["before"]), note["named"])
-
-    def _undo_ticks(self, tree: str, plan_file: str) -> None:
-        file = self.folder / plan_file
-        if os.path.isfile(file) and parse_location(str(file)).is_relative_to(self.folder):
-            old = self.clone.git.attempt("cat-file", "--filters", f"{tree}:{plan_file}").out
-            new = file.read_bytes().decode("utf-8", "surrogateescape")
-            if old and new != old:
-                file.write_bytes(without_new_ticks(old, new).encode("utf-8", "surrogateescape"))
+            before = Baseline(**note["before"])._replace(at=self.note.stat().st_mtime)
+            tree, secrets = note["work"]["tree"], self.slots.secrets
+            return Taking(self.clone, tree, before, note["named"], secrets).take(note["head"])
 
     def end(self) -> None:
         """Note that the agent's edits are safe, or not wanted."""
@@ -12754,60 +13623,67 @@ class Slot:
         """Keep the edits of an agent that was stopped, or whose worker was killed."""
         if note := load_json(self.note):
             work = Work.from_stored(note["work"], note["work"]["commit"])
-            ref = WorkRef(self.slots.branch, note["stamp"])
-            if self.slots.source.has(work.base):  # Else the repository has been made anew since.
-                with suppress(BadFiles):
-                    keep_unfinished(ref, work, self.take().tree)
+            self.slots.keep_unfinished(note["stamp"], work, self.take)
             self.end()
 
+    def _remove_temporary(self) -> None:
+        pointer = self.private / "temporary"
+        if name := os.fsdecode(start_of_file(pointer, -1)):
+            with suppress(OSError):
+                remove_path(Path(name))
+            pointer.unlink()
+
     def remove(self) -> None:
+        self._remove_temporary()
         remove_path(self.private)
-        remove_path(self.folder)
+        remove_path(self.parent)
 
 
-def keep_unfinished(ref: WorkRef, work: Work, tree: str) -> None:
-    """Store what a run that did not finish made of `work`, unless the task has gone on since."""
-    if tree != work.tree and (ref.repository.commit_at(ref.name) or "") == work.commit:
-        phase = Phase.CONFLICTED if work.conflicts else Phase.STARTED
-        ref.save(work._replace(tree=tree, phase=phase))
-
-
-def cache_folder() -> Path:
-    usual = variable("LOCALAPPDATA") if os.name == "nt" else "~/.cache"
-    return parse_location(variable("XDG_CACHE_HOME") or usual) / "lattice"
+def slots_folder(repository: Repository, locks: Path) -> Path:
+    """Where a repository's slots are. A checkout that moves keeps them, and a copy gets its own."""
+    state = own_folder(".local/state")
+    if state.is_relative_to(repository.root):
+        raise Fatal(f"{state} is in the checkout; set XDG_STATE_HOME to another place")
+    if state.drive.startswith("\\"):  # cmd.exe would run the check in another folder.
+        raise Fatal(f"{state} is on a share; set XDG_STATE_HOME to a local folder")
+    with locked(locks / "slots"):
+        known = load_json(locks / "slots.json")
+        if known.get("locks") != str(locks):
+            if not known or os.path.exists(known["locks"]):
+                mark = digest(f"{locks} {inode_of(locks)}")[:4]
+                known["name"] = file_name(f"{repository.root.name[:12]} {mark}")
+            save_json(locks / "slots.json", {**known, "locks": str(locks)})
+    return state / "slots" / str(known["name"])
 
 
 class Slots:
     """The slots of one repository, which all its workers on this machine share."""
 
     def __init__(
-        self, branch: Branch, cwd: Path, locks: Path, setup: str | None, keep: Sequence[str]
+        self, branch: Branch, cwd: Path, keep: Sequence[str], sandbox: Sandbox | None
     ) -> None:
         self.branch, self.repository = branch, branch.repository
-        self.cwd, self.locks, self.setup, self.keep = cwd, locks, setup, keep
-        root = self.repository.root
-        self.folder = (
-            cache_folder() / "slots" / file_name(f"{root.name[:12]} {digest(f'{root}{locks}')[:4]}")
-        )
-        if self.folder.is_relative_to(root):
-            raise Fatal(f"{cache_folder()} is in the checkout; set XDG_CACHE_HOME to another place")
-        if self.folder.drive.startswith("\\"):  # cmd.exe would run the check in another folder.
-            raise Fatal(f"{cache_folder()} is on a share; set XDG_CACHE_HOME to a local folder")
+        self.cwd, self.keep, self.sandbox = cwd, keep, sandbox
+        self.locks = parse_location(str(self.repository.git_dir)) / "lattice" / "locks"
+        self.folder = slots_folder(self.repository, self.locks)
         self.source = SourceRepository(self.repository.git, self.repository.git_dir)
+        self.secrets = Secrets(self.repository, cwd)
         self.python: PythonOverlay | None = None
         self._freed = threading.Condition()
         self._held = ExitStack()
 
     def __enter__(self) -> Slots:
-        import tempfile
-
         self._held.callback(self.clear)
-        template = self._held.enter_context(tempfile.TemporaryDirectory(prefix="lattice-venv-"))
-        self.python = PythonOverlay.find(self.repository, self.cwd, Path(template))
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._held.close()
+
+    def look_for_python(self, setup: str) -> None:
+        import tempfile
+
+        template = self._held.enter_context(tempfile.TemporaryDirectory(prefix="lattice-venv-"))
+        self.python = PythonOverlay.find(self.repository, self.cwd, setup, Path(template))
 
     @contextmanager
     def borrow(self, kind: str, most: int, should_stop: Callable[[], bool]) -> Iterator[Slot]:
@@ -12830,7 +13706,7 @@ class Slots:
         return None
 
     def _lock_of(self, name: str) -> FileLock:
-        return FileLock(self.locks / f"{self.folder.name}-{name}")
+        return FileLock(self.locks / f"slot-{name}")
 
     def _wake_waiters(self) -> None:
         with self._freed:
@@ -12853,6 +13729,17 @@ class Slots:
                     if lock.take(0.1):
                         slot.rescue()
 
+    def keep_unfinished(self, stamp: str, work: Work, take: Callable[[], TakenFiles]) -> None:
+        """Store what an unfinished run made of `work`, unless the task has gone on since."""
+        ref = WorkRef(self.branch, stamp)
+        has_gone_on = (self.repository.commit_at(ref.name) or "") != work.commit
+        if has_gone_on or not self.source.has(work.base):  # Or the repository has been made anew.
+            return
+        with suppress(BadFiles):
+            if (tree := take().tree) != work.tree:
+                phase = Phase.CONFLICTED if work.conflicts else Phase.STARTED
+                ref.save(work._replace(tree=tree, phase=phase))
+
     def clear(self, patience: float = 0) -> None:
         """Remove every slot that is not in use. One whose edits can't be kept just now stays."""
         deadline = time.monotonic() + patience
@@ -12863,7 +13750,8 @@ class Slots:
                     slot.rescue()
                     slot.remove()
         if not self._names():
-            with suppress(OSError):
+            with suppress(OSError, Fatal):
+                self.repository.let_go()
                 remove_path(self.folder / "mirrors")
                 self.folder.rmdir()
 
@@ -12885,187 +13773,69 @@ class Slots:
             raise BadFiles(str(error)) from None
 
 
-def adopt_worktrees(branch: Branch, worktrees: Path) -> None:
+# ==================================================================================================
+# Workers: edits that an earlier release left in its folders
+# ==================================================================================================
+
+
+@contextmanager
+def free_of_older_workers(lock_path: Path, folder: Path) -> Iterator[None]:
+    with FileLock(lock_path) as lock:
+        if not lock.take(5):
+            raise Fatal(f"a worker of an older Lattice is using {folder}; stop it first")
+        yield
+        lock.delete()
+
+
+def adopt_edits(
+    slots: Slots, folder: Path, stamp: str, work: Work, before: Baseline, named: Sequence[str] = ()
+) -> None:
+    import tempfile
+
+    def take() -> TakenFiles:
+        with tempfile.TemporaryDirectory() as private, slots.blaming_the_files():
+            clone = Clone(slots.source, folder, Path(private), Path(private))
+            clone.git("read-tree", work.tree)
+            return Taking(clone, work.tree, before, named, slots.secrets).take()
+
+    if folder.is_dir():
+        slots.keep_unfinished(stamp, work, take)
+
+
+def adopt_worktrees(slots: Slots, worktrees: Path) -> None:
     """Keep the edits in the git worktrees that format 2 gave each task, and remove those."""
-    repository = branch.repository
     for lock_path in worktrees.glob("*.lock"):
         folder, record, index = (lock_path.with_suffix(end) for end in ("", ".json", ".index"))
-        with FileLock(lock_path) as lock:
-            if not lock.take(5):
-                raise Fatal(f"a worker of an older Lattice is using {folder}; stop it first")
-            running = load_json(record).get("running")
-            if running and folder.is_dir():
+        with free_of_older_workers(lock_path, folder):
+            if running := load_json(record).get("running"):
                 work = Work.from_stored(running["work"], running["from"])
-                clone = Clone(
-                    SourceRepository(repository.git, repository.git_dir), folder, index, index
-                )
-                index.mkdir(exist_ok=True)
-                clone.git("read-tree", work.tree)
                 odd = {path: digest_of_file(folder / path) for path in running["odd"]}
-                taken = take_files(clone, work.tree, Baseline(running["others"], odd), ())
-                keep_unfinished(WorkRef(branch, folder.name.partition(".")[0]), work, taken.tree)
+                stamp = folder.name.partition(".")[0]
+                adopt_edits(slots, folder, stamp, work, Baseline(running["others"], odd))
             for path in (folder, index, record):
                 remove_path(path)
-            repository.git.attempt("worktree", "remove", "--force", "--force", str(folder))
-            lock.delete()
+            slots.repository.git.attempt("worktree", "remove", "--force", "--force", str(folder))
     with suppress(OSError):
         worktrees.rmdir()
 
 
-# ==================================================================================================
-# Workers: the check
-# ==================================================================================================
-
-USUAL_TIMEOUT = 3600  # seconds, for one run of an agent, the setup or the first check
-OUTPUT_MARK = "\n\nIts output:\n"
-NAMES_AN_ERROR = re.compile(r"(?:Error|Exception|^error\S{0,20}): ")  # KeyError: 1 | error[E04]: x
-SETUP_FOR = {  # the likely --setup for a project that has this file, the surest sign first
-    "pnpm-lock.yaml": "pnpm install --frozen-lockfile",
-    "yarn.lock": "yarn install --frozen-lockfile",
-    "bun.lock": "bun install --frozen-lockfile",
-    "package-lock.json": "npm ci",
-    "uv.lock": "uv sync --active",
-    "poetry.lock": "poetry install",
-    "Gemfile.lock": "bundle install",
-    "composer.lock": "composer install",
-    "package.json": "npm install",
-    "pyproject.toml": "pip install -e .",
-    "setup.py": "pip install -e .",
-    "requirements.txt": "pip install -r requirements.txt",
-}
-
-
-def failure_text(what: str, output: str) -> str:
-    """What went wrong, with the program's last words first: a board shows only the start."""
-    lines = [line.strip() for line in output.splitlines() if any(map(str.isalpha, line))]
-    lines = [line for line in lines if not is_bare_verdict(line)]
-    causes = list(filter(NAMES_AN_ERROR.search, lines))  # A test runner ends with mere counts.
-    last = " / ".join(dict.fromkeys([*(causes[:1] or lines[-2:-1]), *lines[-1:]]))
-    if len(last) > 260:  # A long warning must not push out the error that follows it.
-        last = lines[-1]
-    summary = f"{what} It ended: {gist(last, 260)}" if last else what
-    return summary if output.strip() == last else summary + OUTPUT_MARK + output
-
-
-def failure_of(kind: str, command: str, ran: Ran) -> str:
-    """Why a run of the setup or the check failed, or nothing if it passed."""
-    if ran.code == 0:
-        return ""
-    return failure_text(f"The {kind} `{gist(command, 60)}` {ran.ending}.", ran.excerpt(12_000))
-
-
-class CheckResult(NamedTuple):
-    failure: str  # empty if it passed
-    ended: float  # by time.monotonic()
-
-    @property
-    def passed(self) -> bool:
-        return not self.failure
-
-
-class Check:
-    """Runs the setup and the check on a commit, in a slot that is prepared anew each time."""
-
-    def __init__(
-        self,
-        slots: Slots,
-        command: str | None,
-        parallel: int,
-        timeout: float | None,
-        may_be_red: bool,
-    ) -> None:
-        self.slots, self.command, self.setup = slots, command, slots.setup
-        self.parallel, self.timeout, self.may_be_red = parallel, timeout, may_be_red
-        self._first_seconds: float | None = None  # that the first check to pass took
-        self._passes: dict[str, CheckResult] = {}  # by tree
-
-    def run(
-        self, commit: str, log: RunLog, should_stop: Callable[[], bool] = never, after: float = 0
-    ) -> CheckResult:
-        """Check a commit, unless its tree has passed in this process, later than `after`."""
-        if not (self.command or self.setup):
-            return CheckResult("", time.monotonic())
-        tree = self.slots.repository.tree_of(commit)
-        if known := self._pass_of(tree, after):
-            return known
-        with self.slots.borrow("check", self.parallel, should_stop) as slot:
-            if known := self._pass_of(tree, after):  # while it waited for the slot
-                return known
-            try:
-                slot.prepare(commit, tree)
-                failure = self._run_in(slot, log, should_stop)
-            except BadFiles as error:
-                failure = f"Its files can't be checked out: {error}"
-            result = CheckResult(failure, time.monotonic())
-            if result.passed:
-                self._passes[tree] = result
-            else:
-                self.slots.require_room()
-        return result
-
-    def _pass_of(self, tree: str, after: float) -> CheckResult | None:
-        known = self._passes.get(tree)
-        return known if known and known.ended > after else None
-
-    def _run_in(self, slot: Slot, log: RunLog, should_stop: Callable[[], bool]) -> str:
-        runner = slot.runner(log, self.timeout or USUAL_TIMEOUT, should_stop)
-        if self.setup and (failure := failure_of("setup", self.setup, runner.run(self.setup))):
-            return failure
-        if not self.command:
-            return ""
-        if self._first_seconds is None:
-            ran = self._run_first(self.command, runner, slot.private / "bytecode")
-        else:
-            seconds = self.timeout or max(10 * self._first_seconds, 600)
-            ran = runner._replace(seconds=seconds).run(self.command)
-        return failure_of("check", self.command, ran)
-
-    def _run_first(self, command: str, runner: Runner, bytecode: Path) -> Ran:
-        """Run the check, and refuse to go on if it tests anything but the slot."""
-        python = self.slots.python
-        if python and not self.setup and python.has_plain_copy():
-            raise Fatal(
-                "this project is installed as a plain copy, so the check would test that and not "
-                'each change. Install it with `pip install -e .`, or give --setup "pip install ."'
-            )
-        remove_path(bytecode)
-        ran = runner.run(command, "", PYTHONPYCACHEPREFIX=str(bytecode), PYTHONDONTWRITEBYTECODE="")
-        if imported := imported_from_checkout(self.slots.repository, bytecode):
-            raise Fatal(
-                f"the check imported {listed(imported, 3)} from your checkout, so it would not "
-                "test each change. Take the checkout's path out of the command: activate your "
-                'venv, and give a bare name, as in --check "pytest -q"'
-            )
-        if ran.code == 0:
-            self._first_seconds = ran.seconds
-        return ran
-
-    def require_green_tip(self, after: float, log: RunLog, should_stop: Callable[[], bool]) -> None:
-        """Stop if the tip fails twice by itself, since then no task is to blame for a failure."""
-        if self.may_be_red:
-            return
-        branch = self.slots.branch
-        for _ in range(2):
-            result = self.run(branch.tip(), log, should_stop, after)
-            if result.passed:
-                return
-        raise Fatal(
-            f"the tip of {branch.name} fails by itself, twice, so no task is to blame. "
-            f"{headline(result.failure)}\nAll its output is in {log.path}. Mend that and start "
-            "again or, if the tasks are to mend it, give --start-red."
-        )
-
-    def setup_advice(self) -> str:
-        """The --setup that the project seems to need, if it has none."""
-        for name, command in SETUP_FOR.items():
-            for folder in (self.slots.cwd, self.slots.repository.root):
-                if not self.setup and (folder / name).exists():
-                    return f'A fresh clone may need --setup "{command}".'
-        return ""
+def adopt_cached_slots(slots: Slots, locks: Path) -> None:
+    """Keep the edits in the slots that format 3 had in the cache folder, and remove those."""
+    root = slots.repository.root
+    name = file_name(f"{root.name[:12]} {digest(f'{root}{locks}')[:4]}")
+    old = own_folder(".cache") / "slots" / name
+    for private in old.glob("*.private"):
+        folder = private.with_suffix("")
+        with free_of_older_workers(locks / f"{name}-{folder.name}", folder):
+            if note := load_json(private / "note.json"):
+                work = Work.from_stored(note["work"], note["work"]["commit"])
+                before = Baseline(**note["before"], frozen=[note["plan_file"]])
+                adopt_edits(slots, folder, note["stamp"], work, before, note["named"])
+    remove_path(old)
 
 
 # ==================================================================================================
-# Workers: which files are tests
+# Workers: which files are tests, and which are source
 # ==================================================================================================
 
 TEST_FOLDERS = ("test", "tests", "__tests__", "spec", "specs", "testdata", "__snapshots__", "e2e")
@@ -13080,6 +13850,19 @@ TEST_SETTINGS = (
 )
 SHARED_SETTINGS = ("package.json", "pyproject.toml", "setup.cfg")  # only part of each is on tests
 TASK_FILES = {"make": "Makefile", "just": "justfile"}  # which the check names by naming the program
+# "add_test", "ctest" or "enableTests", but not "latest"
+SPEAKS_OF_TESTS = re.compile(r"(?<!la|La|LA)(?<!con|pro|fas)(?<!grea|shor)(?<!\bat)(?i:test)")
+PROSE_SUFFIXES = (".md", ".markdown", ".mdx", ".rst", ".adoc", ".org", ".tex", ".html", ".po")
+SOURCE_SUFFIXES = (
+    *(".py", ".js", ".jsx", ".mjs", ".cjs", ".ts", ".tsx", ".mts", ".cts", ".vue", ".svelte"),
+    *(".c", ".h", ".cc", ".cpp", ".cxx", ".hpp", ".m", ".mm", ".rs", ".go", ".zig", ".swift"),
+    *(".java", ".kt", ".scala", ".groovy", ".clj", ".cs", ".fs", ".dart", ".rb", ".php", ".pl"),
+    *(".pm", ".lua", ".ex", ".erl", ".hs", ".ml", ".jl", ".r", ".R", ".nim", ".f90", ".sol"),
+)
+BUILD_SCRIPTS = (  # They are in such a language, but say how the rest is built.
+    *("setup.py", "build.py", "hatch_build.py", "conanfile.py", "build.rs", "build.zig"),
+    *("Package.swift", "*.config.*", ".*rc.*", "[Gg]ulpfile.*", "Gruntfile.*"),
+)
 
 
 def settings_for_tests(name: str, text: str, named: Collection[str]) -> object:
@@ -13097,24 +13880,52 @@ def settings_for_tests(name: str, text: str, named: Collection[str]) -> object:
         return text
 
 
+def files_named_by(command: str, slots: Slots) -> set[Path]:
+    """What the words of a shell command would name, as paths from the repository's root."""
+    words = command.translate(str.maketrans("\"';&|()<>=", " " * 10)).split()
+    folder = os.path.relpath(slots.cwd, slots.repository.root)
+    return {Path(os.path.normpath(Path(folder, TASK_FILES.get(word, word)))) for word in words}
+
+
+def is_test_file(path: Path, named: Collection[Path] = ()) -> bool:
+    in_folder = not set(path.parent.parts).isdisjoint(TEST_FOLDERS)
+    return in_folder or path in named or any(map(path.match, TEST_NAMES + TEST_SETTINGS))
+
+
+def is_source(path: Path) -> bool:
+    return path.suffix in SOURCE_SUFFIXES and not any(map(path.match, BUILD_SCRIPTS))
+
+
+def is_prose(path: Path) -> bool:
+    is_text = path.suffix in ("", ".txt") and path.stem.isupper()  # NEWS, but not CMakeLists.txt
+    return is_text or path.suffix in PROSE_SUFFIXES
+
+
 def altered_tests(slots: Slots, work: Work, check: str) -> list[FileChange]:
-    """The changes by which work alters old tests, or adds to a test runner's settings."""
-    repository = slots.repository
-    words = check.translate(str.maketrans("\"';&|()<>=", " " * 10)).split()
-    folder = os.path.relpath(slots.cwd, repository.root)
-    named = {Path(os.path.normpath(Path(folder, TASK_FILES.get(word, word)))) for word in words}
+    """The changes by which work alters old tests, or adds to a test runner's settings.
+
+    No list can name every file that decides which tests run. So any that is neither source nor
+    prose counts if a changed line speaks of tests. A lock file only follows its neighbour.
+    """
+    repository, named = slots.repository, files_named_by(check, slots)
 
     def alters_a_test(change: FileChange) -> bool:
         path = Path(change.path)
-        if path.name in SHARED_SETTINGS:
-            texts = (repository.text_of(tree, change.path) for tree in (work.base, work.tree))
-            old, new = (settings_for_tests(path.name, text, words) for text in texts)
-            return old != new
         if any(map(path.match, TEST_SETTINGS)):
             return True
-        in_folder = not set(path.parent.parts).isdisjoint(TEST_FOLDERS)
-        is_test = in_folder or path in named or any(map(path.match, TEST_NAMES))
-        return is_test and change.status != "A"
+        if path.name not in SHARED_SETTINGS:
+            is_test = is_test_file(path, named)
+            if is_test or change.status == "A":
+                return is_test and change.status != "A"
+            if is_source(path) or is_prose(path) or "lock" in path.name or path.suffix == ".sum":
+                return False
+        old, new = (repository.text_of(tree, change.path) for tree in (work.base, work.tree))
+        if path.name in SHARED_SETTINGS:
+            parts = [settings_for_tests(path.name, text, check.split()) for text in (old, new)]
+            if parts[0] != parts[1] or change.status == "A":
+                return parts[0] != parts[1]
+        changed = set(old.split("\n")).symmetric_difference(new.split("\n"))
+        return "\0" not in old and any(map(SPEAKS_OF_TESTS.search, changed))
 
     altered = list(filter(alters_a_test, repository.changes(work.base_tree, work.tree)))
     if work.merges:  # What merely comes from the base is the person's own doing.
@@ -13134,6 +13945,233 @@ def with_old_files(repository: Repository, work: Work, paths: Iterable[str]) -> 
         from_stdin = ["--pathspec-from-file=-", "--pathspec-file-nul"]
         git("restore", "--staged", f"--source={work.base_tree}", *from_stdin, stdin=pathspecs)
         return git("write-tree")
+
+
+# ==================================================================================================
+# Workers: the check
+# ==================================================================================================
+
+# A check can pass for the wrong reason in more ways than can be listed: it forgives its own
+# failure, finds no tests, reads another copy of the code, or leans on what an earlier run left. So
+# the check is itself checked, by its results. It must fail when every source file is broken. And it
+# must pass cold: at a path that was never used before, with nothing kept.
+
+USUAL_TIMEOUT = 3600  # seconds, for one run of an agent, the setup or the first check
+NAMES_AN_ERROR = re.compile(r"(?:Error|Exception|^error\S{0,20}): ")  # KeyError: 1 | error[E04]: x
+DENIED_WRITE = re.compile(r"(?i).*(?:permission denied|read-only file|not permitted|EACCES).*")
+ABSOLUTE_PATH = re.compile(r"(?<![\w.:/])/[^\s'\"`:,)’]+")
+SUBSTITUTION = re.compile(r"\$\([^()]*\)|`[^`]*`")  # $(ls | head -1)
+# `pytest | tail -5`, unless the pipe goes on to something that can fail
+FORGIVING_PIPE = re.compile(r"(?<!\|)\|&?\s*(?:\S*/)?(tail|head|tee)\b[^|;&\n]*(?:$|[;&\n]|\|\|)")
+BREAKAGE = ")]} <?php )]} Lattice broke this file on purpose\n"  # wrong in every language
+SETUP_FOR = {  # the likely flags for a project that has this file, the surest sign first
+    "pnpm-lock.yaml": '--setup "pnpm install --frozen-lockfile"',
+    "yarn.lock": '--setup "yarn install --frozen-lockfile"',
+    "bun.lock": '--setup "bun install --frozen-lockfile"',
+    "package-lock.json": '--setup "npm ci"',
+    "uv.lock": '--setup "uv sync" --check "uv run pytest"',
+    "poetry.lock": '--setup "poetry install" --check "poetry run pytest"',
+    "Gemfile.lock": '--setup "bundle install"',
+    "composer.lock": '--setup "composer install"',
+    "package.json": '--setup "npm install"',
+    "pyproject.toml": '--setup "pip install -e ."',
+    "setup.py": '--setup "pip install -e ."',
+    "requirements.txt": '--setup "pip install -r requirements.txt"',
+}
+
+
+def failure_from(what: str, output: str) -> Failure:
+    """What went wrong, with the program's last words in the summary."""
+    lines = [line.strip() for line in output.splitlines() if any(map(str.isalpha, line))]
+    lines = [line for line in lines if not is_bare_verdict(line)]
+    causes = list(filter(NAMES_AN_ERROR.search, lines))  # A test runner ends with mere counts.
+    last = " / ".join(dict.fromkeys([*(causes[:1] or lines[-2:-1]), *lines[-1:]]))
+    if len(last) > 260:  # A long warning must not push out the error that follows it.
+        last = lines[-1]
+    summary = f"{what} It ended: {gist(last, 260)}" if last else what
+    return Failure(summary, "" if output.strip() == last else output)
+
+
+def failure_of(kind: str, command: str, runner: Runner, **variables: str) -> Failure | None:
+    """Run the setup or the check, and say why it failed if it did."""
+    ran = runner.run(command, "", None, **variables)
+    if ran.code == 0:
+        return None
+    what = f"The {kind} `{gist(command, 60)}` {ran.ending}."
+    denied = runner.sandbox and DENIED_WRITE.search(ran.excerpt(12_000))
+    if denied:
+        paths = ABSOLUTE_PATH.findall(denied[0])
+        place, flag = (f" to {paths[-1]}", paths[-1]) if paths else ("", "PATH")
+        flag = flag if os.path.isdir(flag) or not paths else os.path.dirname(flag)
+        what += f" The sandbox may have denied a write{place}: see --writable {flag}, or "
+        what += "--no-sandbox."
+    return failure_from(what, ran.excerpt(12_000))
+
+
+class CheckResult(NamedTuple):
+    failure: Failure | None
+    ended: float  # by time.monotonic()
+
+    @property
+    def passed(self) -> bool:
+        return self.failure is None
+
+
+class Check:
+    """Runs the setup and the check on a commit, in a slot that is prepared anew each time."""
+
+    def __init__(
+        self, slots: Slots, setup: str | None, command: str | None, timeout: float | None
+    ) -> None:
+        self.slots, self.setup, self.command, self.timeout = slots, setup, command, timeout
+        self.parallel = 1
+        self.may_be_red = False  # whether a red tip is no reason to stop
+        self.is_trusted = False  # whether it need not show that it can fail
+        self.is_cold = False
+        self._first_seconds: float | None = None  # that the first check to pass took
+        self._passes: dict[str, CheckResult] = {}  # by tree
+
+    @property
+    def is_none(self) -> bool:
+        return (self.command or "true").strip() in ("true", ":", "exit 0")
+
+    def go_cold(self) -> None:
+        """Make every check from now on a cold one, and forget those that were not."""
+        if not self.is_cold:
+            self.is_cold, self.slots.keep, self._passes = True, (), {}
+
+    def run(
+        self, commit: str, log: RunLog, should_stop: Callable[[], bool] = never, after: float = 0
+    ) -> CheckResult:
+        """Check a commit, unless its tree has passed in this process, later than `after`."""
+        if self.is_none and not self.setup:
+            return CheckResult(None, time.monotonic())
+        tree, passes = self.slots.repository.tree_of(commit), self._passes
+        if known := self._pass_of(tree, after):
+            return known
+        with self.slots.borrow("check", self.parallel, should_stop) as slot:
+            if known := self._pass_of(tree, after):  # while it waited for the slot
+                return known
+            try:
+                with slot.elsewhere() if self.is_cold else nullcontext():
+                    slot.prepare(commit, tree)
+                    failure = self._run_in(slot, log, should_stop)
+            except BadFiles as error:
+                failure = Failure(f"Its files can't be checked out: {error}")
+            result = CheckResult(failure, time.monotonic())
+            if result.passed:
+                passes[tree] = result
+            else:
+                self.slots.require_room()
+        return result
+
+    def _pass_of(self, tree: str, after: float) -> CheckResult | None:
+        known = self._passes.get(tree)
+        return known if known and known.ended > after else None
+
+    def _runners(
+        self, slot: Slot, log: RunLog, should_stop: Callable[[], bool]
+    ) -> tuple[Runner, Runner]:
+        """One for the setup, and one for the check, which may take ten times what the first did."""
+        runner = slot.runner(log, self.timeout or USUAL_TIMEOUT, should_stop)
+        if self.timeout or self._first_seconds is None:
+            return runner, runner
+        return runner, runner._replace(seconds=max(10 * self._first_seconds, 600))
+
+    def _run_in(self, slot: Slot, log: RunLog, should_stop: Callable[[], bool]) -> Failure | None:
+        for_setup, for_check = self._runners(slot, log, should_stop)
+        failure = failure_of("setup", self.setup, for_setup) if self.setup else None
+        if failure or not self.command:
+            return failure
+        if self._first_seconds is None:
+            return self._run_first(self.command, for_check, slot.parent / "lattice-bytecode")
+        return failure_of("check", self.command, for_check)
+
+    def _run_first(self, command: str, runner: Runner, bytecode: Path) -> Failure | None:
+        """Run the check, and refuse to go on if it tests anything but the slot."""
+        python, began = self.slots.python, time.monotonic()
+        if python and not self.setup and python.has_plain_copy():
+            raise Fatal(
+                "this project is installed as a plain copy, so the check would test that and not "
+                'each change. Install it with `pip install -e .`, or give --setup "pip install ."'
+            )
+        watching = {"PYTHONPYCACHEPREFIX": str(bytecode), "PYTHONDONTWRITEBYTECODE": ""}
+        failure = failure_of("check", command, runner, **watching)
+        if imported := imported_from_checkout(self.slots.repository, bytecode):
+            raise Fatal(
+                f"the check imported {listed(imported, 3)} from your checkout, so it would not "
+                "test each change. Take the checkout's path out of the command: activate your "
+                'venv, and give a bare name, as in --check "pytest -q"'
+            )
+        if not failure:
+            self._first_seconds = time.monotonic() - began
+        return failure
+
+    def why_blind(
+        self, commit: str, log: RunLog, should_stop: Callable[[], bool] = never
+    ) -> Failure | None:
+        """Why the check could not fail on this commit, however broken its code. None if it can.
+
+        The files are broken before the setup, since a check may rightly test what that builds. It
+        is done in the check's usual slot, where a stale cache outside the slot would show.
+        """
+        command = self.command or ""
+        sources = [] if self.is_none or self.is_trusted else self._sources(commit)
+        if not sources:
+            return None
+        what = f"The check `{gist(command, 60)}`"
+        pipe = FORGIVING_PIPE.search(SUBSTITUTION.sub("", command).replace(">&", ">"))
+        if pipe and "pipefail" not in command:
+            hidden = "which hides its failure. Leave that out: Lattice shortens long output itself."
+            return Failure(f"{what} is piped into {pipe[1]}, {hidden}")
+        log.heading("The source files are now broken on purpose, to see that the check fails.")
+        with self.slots.borrow("check", self.parallel, should_stop) as slot:
+            slot.prepare(commit, commit)
+            for file in (slot.folder / path for path in sources):
+                file.write_bytes(utf8(BREAKAGE) + file.read_bytes())
+            for_setup, for_check = self._runners(slot, log, should_stop)
+            with slot.kept_folders_aside():
+                if self.setup:
+                    for_setup.run(self.setup)
+                ran = for_check.run(command)
+        if ran.code != 0:
+            return None
+        blind = (
+            f"{what} passes with every source file broken on purpose ({listed(sources, 3)}), so "
+            "it tests none of this code: it forgives its own failure, finds no tests, or reads "
+            "another copy."
+        )
+        return Failure(utf8(blind).decode(), ran.excerpt(6000))
+
+    def _sources(self, commit: str) -> list[str]:
+        named = files_named_by(f"{self.command} {self.setup or ''}", self.slots)
+        entries = self.slots.repository.git.entries("ls-tree", "-r", "--full-tree", commit)
+        files = [entry.partition("\t")[2] for entry in entries if entry.startswith("100")]
+        paths = {name: Path(name) for name in files if name.endswith(SOURCE_SUFFIXES)}
+        return [name for name, p in paths.items() if is_source(p) and not is_test_file(p, named)]
+
+    def require_green_tip(self, after: float, log: RunLog, should_stop: Callable[[], bool]) -> None:
+        """Stop if the tip fails twice by itself, since then no task is to blame for a failure."""
+        if self.may_be_red:
+            return
+        branch = self.slots.branch
+        for _ in range(2):
+            failure = self.run(branch.tip(), log, should_stop, after).failure
+            if not failure:
+                return
+        raise Fatal(
+            f"the tip of {branch.name} fails by itself, twice, so no task is to blame. "
+            f"{failure and failure.summary}\nAll its output is in {log.path}. Mend that and start "
+            "again or, if the tasks are to mend it, give --start-red."
+        )
+
+    def setup_advice(self) -> str:
+        """The --setup that the project seems to need, if it has none."""
+        for name, flags in SETUP_FOR.items():
+            for folder in (self.slots.cwd, self.slots.repository.root):
+                if not self.setup and (folder / name).exists():
+                    return f"A fresh clone may need {flags}."
+        return ""
 
 
 # ==================================================================================================
@@ -13166,7 +14204,7 @@ class Candidate:
         self.state = CandidateState.CHECKING
         self.parent = self.commit = ""
         self.conflicts: list[str] = []
-        self.result = CheckResult("", 0)
+        self.result = CheckResult(None, 0)
         self.tell: Callable[[str], None] = lambda activity: None
 
 
@@ -13322,12 +14360,14 @@ You are doing one task in a git repository, unattended. The current folder is a 
 this task alone, while others work on other tasks in theirs. A program started you, and takes over \
 when you exit."""
 BUILDER_ENDING = """\
-Make the change by editing files in the current folder, and do only this task. You need not \
-commit, and must not use any `lattice` command or tool: what you leave in the folder is your \
-change, apart from ignored files. {check}
+Make the change in the current folder, and do only this task. What you leave there is your change, \
+apart from ignored files, so delete your scratch files, and make no git worktree. You need not \
+commit; if the project has rules for commit messages, make one commit that follows them. Use no \
+`lattice` command or tool. {check}
 
-Then answer with a short account of the task's whole change. It goes into the commit, and to \
-whoever builds on it. End your answer with one of these lines, without the quotes:
+Then answer with the body of a commit message: a short account of the task's whole diff, earlier \
+work on it included. Say nothing in it of attempts, conflicts or reviews. End your answer with one \
+of these lines, without the quotes:
 - "VERDICT: done" if the whole task is done.
 - "VERDICT: failed" if you could not do all of it. Above that, say what stopped you.
 - "VERDICT: ask" if you can't go on without a person's decision. Above that, put your question. \
@@ -13350,24 +14390,15 @@ End your answer with one of these lines, without the quotes:
 - "VERDICT: ask" if a person must decide something. Above that, put your question.
 Without such a line, nothing is approved, whatever else your answer may say."""
 HOW_TO_RESOLVE = """\
-Other changes have landed in the same files, and merging left conflicts. Resolve each so that both \
-sides' aims are kept, and remove the markers: from <<<<<<< to ======= is what has landed, and from \
-there to >>>>>>> is this task's. A binary file is now as it landed, and a file that one side \
-deleted is as the other left it. If that is right already, say so with the verdict `unchanged`. \
-Git said:"""
+Other changes have landed in the same files, and merging left conflicts. No git merge is in \
+progress, so just edit the files. Resolve each conflict so that both sides' aims are kept, and \
+remove the markers: from <<<<<<< to ======= is what has landed, and from there to >>>>>>> is this \
+task's."""
+WITHOUT_MARKERS = """\
+A binary file is now as it landed, and a file that one side deleted is as the other left it. If \
+that is right already, say so with the verdict `unchanged`."""
 
 Sections = dict[str, list[str]]  # the parts of a briefing, by heading
-
-
-def task_text(messages: Sequence[Json]) -> str:
-    """A thread's first message or, if its plan has given it new text, that with its context."""
-    first = str(messages[0]["body"]) if messages else ""
-    for message in reversed(messages):
-        if message["body"].startswith(NEW_TEXT_MARK):
-            text: str = message["body"].removeprefix(NEW_TEXT_MARK)
-            _, mark, context = first.rpartition(CONTEXT_MARK)
-            return text + mark + context if mark else text
-    return first
 
 
 def blockers_in_briefing(blockers: Sequence[Json]) -> list[str]:
@@ -13378,61 +14409,98 @@ def blockers_in_briefing(blockers: Sequence[Json]) -> list[str]:
 
 
 def messages_in_briefing(task: Json, work: Work) -> list[str]:
-    """The latest replies, but for those that the briefing gives elsewhere."""
-    messages, why = task["messages"], work.why.partition(OUTPUT_MARK)[0]
-    parts = []
+    """The latest replies, but for those that the briefing gives elsewhere.
+
+    One with a summary is a worker's own report, and not its agent's words. The output that follows
+    the summary is left out, as it may no longer apply.
+    """
+    messages, parts = task["messages"], []
+    elsewhere = (work.why, task.get("redo", {}).get("why"))
     for message in messages[1:]:
-        body = message["body"].partition(OUTPUT_MARK)[0]  # Old output may no longer apply.
-        if body != why and not body.startswith(NEW_TEXT_MARK):
+        words = message.get("summary", message["body"])
+        is_hand_off = work.result and words.startswith(work.result)
+        if message.get("restates") or words in elsewhere or is_hand_off:
+            continue
+        if "summary" in message:
+            parts.append(f"## How an earlier run ended\n{words}")
+        else:
             whose = ", who set the task" if message["author"] == messages[0]["author"] else ""
-            parts.append(f"## From {author_of(message)}{whose}\n{body}")
-    if task["thread"]["message_count"] > len(messages) or len(parts) > 12:
+            parts.append(f"## From {author_of(message)}{whose}\n{words}")
+    parts = list(dict.fromkeys(reversed(parts)))[::-1]
+    if task["has_more"] or len(parts) > 12:
         return ["[earlier messages were cut]", *parts[-12:]]
     return parts
 
 
-def builder_sections(work: Work, setup_failure: str) -> Sections:
+def with_output(failure: Failure | None) -> str:
+    """A failure in full, with the program's output fenced as code."""
+    if not (failure and failure.output):
+        return failure.summary if failure else ""
+    output = failure.output.replace("~~~~~~", "~~~~~ ~")
+    return f"{failure.summary}\n\nIts output:\n~~~~~~\n{output}\n~~~~~~"
+
+
+def builder_sections(work: Work, setup_failure: Failure | None, frozen: Sequence[str]) -> Sections:
     why = []
     if work.conflicts:
-        why.append(f"{HOW_TO_RESOLVE}\n{work.conflicts}")
+        is_all_marked = work.sides and all(work.sides.values())
+        how = HOW_TO_RESOLVE if is_all_marked else f"{HOW_TO_RESOLVE} {WITHOUT_MARKERS}"
+        why.append(f"{how} Git said:\n{work.conflicts}")
     if not work.is_empty:
         why.append("The folder already has earlier work on this task. Go on from that.")
     if work.why:
-        why.append(f"How the last attempt ended:\n{work.why}")
+        why.append(f"How the last attempt ended:\n{with_output(Failure(work.why, work.output))}")
+    is_repeated = work.result in work.why or work.result in work.output
     return {
+        "Files to leave alone": [
+            f"{path} is the plan: edits to it are dropped." for path in frozen
+        ],
+        "The builder's last account": ["" if is_repeated else work.result],
         "Why you are being run": why or ["Nothing in the folder has been changed for it yet."],
-        "The setup failed in this folder": [setup_failure],
+        "The setup failed in this folder": [with_output(setup_failure)],
+    }
+
+
+def doubts_in(work: Work) -> Sections:
+    """What the check can't vouch for, and a review must."""
+    old_tests = (
+        f"It alters or deletes {listed(work.old_tests, 30)}, and so changes what passing means. "
+        f"Approve only if the task calls for that.\n{work.old_tests_failure}"
+    )
+    dropped = [
+        f"A conflict in {path} was resolved just as one side had it, so someone's work may be "
+        f"gone. Approve only if it is right to drop this:\n{lines}"
+        for path, lines in work.dropped.items()
+    ]
+    return {
+        "It changes old tests": [old_tests if work.old_tests else ""],
+        "It drops one side of a conflict": dropped,
     }
 
 
 def reviewer_sections(work: Work, diff: str) -> Sections:
-    old_tests = ""
-    if work.old_tests:
-        old_tests = (
-            f"It alters or deletes {listed(work.old_tests, 30)}, and so changes what passing "
-            f"means. Approve only if the task calls for that.\n{work.old_tests_failure}"
-        )
     nothing = "It changes nothing. Judge whether the builder's reason for that holds."
     return {
         "The builder's account": [work.result],
-        "It changes old tests": [old_tests],
+        **doubts_in(work),
         "The change (where it is cut, read the files)": [diff or nothing],
     }
 
 
 def write_briefing(task: Json, work: Work, more: Sections, check: str | None, review: bool) -> str:
     """Write all that a model needs that can only edit, and knows nothing of Lattice."""
-    thread = task["thread"]
+    thread, others = task["thread"], [f"- {gist(title, 100)}" for title in task["others"]]
     sections = {
         "Files that it is expected to touch": [", ".join(thread["paths"])],
         "Finished tasks that it builds on": blockers_in_briefing(task["blockers"]),
+        "The plan's other unfinished tasks, which are not yours": ["\n".join(others)],
         "The latest messages about it, oldest first": messages_in_briefing(task, work),
         **more,
     }
     sizes = [len(utf8(part)) for parts in sections.values() for part in parts]
     most = fair_share(sizes, BRIEFING_ROOM)
     text = [REVIEWER_OPENING if review else BUILDER_OPENING]
-    text.append(f"# The task: {thread['title']}\n{task_text(task['messages']).strip()}")
+    text.append(f"# The task: {task['title']}\n{task['text'].strip()}")
     for heading, parts in sections.items():
         if any(parts):
             text.append("\n".join([f"# {heading}", *(clip(part, most) for part in parts)]))
@@ -13446,23 +14514,111 @@ def write_briefing(task: Json, work: Work, more: Sections, check: str | None, re
     return "\n\n".join([*text, "# How to end\n" + ending.format(check=gate)]) + "\n"
 
 
+# ==================================================================================================
+# Workers: what is told of a task's commit
+# ==================================================================================================
+
+# A forge acts on some words in a commit: "does not fix #12" closes that issue, and "[skip ci]" does
+# as it says. Only a task's own `Closes #12` may do that, so in all other text they are reworded.
+ISSUE = r"(?:[\w.-]+/[\w.-]+)?#\d+|GH-\d+|https?://\S+/issues/\d+"
+CLOSING_WORDS = re.compile(
+    rf"(?i)\b((?:clos|resolv)(?:e[sd]?|ing)|fix(?:e[sd]|ing)?|implement(?:s|ed|ing)?)"
+    rf":?\s*(?:issues?\s+)?({ISSUE})"
+)
+SKIPS_CI = re.compile(r"(?i)\[(skip[ _-][\w -]{1,20}|[\w -]{1,20}[ _-]skip|no[ _-]ci)\]")
+OTHER_COMMANDS = re.compile(r"(?i)(skip|NO|Lattice)[-_](checks:|CI\*|Task:|Key:)")
+DIFF_ROOM = 400_000  # bytes of one commit's diff that go to the server
+DIFF_STATUSES = {"A": "added", "D": "deleted", "R": "renamed"}
+
+
+def issues_closed_by(text: str) -> list[str]:
+    """The issues for which a line or a sentence starts as "Closes #12" does. Quotes don't count."""
+    lines = [line for line in text.split("\n") if not line.lstrip().startswith(">")]
+    starts = [part.lstrip(" -*(") for line in lines for part in line.split(". ")]
+    return list(dict.fromkeys(found[2] for found in map(CLOSING_WORDS.match, starts) if found))
+
+
+def harmless(text: str, closes: Collection[str] = ()) -> str:
+    """A text that can't skip CI, pass for our trailers, or close any issue but these."""
+
+    def reworded(found: re.Match[str]) -> str:
+        return found[0] if found[2] in closes else f"{found[1]} the issue {found[2]}"
+
+    text = OTHER_COMMANDS.sub(r"\1 \2", SKIPS_CI.sub(r"(\1)", printable(utf8(text).decode())))
+    return CLOSING_WORDS.sub(reworded, text)
+
+
+def subject_of(task: Json, work: Work) -> str:
+    """That of the builder's commit, if it made just one, and else the task's title."""
+    has_own = len(work.subjects) == 1
+    subject = one_line(work.subjects[0] if has_own else task["title"])
+    if "redo" in task:
+        return f"{subject} (mends an earlier commit)" if has_own else f"Mend: {subject}"
+    return subject
+
+
 def commit_message(task: Json, work: Work) -> str:
-    """Write a landing's message. No text of an agent's or a plan's can pass for our trailers."""
+    """Write a landing's message. Its last two paragraphs name the task, for people and for us."""
     thread = task["thread"]
-    parts = [printable(one_line(thread["title"])), clip(printable(work.result), 8000)]
-    if work.review:
-        parts.append(f"The review:\n{clip(printable(work.review), 4000)}")
+    closes = issues_closed_by(f"{task['title']}\n{own_text(task['text'])}")
+    parts = [subject_of(task, work)]
+    if "redo" in task:
+        objection = clip(task["redo"]["why"], 2000).strip().replace("\n", "\n> ")
+        parts.append(f"It was sent back with this:\n> {objection}")
+    parts.append(clip(work.result, 8000))
     if work.old_tests:
         parts.append(f"It changes old tests: {listed(work.old_tests, 30)}.")
+    parts.append("\n".join(f"Closes {issue}" for issue in closes))
     of_plan = f", of {thread['plan']}" if "plan" in thread else ""
     parts.append(f"Lattice thread {thread['id']}{of_plan}.")
-    text = "\n\n".join(filter(None, parts))
-    for trailer in (STAMP_TRAILER, FINGERPRINT_TRAILER):
-        text = text.replace(trailer, trailer.replace("-", " "))
-    trailers = f"{STAMP_TRAILER} {task['stamp']}\n"
+    trailers = [harmless(line, closes) for line in work.trailers if not trailers_in(line)]
+    trailers.append(f"{STAMP_TRAILER} {task['stamp']}")
     if "fingerprint" in task:
-        trailers += f"{FINGERPRINT_TRAILER} {task['fingerprint']}\n"
-    return f"{text}\n\n{trailers}"
+        trailers.append(f"{FINGERPRINT_TRAILER} {task['fingerprint']}")
+    text = harmless("\n\n".join(filter(None, parts)), closes)
+    return "\n".join([text, "", *trailers, ""])
+
+
+def account_in(message: str) -> str:
+    """What a landing's message says between its subject and the paragraphs that name its task."""
+    return "\n\n".join(message.strip().split("\n\n")[1:-2])
+
+
+def files_in_diff(repository: Repository, old: str, new: str) -> Iterator[Json]:
+    """Each file that differs between two commits or trees, with its hunks."""
+    listing, _, text = repository.diff(old, new, "-z", "--raw").partition("\0\0")
+    entries, patches = iter(listing.split("\0")), iter(f"\n{text}".split("\ndiff --git ")[1:])
+    for status in (facts.split()[-1][0] for facts in entries if facts):
+        was = utf8(next(entries)).decode() if status == "R" else None
+        path = utf8(next(entries)).decode()
+        parts = list(itertools.islice(patches, 2 if status == "T" else 1))  # A new type has two.
+        hunks = [part[part.index("\n@@ ") + 1 :] for part in parts if "\n@@ " in part]
+        patch = decoded(utf8("\n".join(hunks)))
+        yield {
+            "path": path,
+            "was": was,
+            "status": DIFF_STATUSES.get(status, "modified"),
+            "binary": not hunks and "\nBinary files " in "".join(parts),
+            "test": is_test_file(Path(path)),
+            "added": patch.count("\n+"),
+            "removed": patch.count("\n-"),
+            "patch": patch,
+        }
+
+
+def describe_diff(slots: Slots, old: str, new: str, old_tests: Collection[str]) -> Json:
+    """A diff for the server, which knows no git: tests first, secrets masked, and cut to fit."""
+    everything = list(files_in_diff(slots.repository, old, new))
+    for file in everything:
+        file["test"] |= file["path"] in old_tests
+    files = sorted(everything, key=lambda file: not file["test"])[:300]
+    most = fair_share([len(utf8(to_json(file["patch"]))) for file in files], DIFF_ROOM)
+    for file in files:
+        lines = slots.secrets.mask(file["patch"]).split("\n")
+        sizes = itertools.accumulate(len(utf8(to_json(line))) for line in lines)
+        count = sum(size <= most for size in sizes)
+        file.update(patch="\n".join(lines[:count]), cut=len(lines) - count)
+    return {"files": files, "more_files": len(everything) - len(files)}
 
 
 def landing_by_fingerprint(landings: Mapping[str, str], fingerprint: str) -> str | None:
@@ -13496,8 +14652,8 @@ def registered_agent(client: Client) -> Json:
 
 
 def lock_worker_name(client: Client) -> ExitStack | None:
-    """Lock the name against workers that share either our cache folder or our credentials."""
-    shared = cache_folder() / "names" / client.server / file_name(client.name)
+    """Lock the name against workers that share either our state folder or our credentials."""
+    shared = own_folder(".local/state") / "names" / client.server / file_name(client.name)
     with ExitStack() as held, client.editing(client.name):
         for path in (shared, client.file(client.name, WORKER_MARK)):
             if not held.enter_context(FileLock(path)).take(0):
@@ -13538,7 +14694,6 @@ def take_worker_name(client: Client, role: str | None, inherited: bool) -> ExitS
 # Workers: one worker
 # ==================================================================================================
 
-MAX_FAILURES = 3  # threads in a row, after which the command is taken to be broken
 USUAL_ROUNDS = 3
 TAKEN_AWAY = {"lease_lapsed", "released", "closed", "expired"}  # the notices that end a claim
 
@@ -13589,12 +14744,14 @@ class Outcome(NamedTuple):
     commit: str | None = None
     failed: bool = False  # whether it costs a round
     wait_for: Sequence[str] = ()  # files on which it must have its turn
+    output: str = ""  # of a program that failed
+    is_quoted: bool = False  # whether the message is an agent's own words
 
 
-def as_message(text: str) -> str:
-    """Fit a text into a message, with any program's output in it fenced as code."""
-    words, mark, output = clip(text, MAX_BODY - 200).partition(OUTPUT_MARK)
-    return f"{words}{mark}~~~~~~\n{output.replace('~~~~~~', '~~~~~ ~')}\n~~~~~~" if mark else words
+def message_fields(summary: str, output: str = "") -> Json:
+    """A message in a worker's own words, with any program's output after them."""
+    failure = Failure(clip(summary, MAX_BODY // 2), clip(output, MAX_BODY // 3))
+    return {"body": with_output(failure), "summary": failure.summary or None}
 
 
 class Claim:
@@ -13604,7 +14761,7 @@ class Claim:
         self.client, self.task, self._lease_seconds = client, task, lease_seconds
         self.thread_id: int = task["thread"]["id"]
         self.holder: str = task["thread"]["claimed_by_name"]
-        self.managed = "stamp" in task
+        self.is_strict = "stamp" in task
         self.activity = ""
         self.lost, self.over = threading.Event(), threading.Event()
         self._pause = 0.25
@@ -13627,7 +14784,7 @@ class Claim:
         """Whether it is still ours. A lapse is undone if nobody has claimed the thread since."""
         standing = self.call("renew", lease_seconds=self._lease_seconds, activity=self.activity)
         self._pause = min(self._pause * 2, (standing["lease_seconds"] or math.inf) / 4, 2)
-        if not standing["held"] and (self.managed or self._was_taken_away(standing["state"])):
+        if not standing["held"] and (self.is_strict or self._was_taken_away(standing["state"])):
             self.lost.set()
         return bool(standing["held"])
 
@@ -13641,19 +14798,21 @@ class Claim:
 
     def report(self, outcome: Outcome) -> Json:
         """The one way from an outcome to the server."""
-        body = as_message(outcome.message) if self.managed else clip(outcome.message, MAX_BODY)
+        message: Json = {"body": clip(outcome.message, MAX_BODY)}
         if outcome.end is End.DONE:
-            return self.call("done", body=body, commit=outcome.commit, managed=True)
+            return self.call("done", **message, commit=outcome.commit, managed=True)
+        if self.is_strict and not outcome.is_quoted:
+            message = message_fields(outcome.message, outcome.output)
         if outcome.end is End.ASKING:
-            return self.call("ask", body=body, managed=True)
+            return self.call("ask", **message, managed=True)
         if outcome.end.needs_another_round and not outcome.role:
-            return self.call("reply", body=body, failed=True) if outcome.failed else {}
+            return self.call("reply", **message, failed=True) if outcome.failed else {}
         return self.call(
             "unclaim",
-            body=body if outcome.end not in (End.PUT_BACK, End.WAITING, End.AGAIN) else "",
+            **({} if outcome.end in (End.PUT_BACK, End.WAITING, End.AGAIN) else message),
             wants_role=outcome.role,
             commit=outcome.commit,
-            keep_paths=self.managed and bool(outcome.role),
+            keep_paths=self.is_strict and bool(outcome.role),
             wait_for=list(outcome.wait_for) or None,
             decline=outcome.end is End.DECLINED,
             park=outcome.end is End.PARKED,
@@ -13728,9 +14887,7 @@ class Worker:
     def wants(self) -> Json:
         """The fields of the next call to /next. No work is taken for an agent that rests."""
         orders, now = self.orders, time.time()
-        if all(agent.is_out for agent in orders.agents):
-            said = "; ".join(f"{agent.name} says: {agent.why_resting}" for agent in orders.agents)
-            raise Fatal(f"no agent is left. {said}")
+        refuse_if_all_are_out(orders.agents)
         resting = [agent for agent in orders.agents if not agent.is_out and agent.rests_until > now]
         skipped = [agent.name for agent in resting if agent.name in orders.agent_roles]
         if not self.can_start():
@@ -13763,9 +14920,8 @@ class Worker:
         stdin = thread_text(claim.task, whole=messages[:1] + messages[-1:]) + "\n"
         posted = False
         with claim:
-            try:
-                answer = agent.ask(runner, stdin, claim.set_activity, None, **self.variables(claim))
-            except Interrupted:
+            answer = agent.ask(runner, stdin, claim.set_activity, None, **self.variables(claim))
+            if answer.was_stopped:
                 return self.tell_if_lost(claim)
             self.note_availability(agent, answer)
             outcome = plain_outcome(answer, self.orders.then)
@@ -13815,7 +14971,10 @@ class Worker:
             told += f" {outcome.role}"
         if outcome.end is End.DONE and outcome.commit:
             told += f", as {outcome.commit[:10]}"
-        if outcome.end not in (End.DONE, End.HANDED_ON):
+        if outcome.end is End.ASKING:  # whole, as its first line is seldom the question
+            lines = clip(summary_in(outcome.message), 4000).splitlines()
+            told += "".join([".", *(f"\n    > {line}".rstrip() for line in lines)])
+        elif outcome.end not in (End.DONE, End.HANDED_ON):
             told += f". {headline(outcome.message)}"
         if hint and outcome.end is End.HANDED_ON:
             told += f". {hint}"
@@ -13890,10 +15049,10 @@ def give_back(client: Client, orders: Orders) -> Iterator[Json]:
 
 
 # ==================================================================================================
-# Workers: a strict one's rounds
+# Workers: a strict one's attempt at a task
 # ==================================================================================================
 
-# A strict worker's task goes one way, and `Attempt.round` follows it:
+# A strict worker's task goes one way:
 #
 #     claim > slot > briefing > agent > answer > work > check > review > line > land > done
 #
@@ -13903,9 +15062,34 @@ def give_back(client: Client, orders: Orders) -> Iterator[Json]:
 # 4. Nothing lands but through the line, and a task is done only once it has landed.
 # 5. The check that decides is the line's. One before it only spares a reviewer red work.
 #
-# The server calls a strict worker's claim "managed", since a program holds it for an agent.
+# A round reads the task anew, looks whether the branch has it already, and then takes steps. The
+# work's phase alone says which comes next (NEXT_STEP). A step either moves the work to another
+# phase and returns None, or ends the round with an Outcome.
+#
+#     Phase       Step       What happens                    Then
+#     STARTED     build      `done`, or a script's change    BUILT
+#     CONFLICTED             `unchanged`                     BUILT, with the work as it was
+#     RETURNED               `ask`                           the task asks; the work is kept
+#                            `failed`, or no verdict         a failed round; the work is kept
+#                            the agent is unavailable        the task is put back, at no round
+#     BUILT       vet        there is a reviewer             HANDED_ON, and the task goes to it
+#                            the check can't vouch for it    DOUBTED
+#                            otherwise                       APPROVED
+#     HANDED_ON   review     `approve`                       APPROVED
+#     DOUBTED                `rework`                        RETURNED, and a failed round
+#                            `ask`                           the task asks
+#                            no verdict                      a failed round, and another review
+#     APPROVED    land       it passes in the line           it lands, and the task is done
+#                            it has no change                the task is done with no commit
+#                            it fails the check              RETURNED, and a failed round
+#                            it conflicts                    RETURNED; `build` marks the conflicts
+#
+# A message from anyone else sends the work back to the agent that has not heard it, at no round,
+# whatever that agent said. After `--rounds` failed rounds the task is parked. A person's `accept`
+# makes the kept work APPROVED. In the protocol, a strict worker's claim is called "managed".
 
 FREE_OUTAGES = 2  # that a task may meet after doing work, before each costs a round
+OVERTAKEN = "Someone posted on it meanwhile."
 
 
 class Budget:
@@ -13937,50 +15121,24 @@ class Pipeline:
     def __init__(self, slots: Slots, check: Check, line: Line, budget: Budget) -> None:
         self.repository, self.branch = slots.repository, slots.branch
         self.slots, self.check, self.line, self.budget = slots, check, line, budget
-        self.idle_tasks: Counter[AgentCommand] = Counter()  # in a row, on which each did nothing
+
+    def expect_mending(self) -> None:
+        """While a task is to mend what checking the check found, the tip is known to be wrong."""
+        self.check.go_cold()
+        self.check.may_be_red = True
 
 
-def has_finished(answer: Answer) -> bool:
-    """Whether a builder says that it has finished, or is a script that need not say so."""
-    is_script = not (answer.owes_verdict or answer.verdict or answer.failure)
-    return is_script or answer.verdict in ("done", "unchanged")
+class AgentRun(NamedTuple):
+    """One run of a builder or a reviewer."""
 
-
-def phase_after(answer: Answer, work: Work) -> Phase:
-    """The phase in which to keep what a builder left, until its run has been judged."""
-    if work.conflicts:
-        return Phase.CONFLICTED
-    return Phase.RETURNED if has_finished(answer) else Phase.STARTED
-
-
-def why_unfinished(answer: Answer, work: Work, changed: bool, has_markers: bool) -> str:
-    """Why a builder's run that asked nothing is a failed round. Empty if the work may go on."""
-    if answer.failure:
-        return answer.failure
-    if answer.verdict == "failed":
-        return "The agent says that it failed."
-    if not has_finished(answer):
-        return "The agent gave no verdict, so its work does not count as finished."
-    if has_markers:
-        return "The command left the markers of a conflict in the files."
-    if answer.verdict == "done" and work.is_empty:
-        return "The agent says that it is done, but nothing has changed."
-    if not answer.verdict and (work.is_empty or not changed):
-        unresolved = work.conflicts and f" That leaves this: {gist(work.conflicts, 120)}."
-        return f"The command changed nothing, and gave no verdict.{unresolved}"
-    return ""
-
-
-class Build(NamedTuple):
-    """What came of one run of a builder."""
-
+    kind: str  # "build" or "review"
+    agent: AgentCommand
     answer: Answer
-    problem: str  # which of its files were left out, and why
-    has_written: bool
+    ms: int
 
 
 class Attempt:
-    """One claim of a strict worker: its rounds, from the briefing to the landing."""
+    """One claim of a strict worker: the task, its work, and what all the steps do with those."""
 
     def __init__(self, worker: Worker, pipeline: Pipeline, claim: Claim) -> None:
         self.worker, self.claim, self.task, self.orders = worker, claim, claim.task, worker.orders
@@ -13990,459 +15148,30 @@ class Attempt:
         self.ref = WorkRef(self.branch, self.task["stamp"])
         self.log, self.should_stop = worker.log(claim), partial(worker.should_stop, claim)
         self.work = Work("", "", "")
-        self.newest_message = 0  # when this round began
-        self.idle_run: tuple[AgentCommand, Answer] | None = None  # until some run does anything
-        self.has_acted = False
+        self.newest_message, self.tip = 0, ""  # when this round began
+        self.passed_over: set[str] = set()  # the agents that have done nothing on it, by name
         self.frees_worker = threading.Event()
         self.room = ExitStack()  # its place among the work that no worker waits on
 
-    def round(self) -> Outcome:
-        """Take the task as far as it can go: from wherever its work is, to the branch at best."""
-        self._read_thread()
-        tip = self.branch.tip()
-        if landed := self._landed_under(tip):
-            return landed
-        if question := self._question_of_blockers(tip):
-            return question
-        if "merges" in self.task and not self.repository.commit_at(self.task["merges"]):
-            lacking = f"This repository lacks {self.task['merges']}, which the task is to merge."
-            return Outcome(End.ASKING, f"{lacking} Reply once it has been pushed and fetched.")
-        if not self.work.base:
-            self.slots.rescue(self.task["stamp"])
-            self.work = self.ref.load() or self._first_work(tip)
-        if self.task.pop("accepted", False):
-            return self._land_as_accepted()
-        if self.orders.is_reviewer:
-            return self._review_hand_off()
-        if self.work.phase in (Phase.BUILT, Phase.APPROVED) and not self._has_new_messages():
-            return self._deliver()
-        return self._build(tip)
+    # The task
 
-    def round_or_failure(self) -> Outcome:
-        """A round in which a fault in the task's files fails only this task."""
-        try:
-            return self.round()
-        except BadFiles as error:
-            self.slots.require_room()
-            why = f"The task's files can't be used: {error}"
-            self._record("check", "failed", why)
-            return self._fail(why)
+    def read_task(self) -> None:
+        """Read all of it anew: its text may have changed, and with that its fingerprint."""
+        self.task = self.claim.call("read_task")
+        self.newest_message = max((message["id"] for message in self.task["messages"]), default=0)
+        if "mends" in self.task:
+            self.pipeline.expect_mending()
 
-    def _first_work(self, tip: str) -> Work:
-        if "merges" not in self.task:
-            return new_work(self.repository, tip)
-        return self.ref.save(work_of_merging(self.repository, tip, self.task["merges"]))
+    def has_new_messages(self, since: int | None = None) -> bool:
+        """Whether someone else has posted since this message, or since the work was finished."""
+        messages = self.claim.messages_after(self.work.finished_for if since is None else since)
+        return any(message["author"] not in (None, self.claim.holder) for message in messages)
 
-    # Building
+    def require_claim(self) -> None:
+        if not self.claim.renew():
+            raise Interrupted
 
-    def _build(self, tip: str) -> Outcome:
-        agent = self._choose_agent()
-        if isinstance(agent, Outcome):
-            return agent
-        if not self.work.conflicts and (waiting := self._catch_up(tip)):
-            return waiting
-        before, began = self.work, time.monotonic()
-        answer, problem, has_written = self._run_builder(agent)
-        work, record = self.work, partial(self._record_run, "build", agent, answer, began)
-        if answer.outage:
-            record("unavailable", answer.outage.why)
-            return self._after_outage(answer.outage, has_begun=has_written or bool(answer.tokens))
-        self._note_if_idle(agent, answer, acted=has_written or bool(problem))
-        was_finished = before.phase not in (Phase.STARTED, Phase.CONFLICTED)
-        marked = has_markers(self.repository, work)
-        failure = why_unfinished(answer, work, has_written or was_finished, marked)
-        if not failure and answer.verdict != "ask":
-            result = answer.summary if has_written or not work.result else work.result
-            self.work = work._replace(
-                phase=Phase.RETURNED, result=clip(result, 20_000), conflicts="", why=""
-            )
-        if not problem and self._has_new_messages(self.newest_message):
-            record("overtaken", "Someone posted on it meanwhile.")
-            return self._again_for_message()
-        if answer.verdict == "ask" and not problem:
-            record("ask", answer.summary)
-            self._save(why="It asked a question. Go on, with the answer above.")
-            return Outcome(End.ASKING, answer.text)
-        if problem or failure:
-            what = " ".join(filter(None, [problem, failure, agent.advice]))
-            failure = failure_text(what, answer.output)
-            record("failed", failure)
-            return self._fail(failure)
-        record("unchanged" if work.is_empty else "done", answer.summary)
-        self._save(
-            phase=Phase.BUILT,
-            finished_for=self.newest_message,
-            role=self.task["thread"]["wants_role"],
-            builder_can_review=answer.owes_verdict,
-            review="",
-        )
-        return self._deliver()
-
-    def _choose_agent(self, ignore_budget: bool = False) -> AgentCommand | Outcome:
-        """The agent for this task or, if none can run just now, what becomes of the task."""
-        role, agents = name_key(self.task["thread"]["wants_role"] or ""), self.orders.agents
-        if role in map(name_key, self.orders.agent_roles):
-            agents = [agent for agent in agents if name_key(agent.name) == role]
-            if agents[0].is_out:
-                out = f"{agents[0].name}, which is out of this run: {agents[0].why_resting}"
-                way_out = "Give the task another role, or mend that and start again. Then reply."
-                return Outcome(End.ASKING, f"This task is only for {out}\n{way_out}")
-        for agent in agents:
-            if agent.is_available() and (ignore_budget or not self.pipeline.budget.is_spent):
-                return agent
-        return Outcome(End.PUT_BACK)
-
-    def _catch_up(self, tip: str) -> Outcome | None:
-        """Rebase the work on the tip. If it conflicts, first reserve those files, or wait."""
-        work, conflicts = rebase_work(self.repository, self.work, tip)
-        if conflicts:
-            self.line.hot_files.update(conflicts)
-            if waiting := self._reserve_hot_files():
-                return waiting
-            with self.line.moving:  # Nothing that touches those files can land after this.
-                tip = self.branch.tip()
-            work, _ = rebase_work(self.repository, self.work, tip)
-        if work != self.work:
-            self.work = self.ref.save(work, self.newest_message)
-        return None
-
-    def _run_builder(self, agent: AgentCommand) -> Build:
-        """Run a builder in a slot, and save the files that it leaves as the task's work."""
-        work, thread = self.work, self.task["thread"]
-        with self._prepared_slot() as (slot, runner, setup_failure):
-            sections = {**self._redo_sections(), **builder_sections(work, setup_failure)}
-            briefing = write_briefing(self.task, work, sections, self.check.command, review=False)
-            plan_file = self.orders.plan_file or thread.get("plan")
-            slot.begin(self.task["stamp"], work, thread["paths"], plan_file)
-            files = [slot.folder / change.path for change in self._changes()]
-            times = list(map(inode_and_time, files))
-            try:
-                answer = self._ask(agent, runner, briefing, "build")
-                self.slots.require_room()
-                taken = slot.take()
-            except (Interrupted, BadFiles):
-                slot.rescue()
-                raise
-            if taken.tree != work.tree or (answer.failure and not answer.outage):
-                self._save(tree=taken.tree, phase=phase_after(answer, work))
-            slot.end()
-            # A script that was cut short may well write the very same again.
-            has_rewritten = times != list(map(inode_and_time, files))
-        self._require_claim()
-        return Build(answer, taken.problem, taken.tree != work.tree or has_rewritten)
-
-    def _redo_sections(self) -> Sections:
-        redo = self.task.get("redo")
-        if not redo:
-            return {}
-        parts = [f"It was done once, and is to be mended in a further commit:\n{redo['why']}"]
-        if redo["commit"] and self.repository.commit_at(redo["commit"]):
-            diff = self.repository.diff(f"{redo['commit']}^", redo["commit"], "--stat")
-            parts.append(f"## The earlier commit, {redo['commit']}\n{diff}")
-        return {"A person has sent this task back": parts}
-
-    def _after_outage(self, outage: Outage, has_begun: bool) -> Outcome:
-        """An outage costs no round, unless it keeps cutting short runs that were paid for."""
-        if has_begun and not (outage.is_limit or outage.is_final):
-            self._save(outages=self.work.outages + 1)
-            if self.work.outages > FREE_OUTAGES:
-                failure = (
-                    f"The agent keeps becoming unavailable in the middle of this. {outage.why}"
-                )
-                return Outcome(End.FAILED, failure, failed=True)
-        return Outcome(End.PUT_BACK)
-
-    # From finished work to the line
-
-    def _deliver(self) -> Outcome:
-        """Take finished work on: to a reviewer, if it needs one, and else to the line."""
-        work, then = self.work, self.orders.then
-        if work.is_empty and "redo" in self.task:
-            question = "It was sent back, but its builder says that nothing has to change:"
-            self._save(phase=Phase.RETURNED)
-            return Outcome(End.ASKING, f"{question}\n\n{work.result}")
-        if waiting := self._reserve_hot_files():
-            return waiting
-        if work.phase is Phase.APPROVED and not then:
-            return self._land()
-        if then:
-            self._free_worker()
-        if not work.is_empty and (setback := self._check_before_review(always=bool(then))):
-            return setback
-        if then:
-            return self._hand_on(then)
-        return self._review_old_tests() if self.work.old_tests else self._land()
-
-    def _check_before_review(self, always: bool) -> Outcome | None:
-        """Check the work on the tip and, if it alters old tests, again with those as they were."""
-        command = self.check.command
-        altered = altered_tests(self.slots, self.work, command) if command else []
-        self.work = self.work._replace(old_tests=(), old_tests_failure="")
-        if not (always or altered):
-            return None
-        work, conflicts = rebase_work(self.repository, self.work, self.branch.tip())
-        if conflicts:
-            return self._after_conflict(conflicts)
-        result = self._check_tree(work, work.tree)
-        if not result.passed:
-            return self._after_red(result)
-        if altered:
-            paths = [change.path for change in altered]
-            result = self._check_tree(work, with_old_files(self.repository, work, paths))
-            if not result.passed:  # Was that only because the machine broke meanwhile?
-                self.check.require_green_tip(result.ended, self.log, self.should_stop)
-                failure = f"With those files as they were: {result.failure}"
-                work = work._replace(old_tests=paths, old_tests_failure=failure)
-            else:
-                work = work._replace(old_tests=[c.path for c in altered if c.status == "D"])
-        self.work = self.ref.save(work, self.newest_message)
-        return None
-
-    def _check_tree(self, work: Work, tree: str) -> CheckResult:
-        self.claim.set_activity("being checked")
-        commit = self.repository.commit(tree, [work.base], commit_message(self.task, work))
-        return self.check.run(commit, self.log, self.should_stop)
-
-    def _hand_on(self, role: str) -> Outcome:
-        self._require_claim()
-        if self._has_new_messages():
-            return self._again_for_message()
-        self._save(phase=Phase.HANDED_ON)
-        message = f"{self.work.result}\n\nThe work is in commit {self.work.commit}."
-        return Outcome(End.HANDED_ON, message.strip(), role, self.work.commit)
-
-    # Reviewing
-
-    def _review_hand_off(self) -> Outcome:
-        commit, rework = self.task["thread"].get("commit"), self.orders.rework
-        if not commit:
-            unbuilt = "Nobody has built this yet, so there is nothing to review."
-            return Outcome(End.SENT_BACK, unbuilt, rework)
-        is_approved = self.work.phase is Phase.APPROVED and self.work.reviewed == commit
-        if is_approved and not self._has_new_messages():
-            return self._deliver()
-        work = self.work if self.work.reviewed == commit else read_work(self.repository, commit)
-        if not work:
-            question = (
-                f"I am to review the commit {commit}, which this repository lacks. Do all the "
-                "workers share a remote, by --remote? Reply once it is here or, to have the task "
-                f"built again, first update it with wants_role={rework}."
-            )
-            return Outcome(End.ASKING, question)
-        age = max(list(work.age), list(self.work.age))
-        self.work = work._replace(reviewed=commit, age=age)
-        agent = self._choose_agent(ignore_budget=True)
-        return agent if isinstance(agent, Outcome) else self._review(agent)
-
-    def _review_old_tests(self) -> Outcome:
-        """With no reviewer, the builder's agent judges a change to old tests, or else a person."""
-        if not self.work.builder_can_review:
-            changed = f"This changes old tests: {listed(self.work.old_tests)}."
-            way_out = f"If it may, `lattice accept {self.claim.thread_id}`; if not, reply with why."
-            question = f"{changed} {way_out}\n\n{self.work.old_tests_failure}"
-            return Outcome(End.ASKING, question.strip())
-        agent = self._choose_agent(ignore_budget=True)
-        if isinstance(agent, Outcome):
-            return agent
-        return self._review(agent.as_reviewer() if agent.takes_our_flags else agent)
-
-    def _review(self, agent: AgentCommand) -> Outcome:
-        work, began = self.work, time.monotonic()
-        sections = reviewer_sections(
-            work, self.repository.diff(work.base_tree, work.tree, "--stat")
-        )
-        sections = {**self._redo_sections(), **sections}
-        briefing = write_briefing(self.task, work, sections, self.check.command, review=True)
-        with self._prepared_slot() as (_, runner, _):
-            answer = self._ask(agent, runner, briefing, "review")
-        self._require_claim()
-        record = partial(self._record_run, "review", agent, answer, began)
-        if answer.outage:
-            record("unavailable", answer.outage.why)
-            return self._after_outage(answer.outage, has_begun=bool(answer.tokens))
-        self._note_if_idle(agent, answer, acted=False)
-        if self._has_new_messages(self.newest_message):
-            record("overtaken", "Someone posted on it meanwhile.")
-            return self._again_for_message()
-        if answer.verdict not in ("approve", "rework", "ask"):
-            failure = failure_text(answer.failure or "The reviewer gave no verdict.", answer.output)
-            record("silent", failure)
-            return Outcome(End.FAILED, failure, failed=True)
-        record(answer.verdict, answer.summary)
-        if answer.verdict == "ask":
-            return Outcome(End.ASKING, answer.text)
-        if answer.verdict == "rework":
-            return self._send_back(f"The review asks for rework:\n{answer.summary}", failed=True)
-        review = clip(answer.summary, 8000)
-        self._save(phase=Phase.APPROVED, review=review, finished_for=self.newest_message)
-        return self._deliver()
-
-    # Landing
-
-    def _land_as_accepted(self) -> Outcome:
-        if self.work.is_empty and not self.work.result:
-            question = "There is no kept work to accept. Reply to have it built, or close the task."
-            return Outcome(End.ASKING, question)
-        if has_markers(self.repository, self.work):
-            why = "What was accepted still has the markers of a conflict."
-            self._record("check", "conflict", why)  # which ends the acceptance
-            return self._send_back(why, failed=False)
-        self._save(phase=Phase.APPROVED, conflicts="", finished_for=self.newest_message)
-        return self._reserve_hot_files() or self._land()
-
-    def _land(self) -> Outcome:
-        if self.work.is_empty:
-            self._record("land", "unchanged", self.work.result)
-            earlier = self.task.get("redo", {}).get("commit")
-            return Outcome(End.DONE, self.work.result or "Nothing had to change.", commit=earlier)
-        self._free_worker()
-        message = commit_message(self.task, self.work)
-        candidate = Candidate(self.work, message, self.log, self.should_stop)
-        candidate.tell = self.claim.set_activity
-        with self.line.joined(candidate):
-            outcome = self._go_through_line(candidate)
-        if outcome:
-            return outcome
-        if candidate.conflicts:
-            return self._after_conflict(candidate.conflicts)
-        return self._after_red(candidate.result)
-
-    def _go_through_line(self, candidate: Candidate) -> Outcome | None:
-        """Land a candidate, unless something comes first. None if it fails or conflicts."""
-        while True:
-            self.line.bring_to_front(candidate)
-            if landed := self._landed_under(candidate.parent):
-                return landed
-            if candidate.state is not CandidateState.PASSED:
-                if self.line.refresh_tip() == candidate.parent:
-                    return None
-                continue
-            with self.line.moving:
-                self._require_claim()
-                if waiting := self._reserve_hot_files():
-                    return waiting
-                if self._has_new_messages():
-                    return self._again_for_message()
-                try:
-                    if self.line.land(candidate):
-                        break
-                except InTheWay as obstacle:
-                    way_out = "Commit, stash or move those files, and reply here."
-                    question = f"Your files are in the way of landing this. {way_out} {obstacle}"
-                    return Outcome(End.ASKING, question)
-        self._record_landing(candidate.commit)
-        review = self.work.review and f"\n\nThe review:\n{self.work.review}"
-        return Outcome(End.DONE, (self.work.result + review).strip(), commit=candidate.commit)
-
-    def _landed_under(self, tip: str) -> Outcome | None:
-        commit = landing_of(self.task, self.branch.landings(tip))
-        if not commit:
-            return None
-        self._record_landing(commit)
-        body = self.repository.git("log", "-1", "--format=%b", commit)
-        summary = utf8(body.partition("Lattice thread ")[0]).decode().strip()
-        return Outcome(End.DONE, summary or "It has landed.", commit=commit)
-
-    def _reserve_hot_files(self) -> Outcome | None:
-        """Reserve the files of this work that tasks have conflicted on, or else wait for them."""
-        if not self.line.hot_files:
-            return None
-        hot = [change.path for change in self._changes() if change.path in self.line.hot_files]
-        paths = list(filter(is_reservable, hot))[:100]
-        try:
-            if paths:
-                self.claim.call("reserve", paths=paths)
-        except ApiError as error:
-            if error.reply["error"] != Err.PATH_RESERVED.text:
-                raise Interrupted from None  # The claim has ended.
-            why = f"Tasks have conflicted on {listed(paths, 3)}."
-            self._record("check", "waiting", why)
-            return Outcome(End.WAITING, why, wait_for=paths)
-        return None
-
-    # Setbacks
-
-    def _after_conflict(self, files: Sequence[str]) -> Outcome:
-        self.line.hot_files.update(files)
-        why = f"It conflicts with what has landed since, in {listed(files)}."
-        self._record("check", "conflict", why)
-        return self._send_back(utf8(why).decode(), failed=False)
-
-    def _after_red(self, result: CheckResult) -> Outcome:
-        self.check.require_green_tip(result.ended, self.log, self.should_stop)
-        self._record("check", "failed", result.failure)
-        return self._send_back(result.failure, failed=True)
-
-    def _send_back(self, why: str, failed: bool) -> Outcome:
-        """Return finished work to a builder."""
-        self._save(phase=Phase.RETURNED, why=clip(why, 20_000))
-        if self.orders.is_reviewer:
-            builders_role = self.work.role if self.work.role != ANY else None
-            return Outcome(End.SENT_BACK, why, builders_role or self.orders.rework, failed=failed)
-        return Outcome(End.FAILED if failed else End.AGAIN, why, failed=failed)
-
-    def _fail(self, why: str) -> Outcome:
-        """A failed round of work that was not finished."""
-        self._save(why=clip(why, 20_000))
-        return Outcome(End.FAILED, why, failed=True)
-
-    def _again_for_message(self) -> Outcome:
-        if not self.orders.is_reviewer:
-            phase = self.work.phase
-            phase = Phase.RETURNED if phase in (Phase.BUILT, Phase.APPROVED) else phase
-            self._save(phase=phase, why="Someone posted a message meanwhile. Heed it.")
-        return Outcome(End.AGAIN, "Someone posted on it meanwhile.")
-
-    def _question_of_blockers(self, tip: str) -> Outcome | None:
-        """Ask, once, if a blocker landed somewhere other than on this branch."""
-        question = "A task that this builds on landed as a commit that this branch lacks"
-        if any(message["body"].startswith(question) for message in self.task["messages"]):
-            return None
-        ours = set(self.branch.landings(tip).values())
-        others = [commit for commit in self.task["builds_on"] if commit not in ours]
-        if not self.repository.lacking(tip, others):
-            return None
-        advice = "Do all the workers share --into and --remote? Reply once it has that work."
-        return Outcome(End.ASKING, f"{question}. {advice}")
-
-    # What all the steps use
-
-    @contextmanager
-    def _prepared_slot(self) -> Iterator[tuple[Slot, Runner, str]]:
-        """An agent's slot with the work in it, its runner, and why the setup failed, if it did."""
-        with self.slots.borrow("agent", MAX_LIST, self.should_stop) as slot:
-            self.claim.set_activity("setting up")
-            slot.prepare(self.work.base, self.work.tree)
-            runner = slot.runner(self.log, self.orders.timeout, self.should_stop)
-            setup = self.slots.setup
-            failure = failure_of("setup", setup, runner.run(setup)) if setup else ""
-            if failure and self.work.is_empty:
-                self.check.require_green_tip(time.monotonic(), self.log, self.should_stop)
-            yield slot, runner, failure
-
-    def _ask(self, agent: AgentCommand, runner: Runner, briefing: str, kind: str) -> Answer:
-        budget, began = self.pipeline.budget, time.monotonic()
-        variables = {**self.worker.variables(self.claim), "LATTICE_MANAGED": "1"}
-        cap = budget.left if kind == "build" else None
-        self.claim.set_activity("")
-        try:
-            answer = agent.ask(runner, briefing, self.claim.set_activity, cap, **variables)
-        except Interrupted:
-            with suppress(ApiError, Fatal):
-                self._record(kind, "stopped", agent=agent.name, ms=milliseconds_since(began))
-            raise
-        budget.add(agent.name, answer.dollars)
-        self.worker.note_availability(agent, answer)
-        return answer
-
-    def _note_if_idle(self, agent: AgentCommand, answer: Answer, acted: bool) -> None:
-        if acted or answer.verdict:
-            self.has_acted, self.idle_run = True, None
-            self.pipeline.idle_tasks[agent] = 0
-        elif not self.has_acted:
-            self.idle_run = agent, answer
-
-    def _free_worker(self) -> None:
+    def free_worker(self) -> None:
         """Let the worker take its next task, once there is room for this one to wait."""
         if self.orders.once or self.frees_worker.is_set():
             return
@@ -14453,58 +15182,180 @@ class Attempt:
         self.room.callback(self.line.room.release)
         self.frees_worker.set()
 
-    def _save(self, **changes: Any) -> None:
+    # Its work
+
+    def save(self, **changes: Any) -> None:
         self.work = self.ref.save(self.work._replace(**changes), self.newest_message)
 
-    def _changes(self) -> list[FileChange]:
+    def changes(self) -> list[FileChange]:
         work = self.work
         return [] if work.tree == work.base_tree else self.repository.changes(work.base, work.tree)
 
-    def _record(self, kind: str, outcome: str, note: str = "", **facts: object) -> None:
-        """Add a step to the task's story."""
-        self.claim.call("add_step", kind=kind, outcome=outcome, note=clip(note, 20_000), **facts)
+    def commit_message(self) -> str:
+        return self.slots.secrets.mask(commit_message(self.task, self.work))
 
-    def _record_run(
-        self, kind: str, agent: AgentCommand, answer: Answer, began: float, outcome: str, note: str
+    def reserve_hot_files(self) -> Outcome | None:
+        """Reserve the files of this work that tasks have conflicted on, or else wait for them."""
+        if not self.line.hot_files:
+            return None
+        hot = [change.path for change in self.changes() if change.path in self.line.hot_files]
+        paths = list(filter(is_reservable, hot))[:100]
+        try:
+            if paths:
+                self.claim.call("reserve", paths=paths)
+        except ApiError as error:
+            if error.reply["error"] != Err.PATH_RESERVED.text:
+                raise Interrupted from None  # The claim has ended.
+            why = f"Tasks have conflicted on {listed(paths, 3)}."
+            self.record("check", "waiting", why)
+            return Outcome(End.WAITING, why, wait_for=paths)
+        return None
+
+    # Its story
+
+    def record(
+        self, kind: str, outcome: str, note: str = "", output: str = "", **facts: Any
     ) -> None:
-        facts: Json = {"agent": agent.name, "tokens": answer.tokens, "dollars": answer.dollars}
-        if kind == "build" and not self.work.is_empty:
-            facts["files"] = describe_changes(self._changes())
-        if kind == "review":
-            facts["old_tests"] = self._old_tests()
-        self._record(kind, outcome, note, ms=milliseconds_since(began), **facts)
+        """Add a step to the task's story."""
+        texts = {"note": clip(note, 20_000), "output": clip(output, 20_000)}
+        self.claim.call("add_step", kind=kind, outcome=outcome, **texts, **facts)
 
-    def _record_landing(self, commit: str) -> None:
-        files = describe_changes(self.repository.changes(f"{commit}^", commit))
-        self._record("land", "landed", commit, files=files, old_tests=self._old_tests())
+    def record_run(self, run: AgentRun, outcome: str, note: str = "", output: str = "") -> None:
+        facts: Json = {"tokens": run.answer.tokens, "dollars": run.answer.dollars, "ms": run.ms}
+        if run.kind == "build" and not self.work.is_empty:
+            facts["files"] = describe_changes(self.changes())
+        if run.kind == "review":
+            facts["old_tests"] = self.old_tests()
+        self.record(run.kind, outcome, note, output, agent=run.agent.name, **facts)
 
-    def _old_tests(self) -> list[str]:
+    def record_diff(self, old: str, new: str, commit: str | None = None) -> None:
+        diff = describe_diff(self.slots, old, new, self.work.old_tests)
+        self.claim.call("add_diff", commit=commit, **diff)
+
+    def old_tests(self) -> list[str]:
         return [utf8(path).decode() for path in self.work.old_tests[:MAX_LIST]]
 
-    def _require_claim(self) -> None:
-        if not self.claim.renew():
+    # Running an agent
+
+    def choose_agent(self, ignore_budget: bool = False) -> AgentCommand | Outcome:
+        """The agent for this task or, if none can run just now, what becomes of the task."""
+        role, agents = name_key(self.task["thread"]["wants_role"] or ""), self.orders.agents
+        if role in map(name_key, self.orders.agent_roles):
+            agents = [agent for agent in agents if name_key(agent.name) == role]
+            if agents[0].is_out:
+                out = f"{agents[0].name}, which is out of this run: {agents[0].why_resting}"
+                way_out = "Give the task another role, or mend that and start again. Then reply."
+                return Outcome(End.ASKING, f"This task is only for {out}\n{way_out}")
+        is_paid_for = ignore_budget or not self.pipeline.budget.is_spent
+        available = [agent for agent in agents if agent.is_available() and is_paid_for]
+        available.sort(key=lambda agent: agent.name in self.passed_over)
+        return available[0] if available else Outcome(End.PUT_BACK)
+
+    @contextmanager
+    def prepared_slot(self, agent: AgentCommand) -> Iterator[tuple[Slot, Runner, Failure | None]]:
+        """A slot with the work committed in it, the agent's runner, and the setup's failure."""
+        work, setup = self.work, self.check.setup
+        with self.slots.borrow("agent", MAX_LIST, self.should_stop) as slot:
+            self.claim.set_activity("setting up")
+            head = work.base
+            if not work.is_empty:
+                parents = [work.base, work.merges] if work.merges else [work.base]
+                head = self.repository.commit(
+                    work.tree, parents, subject_of(self.task, work), False
+                )
+            slot.prepare(
+                head, work.tree, start=head if work.merges or work.conflicts else work.base
+            )
+            runner = slot.runner(self.log, self.orders.timeout, self.should_stop)
+            failure = failure_of("setup", setup, runner) if setup else None
+            if failure and work.is_empty:
+                self.check.require_green_tip(time.monotonic(), self.log, self.should_stop)
+            yield slot, slot.for_agent(runner, agent), failure
+
+    def briefing(self, sections: Sections, review: bool) -> str:
+        if redo := self.task.get("redo"):
+            parts = [f"It was done once, and is to be mended in a further commit:\n{redo['why']}"]
+            if redo["commit"] and self.repository.commit_at(redo["commit"]):
+                diff = self.repository.diff(f"{redo['commit']}^", redo["commit"], "--stat")
+                parts.append(f"## The earlier commit, {redo['commit']}\n{diff}")
+            sections = {"A person has sent this task back": parts, **sections}
+        return write_briefing(self.task, self.work, sections, self.check.command, review)
+
+    def run_agent(self, kind: str, agent: AgentCommand, runner: Runner, briefing: str) -> AgentRun:
+        """Run an agent, and count its cost however it ends. Raises Interrupted if it is stopped."""
+        budget, began = self.pipeline.budget, time.monotonic()
+        variables = {**self.worker.variables(self.claim), "LATTICE_MANAGED": "1"}
+        cap = budget.left if kind == "build" else None
+        self.claim.set_activity("")
+        answer = agent.ask(runner, briefing, self.claim.set_activity, cap, **variables)
+        run = AgentRun(kind, agent, answer, round((time.monotonic() - began) * 1000))
+        budget.add(agent.name, answer.dollars)
+        if answer.was_stopped:
+            with suppress(ApiError, Fatal):
+                self.record_run(run, "stopped")
             raise Interrupted
+        self.worker.note_availability(agent, answer)
+        return run
 
-    def _read_thread(self) -> None:
-        page = self.claim.call("get", limit=20)
-        by_id = {message["id"]: message for message in self.task["messages"] + page["messages"]}
-        self.task.update(thread=page["thread"], messages=[by_id[each] for each in sorted(by_id)])
-        self.newest_message = max(by_id, default=0)
+    def without_judgement(self, run: AgentRun, has_acted: bool) -> Outcome | None:
+        """The outcome of a run that says nothing of the task, and so costs it no round.
 
-    def _has_new_messages(self, since: int | None = None) -> bool:
-        """Whether someone else has posted since this message, or since the work was finished."""
-        messages = self.claim.messages_after(self.work.finished_for if since is None else since)
-        return any(message["author"] not in (None, self.claim.holder) for message in messages)
+        The agent was unavailable; or, for whatever reason, it did nothing at all, and there is
+        another to try. That needs no list of the ways in which a program can refuse.
+        """
+        answer, agent = run.answer, run.agent
+        if outage := answer.outage:
+            self.record_run(run, "unavailable", outage.why)
+            if (has_acted or answer.tokens) and not (outage.is_limit or outage.is_final):
+                self.save(outages=self.work.outages + 1)
+                if self.work.outages > FREE_OUTAGES:  # No task may spend money for ever.
+                    why = "The agent keeps becoming unavailable in the middle of this."
+                    return Outcome(End.FAILED, f"{why} {outage.why}", failed=True)
+            return Outcome(End.PUT_BACK)
+        is_idle = not (has_acted or answer.verdict or answer.used_tools)
+        agent.note_use(self.claim.thread_id, answer, is_idle)
+        if is_idle:
+            self.passed_over.add(agent.name)
+            other = self.choose_agent(ignore_budget=True)
+            if isinstance(other, AgentCommand) and other.name not in self.passed_over:
+                nothing = failure_from(f"{agent.name} did nothing.", answer.output)
+                self.record_run(run, "unavailable", *nothing)
+                return Outcome(End.AGAIN, nothing.summary)
+            self.passed_over.clear()
+        return None
 
+    # Setbacks
 
-def milliseconds_since(moment: float) -> int:
-    return round((time.monotonic() - moment) * 1000)
+    def after_conflict(self, files: Sequence[str]) -> Outcome:
+        self.line.hot_files.update(files)
+        why = utf8(f"It conflicts with what has landed since, in {listed(files)}.").decode()
+        self.record("check", "conflict", why)
+        return self.send_back(Failure(why), failed=False)
 
+    def after_red(self, failure: Failure, ended: float) -> Outcome:
+        self.check.require_green_tip(ended, self.log, self.should_stop)
+        self.record("check", "failed", *failure)
+        return self.send_back(failure, failed=True)
 
-def inode_and_time(path: Path) -> object:
-    with suppress(OSError):
-        return path.stat().st_ino, path.stat().st_mtime_ns
-    return None
+    def send_back(self, why: Failure, failed: bool) -> Outcome:
+        """Return finished work to a builder."""
+        self.work = self.work._replace(phase=Phase.RETURNED)
+        outcome = self.fail(why)._replace(failed=failed)
+        if self.orders.is_reviewer:
+            builders_role = self.work.role if self.work.role != ANY else None
+            return outcome._replace(end=End.SENT_BACK, role=builders_role or self.orders.rework)
+        return outcome if failed else outcome._replace(end=End.AGAIN)
+
+    def fail(self, why: Failure) -> Outcome:
+        """A failed round, of which the next builder is told."""
+        self.save(why=clip(why.summary, 20_000), output=why.output)
+        return Outcome(End.FAILED, why.summary, output=why.output, failed=True)
+
+    def again_for_message(self) -> Outcome:
+        if not self.orders.is_reviewer:
+            phase = self.work.phase if self.work.phase in UNFINISHED else Phase.RETURNED
+            self.save(phase=phase, why="Someone posted a message meanwhile. Heed it.", output="")
+        return Outcome(End.AGAIN, OVERTAKEN)
 
 
 def is_reservable(path: str) -> bool:
@@ -14518,6 +15369,467 @@ def describe_changes(changes: Sequence[FileChange]) -> list[Json]:
         {"path": utf8(change.path).decode(), "added": change.added, "removed": change.removed}
         for change in changes[:MAX_LIST]
     ]
+
+
+# ==================================================================================================
+# Workers: building
+# ==================================================================================================
+
+
+def build_step(attempt: Attempt) -> Outcome | None:
+    """Run a builder on the work. If it finishes, the work is BUILT."""
+    agent = attempt.choose_agent()
+    if isinstance(agent, Outcome):
+        return agent
+    if not attempt.work.conflicts and (waiting := bring_onto_tip(attempt)):
+        return waiting
+    before = attempt.work
+    run, problem, has_written = run_builder(attempt, agent)
+    answer, work = run.answer, attempt.work
+    has_change = has_written or before.phase not in UNFINISHED
+    unfinished = why_unfinished(answer, work, has_change, has_markers(attempt.repository, work))
+    if outcome := attempt.without_judgement(run, has_written or bool(problem) or not unfinished):
+        return outcome
+    if not unfinished:  # Whatever follows, the work has a new account, and no conflict.
+        is_news = has_written and not before.conflicts  # Else it would tell only of this round.
+        result = clip(answer.summary, 20_000) if is_news or not work.result else work.result
+        attempt.work = work._replace(
+            phase=Phase.RETURNED, result=result, conflicts="", why="", output=""
+        )
+    if not problem and attempt.has_new_messages(attempt.newest_message):
+        attempt.record_run(run, "overtaken", OVERTAKEN)
+        return attempt.again_for_message()
+    if not problem and answer.verdict == "ask":
+        attempt.record_run(run, "ask", answer.summary)
+        attempt.save(why="It asked a question. Go on, with the answer above.", output="")
+        return Outcome(End.ASKING, answer.text, is_quoted=True)
+    if problem or unfinished:
+        advice = [agent.advice] if has_written else advice_for_no_change(attempt, run)
+        failure = failure_from(
+            " ".join(filter(None, [problem, unfinished, *advice])), answer.output
+        )
+        attempt.record_run(run, "failed", *failure)
+        return attempt.fail(failure)
+    attempt.record_run(run, "unchanged" if work.is_empty else "done", answer.summary)
+    attempt.save(
+        phase=Phase.BUILT,
+        finished_for=attempt.newest_message,
+        role=attempt.task["thread"]["wants_role"],
+        builder_can_review=answer.owes_verdict,
+        review="",
+    )
+    return None
+
+
+def has_finished(answer: Answer) -> bool:
+    """Whether a builder says that it has finished, or is a script that need not say so."""
+    is_script = not (answer.owes_verdict or answer.verdict or answer.failure)
+    return is_script or answer.verdict in ("done", "unchanged")
+
+
+def why_unfinished(answer: Answer, work: Work, changed: bool, has_markers: bool) -> str:
+    """Why a builder's run did not finish the task. Empty if the work may go on."""
+    if answer.failure:
+        return answer.failure
+    if answer.verdict == "failed":
+        return "The agent says that it failed."
+    if answer.verdict == "ask":
+        return "The agent has a question."
+    if not has_finished(answer):
+        return "The agent gave no verdict, so its work does not count as finished."
+    if has_markers:
+        return "The command left the markers of a conflict in the files."
+    if answer.verdict == "done" and work.is_empty:
+        return "The agent says that it is done, but nothing has changed."
+    if not answer.verdict and (work.is_empty or not changed):
+        unresolved = work.conflicts and f" That leaves this: {gist(work.conflicts, 120)}."
+        return f"The command changed nothing, and gave no verdict.{unresolved}"
+    return ""
+
+
+def advice_for_no_change(attempt: Attempt, run: AgentRun) -> list[str]:
+    """What may have kept an agent from changing anything. One sandbox can't run inside another."""
+    is_confined = attempt.slots.sandbox and not run.agent.has_own_sandbox
+    nested = "If it has a sandbox of its own, or must write elsewhere, give --no-sandbox."
+    return [run.agent.advice, nested if is_confined and attempt.work.is_empty else ""]
+
+
+def bring_onto_tip(attempt: Attempt) -> Outcome | None:
+    """Rebase the work on the tip. If it conflicts, first reserve those files, or wait for them."""
+    repository, branch = attempt.repository, attempt.branch
+    work, conflicts = rebase_work(repository, attempt.work, attempt.tip)
+    if conflicts:
+        attempt.line.hot_files.update(conflicts)
+        if waiting := attempt.reserve_hot_files():
+            return waiting
+        with attempt.line.moving:  # Nothing that touches those files can land after this.
+            tip = branch.tip()
+        work, _ = rebase_work(repository, attempt.work, tip)
+    if work != attempt.work:
+        attempt.work = work
+        attempt.save()
+    return None
+
+
+def frozen_files(attempt: Attempt) -> list[str]:
+    """The plan's file, unless the task names it, or has to merge it."""
+    thread, work = attempt.task["thread"], attempt.work
+    plan_file = attempt.orders.plan_file or thread.get("plan")
+    if not plan_file or work.merges or plan_file in work.sides:
+        return []
+    return [] if path_key(plan_file) in map(path_key, thread["paths"]) else [plan_file]
+
+
+def run_builder(attempt: Attempt, agent: AgentCommand) -> tuple[AgentRun, str, bool]:
+    """Run a builder in a slot, and save the files that it leaves as the task's work.
+
+    It returns the run, which of its files were left out and why, and whether it wrote any.
+    """
+    work, frozen = attempt.work, frozen_files(attempt)
+    with attempt.prepared_slot(agent) as (slot, runner, setup_failure):
+        in_sight = [path for path in frozen if os.path.isfile(slot.folder / path)]
+        briefing = attempt.briefing(builder_sections(work, setup_failure, in_sight), review=False)
+        named, had_setup = attempt.task["thread"]["paths"], bool(attempt.check.setup)
+        slot.begin(attempt.task["stamp"], work, named, frozen, had_setup)
+        files = [slot.folder / change.path for change in attempt.changes()]
+        times = list(map(inode_and_time, files))
+        try:
+            run = attempt.run_agent("build", agent, runner, briefing)
+        except Interrupted:
+            slot.rescue()
+            raise
+        try:
+            attempt.slots.require_room()
+            taken = slot.take()
+        except BadFiles as error:
+            taken = TakenFiles(work.tree, f"The task's files can't be used: {error}.")
+        subjects = () if work.conflicts else taken.subjects  # "Resolve the conflict" is no subject.
+        attempt.work = work._replace(
+            subjects=list(dict.fromkeys([*work.subjects, *subjects]))[:2],
+            trailers=list(dict.fromkeys([*work.trailers, *taken.trailers]))[:50],
+        )
+        if taken.tree != work.tree or (run.answer.failure and not run.answer.outage):
+            phase = Phase.RETURNED if has_finished(run.answer) else Phase.STARTED
+            attempt.save(tree=taken.tree, phase=Phase.CONFLICTED if work.conflicts else phase)
+        slot.end()
+        # A script that was cut short may well write the very same again.
+        has_rewritten = times != list(map(inode_and_time, files))
+    require_claim_after(attempt, run)
+    return run, taken.problem, taken.tree != work.tree or has_rewritten
+
+
+def require_claim_after(attempt: Attempt, run: AgentRun) -> None:
+    """Stop if the task was taken away during a run, whose cost counts all the same."""
+    if not attempt.claim.renew():
+        with suppress(ApiError):
+            attempt.record_run(run, "stopped")
+        raise Interrupted
+
+
+# ==================================================================================================
+# Workers: reviewing
+# ==================================================================================================
+
+
+def vet_step(attempt: Attempt) -> Outcome | None:
+    """Send BUILT work to the review that it needs: a reviewer's, its builder's own, or none."""
+    task, then = attempt.task, attempt.orders.then
+    if attempt.work.is_empty and ("redo" in task or "mends" in task):
+        question = "It is to be mended, but its builder says that nothing has to change:"
+        attempt.save(phase=Phase.RETURNED)
+        return Outcome(End.ASKING, f"{question}\n\n{attempt.work.result}")
+    if waiting := attempt.reserve_hot_files():
+        return waiting
+    if then:
+        attempt.free_worker()
+    dropped = dropped_lines(attempt.repository, attempt.work)
+    attempt.work = attempt.work._replace(old_tests=(), old_tests_failure="", dropped=dropped)
+    if not attempt.work.is_empty and (setback := check_before_review(attempt)):
+        return setback
+    if then:
+        return hand_on(attempt, then)
+    phase = Phase.DOUBTED if attempt.work.is_doubtful else Phase.APPROVED
+    attempt.work = attempt.work._replace(phase=phase)  # After a kill, it is simply vetted again.
+    return None
+
+
+def check_before_review(attempt: Attempt) -> Outcome | None:
+    """Check the work on the tip and, if it alters old tests, again with those as they were."""
+    repository, check, work = attempt.repository, attempt.check, attempt.work
+    altered = altered_tests(attempt.slots, work, check.command) if check.command else []
+    is_for_blindness = attempt.task.get("mends") == "blind"
+    if not (attempt.orders.then or altered or work.dropped or is_for_blindness):
+        return None
+    work, conflicts = rebase_work(repository, work, attempt.branch.tip())
+    if conflicts:
+        return attempt.after_conflict(conflicts)
+
+    def commit_of(tree: str) -> str:
+        attempt.claim.set_activity("being checked")
+        return repository.commit(tree, [work.base], attempt.commit_message())
+
+    commit = commit_of(work.tree)
+    failure, ended = check.run(commit, attempt.log, attempt.should_stop)
+    if is_for_blindness and not failure:
+        failure = check.why_blind(commit, attempt.log, attempt.should_stop)
+    if failure:
+        return attempt.after_red(failure, ended)
+    if paths := [change.path for change in altered]:
+        as_they_were = commit_of(with_old_files(repository, work, paths))
+        failure, ended = check.run(as_they_were, attempt.log, attempt.should_stop)
+        if failure:
+            check.require_green_tip(ended, attempt.log, attempt.should_stop)  # or the machine broke
+            told = f"With those files as they were: {with_output(failure)}"
+            work = work._replace(old_tests=paths, old_tests_failure=told)
+        else:
+            work = work._replace(old_tests=[each.path for each in altered if each.status == "D"])
+    attempt.work = work
+    attempt.save()
+    return None
+
+
+def hand_on(attempt: Attempt, role: str) -> Outcome:
+    attempt.require_claim()
+    if attempt.has_new_messages():
+        return attempt.again_for_message()
+    attempt.save(phase=Phase.HANDED_ON)
+    work = attempt.work
+    message = f"{work.result}\n\nThe work is in commit {work.commit}.".strip()
+    return Outcome(End.HANDED_ON, message, role, work.commit)
+
+
+def self_review_step(attempt: Attempt) -> Outcome | None:
+    """With no reviewer, the builder's agent judges DOUBTED work; for a script, a person does."""
+    work = attempt.work
+    if work.builder_can_review:
+        return review_step(attempt)
+    doubts = [f"This changes old tests: {listed(work.old_tests)}."] if work.old_tests else []
+    if work.dropped:
+        doubts.append(f"This resolves a conflict for one side alone: {listed(list(work.dropped))}.")
+    question = " ".join([*doubts, "If it may, accept it; if not, reply with why."])
+    dropped = [f"Dropped from {path}:\n{lines}" for path, lines in work.dropped.items()]
+    output = "\n".join([work.old_tests_failure, *dropped]).strip()
+    return Outcome(End.ASKING, utf8(question).decode(), output=attempt.slots.secrets.mask(output))
+
+
+def review_step(attempt: Attempt) -> Outcome | None:
+    """Have an agent judge the work. Silence never approves."""
+    work, agent = attempt.work, attempt.choose_agent(ignore_budget=True)
+    if isinstance(agent, Outcome):
+        return agent
+    if not attempt.orders.is_reviewer:
+        agent = agent.as_reviewer()
+    diff = attempt.repository.diff(work.base_tree, work.tree, "--stat")
+    briefing = attempt.briefing(reviewer_sections(work, diff), review=True)
+    with attempt.prepared_slot(agent) as (_, runner, _):
+        run = attempt.run_agent("review", agent, runner, briefing)
+    require_claim_after(attempt, run)
+    answer = run.answer
+    if outcome := attempt.without_judgement(run, has_acted=False):
+        return outcome
+    if attempt.has_new_messages(attempt.newest_message):
+        attempt.record_run(run, "overtaken", OVERTAKEN)
+        return attempt.again_for_message()
+    if answer.verdict not in ("approve", "rework", "ask"):
+        failure = failure_from(answer.failure or "The reviewer gave no verdict.", answer.output)
+        attempt.record_run(run, "silent", *failure)
+        return Outcome(End.FAILED, failure.summary, output=failure.output, failed=True)
+    attempt.record_run(run, answer.verdict, answer.summary)
+    if answer.verdict == "ask":
+        return Outcome(End.ASKING, answer.text, is_quoted=True)
+    if answer.verdict == "rework":
+        objection = Failure(f"The review asks for rework:\n{answer.summary}")
+        return attempt.send_back(objection, failed=True)
+    attempt.save(
+        phase=Phase.BUILT if attempt.orders.then else Phase.APPROVED,  # for one more reviewer
+        review=clip(answer.summary, 8000),
+        finished_for=attempt.newest_message,
+    )
+    return None
+
+
+# ==================================================================================================
+# Workers: landing
+# ==================================================================================================
+
+
+def land_step(attempt: Attempt) -> Outcome:
+    """Take APPROVED work through the line, to the branch."""
+    work = attempt.work
+    if work.is_empty:
+        attempt.record("land", "unchanged", work.result)
+        earlier = attempt.task.get("redo", {}).get("commit")
+        return Outcome(End.DONE, work.result or "Nothing had to change.", commit=earlier)
+    if waiting := attempt.reserve_hot_files():
+        return waiting
+    attempt.free_worker()
+    candidate = Candidate(work, attempt.commit_message(), attempt.log, attempt.should_stop)
+    candidate.tell = attempt.claim.set_activity
+    with attempt.line.joined(candidate):
+        outcome = go_through_line(attempt, candidate)
+    if outcome:
+        return outcome
+    failure, ended = candidate.result
+    if candidate.conflicts or not failure:
+        return attempt.after_conflict(candidate.conflicts)
+    return attempt.after_red(failure, ended)
+
+
+def go_through_line(attempt: Attempt, candidate: Candidate) -> Outcome | None:
+    """Land a candidate, unless something comes first. None if it fails or conflicts."""
+    line, work = attempt.line, attempt.work
+    while True:
+        line.bring_to_front(candidate)
+        if landed := landed_under(attempt, candidate.parent):
+            return landed
+        if candidate.state is not CandidateState.PASSED:
+            if line.refresh_tip() == candidate.parent:
+                return None
+            continue
+        with line.moving:
+            attempt.require_claim()
+            if waiting := attempt.reserve_hot_files():
+                return waiting
+            if attempt.has_new_messages():
+                return attempt.again_for_message()
+            try:
+                if line.land(candidate):
+                    break
+            except InTheWay as obstacle:
+                way_out = "Commit, stash or move those files, and reply here."
+                question = f"Your files are in the way of landing this. {way_out} {obstacle}"
+                return Outcome(End.ASKING, question)
+    review = work.review and f"\n\nThe review:\n{work.review}"
+    return done_as(attempt, candidate.commit, (work.result + review).strip())
+
+
+def landed_under(attempt: Attempt, tip: str) -> Outcome | None:
+    """The end of a task that a trailer names: it landed before a kill, or in another clone."""
+    commit = landing_of(attempt.task, attempt.branch.landings(tip))
+    if not commit:
+        return None
+    if not attempt.repository.commit_at(commit):  # It was settled long ago, and has been pruned.
+        return Outcome(End.DONE, "It has landed.", commit=commit)
+    account = account_in(attempt.repository.message_of(commit))
+    return done_as(attempt, commit, account or "It has landed.")
+
+
+def done_as(attempt: Attempt, commit: str, result: str) -> Outcome:
+    files = describe_changes(attempt.repository.changes(f"{commit}^", commit))
+    attempt.record("land", "landed", commit, files=files, old_tests=attempt.old_tests())
+    attempt.record_diff(f"{commit}^", commit, commit)
+    return Outcome(End.DONE, result, commit=commit)
+
+
+# ==================================================================================================
+# Workers: a round
+# ==================================================================================================
+
+NEXT_STEP: dict[Phase, Callable[[Attempt], Outcome | None]] = {
+    Phase.STARTED: build_step,
+    Phase.CONFLICTED: build_step,
+    Phase.RETURNED: build_step,
+    Phase.BUILT: vet_step,
+    Phase.HANDED_ON: review_step,
+    Phase.DOUBTED: self_review_step,
+    Phase.APPROVED: land_step,
+}
+
+
+def run_round(attempt: Attempt) -> Outcome:
+    """Take a task as far as it can go: from wherever its work is, to the branch at best."""
+    attempt.read_task()
+    attempt.tip = attempt.branch.tip()
+    try:
+        outcome = landed_under(attempt, attempt.tip) or load_work(attempt) or set_phase(attempt)
+        while not outcome:
+            outcome = NEXT_STEP[attempt.work.phase](attempt)
+    except BadFiles as error:  # It fails only this task.
+        attempt.slots.require_room()
+        failure = Failure(f"The task's files can't be used: {error}")
+        attempt.record("check", "failed", failure.summary)
+        return attempt.fail(failure)
+    return outcome
+
+
+def load_work(attempt: Attempt) -> Outcome | None:
+    """Find the task's work, or begin it. It asks if this repository lacks what the task needs."""
+    task, repository, tip = attempt.task, attempt.repository, attempt.tip
+    needed = task.get("merges") or task.get("carries")
+    if needed and not repository.commit_at(needed):
+        lacking = f"This repository lacks {needed}, which the task is to bring in."
+        return Outcome(End.ASKING, f"{lacking} Reply once it has been pushed and fetched.")
+    if not attempt.work.base:
+        attempt.slots.rescue(task["stamp"])
+        attempt.work = attempt.ref.load() or first_work(attempt)
+    ours = set(attempt.branch.landings(tip).values())
+    elsewhere = [commit for commit in task["builds_on"] if commit not in ours]
+    if not attempt.work.has_asked_of_blockers and attempt.branch.lacking(tip, elsewhere):
+        attempt.save(has_asked_of_blockers=True)
+        question = (
+            "A task that this builds on landed as a commit that this branch lacks. Do all the "
+            "workers share --into and --remote? Reply once it has that work."
+        )
+        return Outcome(End.ASKING, question)
+    return None
+
+
+def first_work(attempt: Attempt) -> Work:
+    task, repository = attempt.task, attempt.repository
+    if "merges" in task:
+        return attempt.ref.save(work_of_merging(repository, attempt.tip, task["merges"]))
+    if "carries" in task:
+        return attempt.ref.save(work_between(repository, f"{task['carries']}^", task["carries"]))
+    return new_work(repository, attempt.tip)
+
+
+def set_phase(attempt: Attempt) -> Outcome | None:
+    """Bring the work's phase up to date with what has happened to the task since it was stored."""
+    if attempt.task.get("accepted"):
+        return take_as_accepted(attempt)
+    if attempt.orders.is_reviewer:
+        return take_hand_off(attempt)
+    phase = attempt.work.phase
+    if phase is Phase.HANDED_ON or (phase not in UNFINISHED and attempt.has_new_messages()):
+        phase = Phase.RETURNED
+    elif phase is Phase.DOUBTED or (phase is Phase.APPROVED and attempt.orders.then):
+        phase = Phase.BUILT  # It may have a reviewer by now.
+    attempt.work = attempt.work._replace(phase=phase)
+    return None
+
+
+def take_as_accepted(attempt: Attempt) -> Outcome | None:
+    if attempt.work.is_empty and not attempt.work.result:
+        question = "There is no kept work to accept. Reply to have it built, or close the task."
+        return Outcome(End.ASKING, question)
+    if has_markers(attempt.repository, attempt.work):
+        why = "What was accepted still has the markers of a conflict."
+        attempt.record("check", "conflict", why)  # which ends the acceptance
+        return attempt.send_back(Failure(why), failed=False)
+    attempt.save(phase=Phase.APPROVED, conflicts="", finished_for=attempt.newest_message)
+    return None
+
+
+def take_hand_off(attempt: Attempt) -> Outcome | None:
+    """A reviewer's work is the commit that the hand-off names, unless it has approved that."""
+    kept, commit = attempt.work, attempt.task["thread"].get("commit")
+    if not commit:
+        unbuilt = "Nobody has built this yet, so there is nothing to review."
+        return Outcome(End.SENT_BACK, unbuilt, attempt.orders.rework)
+    is_approved = kept.reviewed == commit and kept.phase in (Phase.BUILT, Phase.APPROVED)
+    if is_approved and not attempt.has_new_messages():
+        return None
+    work = kept if kept.reviewed == commit else read_work(attempt.repository, commit)
+    if not work:
+        question = (
+            f"I am to review the commit {commit}, which this repository lacks. Do all the workers "
+            "share a remote, by --remote? Reply once it is here or, to have the task built again, "
+            f"first update it with wants_role={attempt.orders.rework}."
+        )
+        return Outcome(End.ASKING, question)
+    age = max(list(work.age), list(kept.age))
+    attempt.work = work._replace(phase=Phase.HANDED_ON, reviewed=commit, age=age)
+    return None
 
 
 # ==================================================================================================
@@ -14589,7 +15901,7 @@ class StrictWorker(Worker):
         claim = attempt.claim
         while True:
             try:
-                outcome = self._park_or_requeue(attempt, attempt.round_or_failure())
+                outcome = self._park_or_requeue(attempt, run_round(attempt))
             except Interrupted:
                 if claim.lost.is_set():
                     tidy_after(self.client, self.pipeline, claim.task["stamp"])
@@ -14599,14 +15911,14 @@ class StrictWorker(Worker):
             stays = outcome.end.needs_another_round and not outcome.role
             if not stays and outcome.end is not End.DONE:
                 attempt.ref.share()
+            if outcome.end in (End.ASKING, End.PARKED) and attempt.work.base:
+                attempt.record_diff(attempt.work.base_tree, attempt.work.tree)  # for `accept`
             if not self.report(claim, outcome):
                 tidy_after(self.client, self.pipeline, claim.task["stamp"])
                 return None
             if outcome.end is End.DONE:
                 attempt.ref.delete()
                 self.unsubscribe(claim)
-            if outcome.end is End.PARKED and attempt.idle_run:
-                self._refuse_if_broken(*attempt.idle_run)
             if not stays:
                 return outcome
 
@@ -14618,16 +15930,6 @@ class StrictWorker(Worker):
         if outcome.end.needs_another_round and attempt.frees_worker.is_set():
             return outcome._replace(role=thread["wants_role"], commit=thread.get("commit"))
         return outcome
-
-    def _refuse_if_broken(self, agent: AgentCommand, answer: Answer) -> None:
-        self.pipeline.idle_tasks[agent] += 1
-        if self.pipeline.idle_tasks[agent] >= MAX_FAILURES:
-            command = gist(shell_line(agent.command), 100)
-            ending = " ".join(filter(None, [answer.failure, agent.advice, "It said:"]))
-            raise Fatal(
-                f"`{command}` has changed nothing and given no verdict on {MAX_FAILURES} tasks in "
-                f"a row, so it is broken. {ending}\n{clip(answer.output, 1500) or 'nothing'}"
-            )
 
     def when_idle(self, reply: Json) -> None:
         has_waited, self.has_asked = self.has_asked, True
@@ -14729,7 +16031,7 @@ def small_count(text: str) -> int:
     return whole_number(1, 1000)(text)
 
 
-LANDING_ARGUMENTS = (
+CHECK_ARGUMENTS = (
     Argument(
         "--agent",
         f"{listed(list(AGENT_PROGRAMS))} or any command that gives a verdict; repeat to fall back",
@@ -14739,6 +16041,31 @@ LANDING_ARGUMENTS = (
     ),
     Argument("--check", "a shell command that must pass on each commit that lands", metavar="CMD"),
     Argument("--setup", "a shell command that a fresh clone needs first", metavar="CMD"),
+)
+BUDGET_FLAG = Argument(
+    "--budget", "start no builder once this is spent", metavar="USD", type=positive
+)
+SANDBOX_ARGUMENTS = (
+    Argument(
+        "--writable",
+        "let agents, setups and checks write here too, outside their clones; repeatable",
+        metavar="PATH",
+        action="append",
+    ),
+    Argument(
+        "--no-sandbox",
+        "let them write anywhere; an agent may then run only the setup and the check",
+        action="store_true",
+    ),
+)
+ROUNDS_FLAG = Argument(
+    "--rounds",
+    f"failed rounds before it waits for you; default {USUAL_ROUNDS}",
+    metavar="N",
+    type=small_count,
+)
+LANDING_ARGUMENTS = (
+    *SANDBOX_ARGUMENTS,
     Argument(
         "--keep",
         "an ignored folder, such as target, that may outlast a cleaning; repeatable",
@@ -14751,25 +16078,22 @@ LANDING_ARGUMENTS = (
         metavar="N",
         type=small_count,
     ),
-    Argument("--budget", "start no builder once this is spent", metavar="USD", type=positive),
     Argument("--remote", "keep the branch and unfinished work on this git remote", metavar="NAME"),
-    Argument(
-        "--rounds",
-        f"failed rounds before a task is parked; default {USUAL_ROUNDS}",
-        metavar="N",
-        type=small_count,
-    ),
+    ROUNDS_FLAG,
     Argument("--start-red", "go on though the check fails on the tip", action="store_true"),
 )
-WORKER_ARGUMENTS = (
-    Argument(
-        "--timeout",
-        f"for one run of the agent, setup or check; where code lands, by default {USUAL_TIMEOUT}, "
-        "and for a check ten times what the first took, but at least 600",
-        metavar="SECONDS",
-        type=positive,
-    ),
-    Argument("--lease-seconds", "how long a worker may be silent before it loses its task"),
+TIMEOUT_FLAG = Argument(
+    "--timeout",
+    f"for one run of the agent, setup or check; where code lands, by default {USUAL_TIMEOUT}, "
+    "and for a check ten times what the first took, but at least 600",
+    metavar="SECONDS",
+    type=positive,
+)
+STRICT_ARGUMENTS = (
+    *CHECK_ARGUMENTS,
+    BUDGET_FLAG,
+    *LANDING_ARGUMENTS,
+    Argument("--rework", "be a reviewer, and send what is rejected here", metavar="ROLE"),
 )
 BUILDER, REVIEWER = "builder", "reviewer"
 
@@ -14778,7 +16102,8 @@ def refuse_blank_flags(options: argparse.Namespace, names: Iterable[str]) -> Non
     """An unset variable in `--check "$CHECK"` must not mean that there is no check."""
     for name in names:
         value = getattr(options, name)
-        if value is not None and not value.strip():
+        values = value if isinstance(value, list) else [value]
+        if any(each is not None and not each.strip() for each in values):
             raise Fatal(f"{flag_for(name)} needs a value", USAGE)
 
 
@@ -14791,14 +16116,14 @@ def refuse_bad_hand_offs(client: Client, orders: Orders, role: str) -> None:
             raise Fatal(f"with {flag} {target}, it would take back all that it hands on", USAGE)
 
 
-def agents_from(options: argparse.Namespace) -> list[AgentCommand]:
+def agents_from(options: argparse.Namespace, rights: Rights) -> list[AgentCommand]:
     """The agents that --agent names, or the one command after --."""
     if bool(options.agents) == bool(options.command):
         both = ", but not both" if options.agents else ""
         raise Fatal(f"give --agent NAME or -- COMMAND to run{both}", USAGE)
     if options.command:
         return [AgentCommand.as_typed(options.command)]
-    agents = [AgentCommand.from_flag(text, options.check, options.setup) for text in options.agents]
+    agents = [AgentCommand.from_flag(text, rights) for text in options.agents]
     taken = {REVIEWER, ANY, name_key(getattr(options, "then", None) or "")}
     for agent in agents:
         if name_key(agent.name) in taken:
@@ -14825,16 +16150,57 @@ def kept_folder(client: Client, git: Git, typed: str) -> str:
     return path
 
 
+def rights_for(options: argparse.Namespace) -> Rights:
+    """Try the sandbox, once. Whether commands are confined, and what agents may do, both follow."""
+    trouble = "" if options.no_sandbox else why_no_sandbox()
+    scripts = f"{options.check or ''}\n{options.setup or ''}"
+    return Rights(not (options.no_sandbox or trouble), scripts, trouble)
+
+
+def remarks_on_rights(rights: Rights, agents: Iterable[AgentCommand]) -> Iterator[str]:
+    if rights.trouble:
+        yield (
+            f"There is no sandbox here ({rights.trouble}), so commands can write wherever you can, "
+            "and agents get only narrow rights."
+        )
+    for name in dict.fromkeys(agent.name for agent in agents if agent.has_own_sandbox):
+        if rights.sandboxed:
+            yield f"{name} runs in its own sandbox and not in Lattice's, since they can't nest."
+
+
+def sandbox_for(
+    client: Client, repository: Repository, writable: Iterable[str], database: str = ""
+) -> Sandbox:
+    """What commands may write beside their slots. `database` is the server's, if it is here."""
+    data = [client.home, client.data, own_folder(".local/state"), repository.git_dir]
+    data += Path(database).parent.glob(f"{glob.escape(Path(database).name)}*") if database else []
+    guarded = [*repository.checkouts(), *(parse_location(str(path)) for path in data)]
+    sandbox = Sandbox([], [*guarded, in_home("")]).allowing(nobodys_places())
+    chosen = list(map(parse_location, writable))
+    for path in chosen:
+        if any(map(path.is_relative_to, guarded)):
+            raise Fatal(f"--writable can't open a checkout or Lattice's data, as {path} is", USAGE)
+        if not path.exists():
+            path.mkdir(parents=True)
+    return sandbox._replace(writable=[*sandbox.writable, *chosen])
+
+
 @contextmanager
 def open_pipeline(
-    client: Client, options: argparse.Namespace, branch: Branch, workers: int
+    client: Client, options: argparse.Namespace, branch: Branch, rights: Rights, workers: int
 ) -> Iterator[Pipeline]:
     keep = [kept_folder(client, branch.git, path) for path in options.keep or ()]
     client.make_home()
-    adopt_worktrees(branch, client.home / "worktrees")
-    locks, parallel = client.data / "locks", options.parallel_checks or 1
-    with Slots(branch, parse_location(str(client.cwd)), locks, options.setup, keep) as slots:
-        check = Check(slots, options.check, parallel, options.timeout, options.start_red)
+    sandbox, locks = None, client.data / "locks"
+    if rights.sandboxed:
+        database = client.send(OPERATIONS["health"], {}).get("db_path", "")
+        sandbox = sandbox_for(client, branch.repository, options.writable or (), database)
+    with Slots(branch, parse_location(str(client.cwd)), keep, sandbox) as slots:
+        adopt_worktrees(slots, client.home / "worktrees")
+        adopt_cached_slots(slots, locks)
+        slots.look_for_python(options.setup or "")
+        check = Check(slots, options.setup, options.check, options.timeout)
+        check.parallel, check.may_be_red = options.parallel_checks or 1, options.start_red
         yield Pipeline(slots, check, Line(branch, check, locks, workers), Budget(options.budget))
 
 
@@ -14846,10 +16212,10 @@ def open_pipeline(
         Argument("--role", "the role to take work for; or LATTICE_ROLE"),
         Argument("--then", "hand finished work to this role", metavar="ROLE"),
         Argument("--once", "stop after one thread", action="store_true"),
-        *WORKER_ARGUMENTS,
-        Argument("--into", "be strict: work in slots, and land on this branch", metavar="BRANCH"),
-        *LANDING_ARGUMENTS,
-        Argument("--rework", "be a reviewer, and send what is rejected here", metavar="ROLE"),
+        TIMEOUT_FLAG,
+        Argument("--lease-seconds", "how long a worker may be silent before it loses its task"),
+        Argument("--into", "be strict: work in clones, and land on this branch", metavar="BRANCH"),
+        *STRICT_ARGUMENTS,
     ],
     takes_command=True,
 )
@@ -14869,12 +16235,12 @@ def run_work(client: Client, options: argparse.Namespace) -> int:
     line `VERDICT: ask` or `VERDICT: failed`. A failure gives the thread back, and three in a row
     stop the worker. An agent's outage, or exit 75, is waited out.
     """
-    refuse_blank_flags(options, ["then", "into", "check", "setup", "rework", "remote"])
-    for argument in (*LANDING_ARGUMENTS, Argument("--rework", "")):
-        name = argument.shape.get("dest") or argument.name[2:].replace("-", "_")
-        if getattr(options, name) and not options.into:
+    refuse_blank_flags(options, ["then", "into", "check", "setup", "rework", "remote", "writable"])
+    for argument in STRICT_ARGUMENTS:
+        if getattr(options, dest_of(argument)) and not options.into:
             raise Fatal(f"{argument.name} needs --into BRANCH", USAGE)
-    agents = agents_from(options)
+    rights = rights_for(options) if options.into else Rights(sandboxed=False)
+    agents = agents_from(options, rights)
     if options.rework and options.agents:
         agents = [agent.as_reviewer() for agent in agents]
     role = options.role or variable("LATTICE_ROLE") or None
@@ -14894,13 +16260,15 @@ def run_work(client: Client, options: argparse.Namespace) -> int:
         if options.json:
             show(options, event, "")
         else:
-            note(client.with_prefix(event["text"]))
+            note(event["text"])
 
     interrupt_on_termination()
     with ExitStack() as held:
         if options.into:
             branch = Branch(Repository(client.checkout.root), options.into, options.remote)
-            pipeline = held.enter_context(open_pipeline(client, options, branch, workers=1))
+            pipeline = held.enter_context(open_pipeline(client, options, branch, rights, 1))
+            for remark in remarks_on_rights(rights, agents):
+                note(remark)
         held.enter_context(take_worker_name(client, orders.role, inherited=not options.acting_as))
         orders = orders._replace(role=orders.role or client.call("me")["agent"]["role"])
         role = orders.role or ANY
@@ -14938,6 +16306,10 @@ def run_work(client: Client, options: argparse.Namespace) -> int:
 # - Lists and quotes nest 20 deep at most, and a link's definition is a paragraph.
 
 MAX_NESTING = 20
+# "[ ]", "[x]", "[~]", "[WIP]" or Kiro's optional "[ ]*", but neither "[P]" nor a link
+BOX = re.compile(
+    r"\[(?!P\]) {0,2}(?P<mark>[^\]\s]\ufe0f?|[A-Z]{3,12}|) {0,2}\](?![(\[:])(?P<star>\\?\*(?= )|)"
+)
 # Control characters, no-break spaces and lone surrogates are read as spaces.
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\xa0\ud800-\udfff]")
 LIST_MARKER = re.compile(r"(?:[-*+]|[0-9]{1,9}[.)])(?= |$)")  # "-", "12." or "3)"
@@ -15189,6 +16561,7 @@ STAGE = re.compile(
 # These skip "`code`". "**bold**" but not "**kwargs and **opts"; "[P]" but not "Generic[P]".
 BOLD = re.compile(r"(?a)(`[^`]*`)|(?<![\w/*])\*\*(?![\s/])([^*]+)(?<!\s)\*\*(?!\w)")
 PARALLEL_MARK = re.compile(r"(`[^`]*`)|(?<![a-zA-Z])\[P\]")
+TICKS = ("x", "X", "✓", "✔", "✅", "☑", "🗸", "√")
 BOLD_STAGE_LEVEL = 7  # A line such as "**Phase 2**" is a heading, below all others.
 PLAN_FIELDS = {
     "id": "id",
@@ -15209,7 +16582,7 @@ class PlanItem:
     def __init__(self, line: PlanLine, label: str, level: int = 0, mark: str = "") -> None:
         self.line = line
         self.level = level  # of a heading; 0 for a checkbox
-        self.mark = mark.replace("X", "x")
+        self.mark = "x" if mark.rstrip("\ufe0f") in TICKS else mark
         unmarked = PARALLEL_MARK.sub(r"\1", label)
         self.is_parallel = unmarked != label
         label = without_bold(unmarked)
@@ -15280,7 +16653,7 @@ def box_at(line: PlanLine) -> PlanItem | None:
     """The checkbox that starts a line. With no bullet, only "[ ]" and "[x]" are boxes."""
     bullet, words = split_bullet(line)
     box = BOX.match(words)
-    if not box or not (bullet or box["mark"] in ("", "x", "X")):
+    if not box or not (bullet or box["mark"].rstrip("\ufe0f") in ("", *TICKS)):
         return None
     return PlanItem(line, words[box.end() :], mark=box["mark"])
 
@@ -15587,12 +16960,17 @@ def after_key(text: str) -> str:
     return fold(without_bold(text).replace("`", "").strip("\"'“”[]#.: "))
 
 
+def with_a_letter_less(name: str) -> list[str]:
+    return [name, *(name[:at] + name[at + 1 :] for at in range(min(len(name), 60)))]
+
+
 class PlanIndex:
     """Finds the tasks that an `after` names."""
 
     def __init__(self, tasks: list[PlanItem], remarks: list[str]) -> None:
         self.tasks = tasks
         self.remarks = remarks
+        self.unknown: set[str] = set()
         self.by_name: dict[str, list[PlanItem]] = {}
         self.by_number: dict[str, list[PlanItem]] = {}
         self.by_id = {after_key(task.fields["id"]): task for task in tasks if "id" in task.fields}
@@ -15607,6 +16985,8 @@ class PlanIndex:
         """The tasks that one of a task's `after` lines lists."""
         if whole := self.named(value):
             yield self.only(whole, task, line, value)
+        elif after_key(ASIDE.sub("", value)) == "all":
+            yield from self.tasks[: self.tasks.index(task)]
         elif not NONE_WORD.match(without_bold(value).strip("`_*()")):
             for part in filter(after_key, split_at(ASIDE.sub("", value), *",;，、")):
                 first, *rest = [part] if self.named(part) else split_at(part, " and ", " & ", " + ")
@@ -15640,11 +17020,27 @@ class PlanIndex:
         self.report_unknown(line, words)
         return []
 
+    def near_misses(self, name: str) -> list[str]:
+        """The names for which this is likely a slip.
+
+        To compare with every name is slow, so where many words are unknown, the later ones are
+        only looked up among the names that are one letter away.
+        """
+        if name not in self.unknown and len(self.unknown) < 10:
+            self.unknown.add(name)
+            return nearest(name, [*self.by_id, *self.by_name])
+        return [self.by_slip[slip] for slip in with_a_letter_less(name) if slip in self.by_slip]
+
+    @cached_property
+    def by_slip(self) -> dict[str, str]:
+        names = [*self.by_id, *self.by_name]
+        return {slip: name for name in names for slip in with_a_letter_less(name)}
+
     def report_unknown(self, line: PlanLine, words: str) -> None:
         """Refuse what names no task, or just remark on it: some people delete finished tasks."""
         name = after_key(words)
         is_number = bool(self.number_in(name))
-        near = [] if is_number else nearest(name, [*self.by_id, *self.by_name])
+        near = [] if is_number else self.near_misses(name)
         if near:
             raise line.refusal(f'no task is "{words[:80]}"; did you mean "{near[0][:80]}"?')
         if " " in name and not is_number:
@@ -15708,6 +17104,65 @@ def refuse_plan_cycle(order: dict[PlanItem, list[PlanItem]]) -> None:
 
 
 # ==================================================================================================
+# Plan files: front matter
+# ==================================================================================================
+
+# Each of these stands for a flag of `run`. No other key means anything, so that a file which came
+# with a clone can't widen the sandbox, or choose a program to run outside it.
+FRONT_MATTER_KEYS = ("name", "setup", "check", "keep", "start")
+
+
+def unquoted(value: str) -> str:
+    """A value without the quotes that YAML may have around it: `"a b"`, but not `"a" && "b"`."""
+    inner = value[1:-1]
+    if len(value) > 1 and value[0] == value[-1] == "'" and "'" not in inner.replace("''", ""):
+        return inner.replace("''", "'")
+    if len(value) > 1 and value[0] == value[-1] == '"':
+        with suppress(ValueError):
+            return str(json.loads(value))
+        return value if '"' in inner else inner
+    return value
+
+
+def split_front_matter(text: str) -> tuple[dict[str, str], str]:
+    """A plan's settings, and its text with blank lines in their place, so that no line moves."""
+    rows = text.lstrip("\ufeff").replace("\r\n", "\n").split("\n")
+    rules = [number for number, row in enumerate(rows) if row.rstrip() == "---"]
+    if rules[:1] != [0] or len(rules) < 2:
+        return {}, text
+    settings: dict[str, str] = {}
+    for number in range(1, rules[1]):
+        label, colon, value = (part.strip() for part in rows[number].partition(":"))
+        key, line = label.lower(), PlanLine(number + 1)
+        if BOX.match(rows[number].lstrip("-*+ ")):  # Those were only rules around some tasks.
+            return {}, text
+        if colon and key in FRONT_MATTER_KEYS and not rows[number][0].isspace():
+            if key in settings:
+                raise line.refusal(f"`{key}:` is given twice")
+            goes_on = rows[number + 1].startswith((" ", "\t", "- ")) and rows[number + 1].strip()
+            if goes_on or value in ("|", "|-", ">", ">-"):
+                raise line.refusal(f"`{key}:` must be on one line")
+            if key == "start" and unquoted(value).lower() not in ("red", "green"):
+                raise line.refusal("`start:` can only be `red`")
+            settings[key], rows[number] = unquoted(value), ""
+    if not settings:
+        return {}, text
+    rows[0] = rows[rules[1]] = ""
+    return settings, "\n".join(rows)
+
+
+def flags_in(settings: Mapping[str, str]) -> Json:
+    """The options of `run` for which a plan's settings stand."""
+    kept = settings.get("keep", "").strip("[]").split(",")
+    return {
+        "setup": settings.get("setup"),
+        "check": settings.get("check"),
+        "keep": [unquoted(path.strip()) for path in kept if path.strip()],
+        "start_red": settings.get("start", "").lower() == "red",
+    }
+
+
+# ==================================================================================================
 # Plan files: a task's text, doubts, and the whole
 # ==================================================================================================
 
@@ -15723,6 +17178,12 @@ ORDER_IN_PROSE = re.compile(
     r"(?i)\b(?:depends on|blocked by|(?:dependenc(?:y|ies)|prerequisites?|requires|after)\**:)"
     r"(?!\W{0,9}(?:none|nothing|n/a)\b)"
 )
+# "I have searched the existing issues", as an issue's template has its author tick
+PLEDGE = re.compile(r"I(?:['’](?:ve|m|d)| have| am| agree| confirm| would| will| read| \w+ed)\b")
+
+
+class NotAPlan(Fatal):
+    """A text has no tasks that the reader knows. An agent can still make a plan of it."""
 
 
 def plan_doubts(tasks: list[PlanItem], sections: list[PlanItem]) -> Iterator[str]:
@@ -15847,7 +17308,9 @@ def find_plan_tasks(text: str, remarks: list[str]) -> tuple[list[PlanItem], list
     posted = [task for task in tasks if task.state != "left out"]
     if not posted:
         example = "write each as `- [ ] Add a login page`, or as `## Task 1: Add a login page`"
-        raise Fatal("; ".join([*remarks[:1], f"the plan has no task: {example}"]), USAGE)
+        raise NotAPlan("; ".join([*remarks[:1], f"the plan has no task: {example}"]), USAGE)
+    if 2 * sum(bool(PLEDGE.match(task.title)) for task in posted) >= len(posted):
+        raise NotAPlan("its boxes look like those of an issue's template, and not tasks", USAGE)
     if len(posted) > MAX_LIST:
         raise posted[MAX_LIST].line.refusal(f"a plan has at most {MAX_LIST} tasks; split the file")
     give_plan_keys(posted, ids)
@@ -15861,8 +17324,6 @@ def tasks_request(plan_name: str, text: str) -> tuple[Json, list[str]]:
     Each task's body ends with its context, unless the request would then be too large: in that
     case the context is sent once, in `contexts`. What can't be read safely is Fatal.
     """
-    if len(utf8(text)) > MAX_REQUEST:
-        raise Fatal("a plan is at most 1 MiB; split the file", USAGE)
     remarks: list[str] = []
     tasks, sections = find_plan_tasks(text, remarks)
     order = plan_order(tasks, remarks)
@@ -15896,6 +17357,7 @@ def tasks_request(plan_name: str, text: str) -> tuple[Json, list[str]]:
 # Commands for plans: `plan`
 # ==================================================================================================
 
+USUAL_PLAN = "TASKS.md"
 PLAN_FILE = Argument("file", "the plan, in Markdown; - reads stdin")
 PLAN_ARGUMENTS = (
     Argument("--name", "the plan's name; by default, the file's path from the repository's root"),
@@ -15904,18 +17366,8 @@ PLAN_ARGUMENTS = (
 )
 
 
-def plan_name_for(client: Client, options: argparse.Namespace) -> str:
-    refuse_blank_flags(options, ["name", "role"])
-    if options.name:
-        return str(FIELDS["plan"].check("name", options.name))
-    if options.file == "-":
-        return "stdin"
-    names = client.checkout.names_of(options.file, client.cwd)
-    return names[0] if names else os.path.basename(options.file)
-
-
 def run_lock_path(client: Client, plan: str) -> Path:
-    """The lock of a plan's run. Beside it, as .json, is the role that the run gave its tasks."""
+    """The lock of a plan's run. Beside it, as .json, is what other commands must know of that."""
     return client.data / "locks" / f"run-{file_name(plan)}"
 
 
@@ -15926,27 +17378,73 @@ def slug_of(plan: str) -> str:
     return "-".join(words) or "plan"
 
 
-def plan_request(client: Client, options: argparse.Namespace, role: str | None) -> Json:
-    """The fields of POST /plans for a file. What is doubtful in it is noted, with its line."""
-    name = plan_name_for(client, options)
+def typed(client: Client, *words: str) -> str:
+    """A command that works as printed, on this same server."""
+    return f"{client.prefix()} {shell_line(words)}"
+
+
+class PlanFile(NamedTuple):
+    request: Json  # the fields of POST /plans
+    flags: Json  # the options of `run` that its front matter gives
+    text: str  # less its front matter
+
+    @property
+    def name(self) -> str:
+        return str(self.request["plan"])
+
+    def give_role(self, role: str) -> None:
+        self.request["tasks"] = [{"wants_role": role, **task} for task in self.request["tasks"]]
+
+
+def plan_from_text(text: str, name: str | None, usual_name: str) -> tuple[PlanFile, list[str]]:
+    """A plan, and what its author should hear of."""
+    if len(utf8(text)) > MAX_REQUEST:
+        raise Fatal("a plan is at most 1 MiB; split the file", USAGE)
+    settings, text = split_front_matter(text)
     try:
-        if options.file == "-":
+        name = FIELDS["plan"].check("name", name or settings.get("name") or usual_name)
+    except ApiError as error:
+        raise Fatal(error_text(error), USAGE) from None
+    request, remarks = tasks_request(str(name), text)
+    return PlanFile(request, flags_in(settings), text), remarks
+
+
+def goal_in(text: str) -> str:
+    """What a plan says before its first task, and before any heading but its first."""
+    tasks, sections = plan_outline(plan_lines(text, []))
+    top = [each for each in sections[:2] if not tasks or each.line.number < tasks[0].line.number]
+    return "\n\n".join(filter(None, map(prose_of, top)))
+
+
+def read_plan(client: Client, options: argparse.Namespace) -> PlanFile:
+    """Read a plan's file. What is doubtful in it is noted, with its line."""
+    refuse_blank_flags(options, ["name", "role"])
+    file = options.file
+    names = ["stdin"] if file == "-" else client.checkout.names_of(file, client.cwd)
+    draft = ["draft", file, *(["--out", "PLAN.md"] if os.path.exists(USUAL_PLAN) else [])]
+    way_out = f"To have an agent make a plan of it: `{typed(client, *draft)}`"
+    try:
+        if file == "-":
             text = read_stdin(16 * MAX_REQUEST)
+        elif os.path.isdir(file):
+            raise NotAPlan("a plan is one file", USAGE)
         else:
-            text = Path(options.file).read_text("utf-8-sig")
-        request, remarks = tasks_request(name, text)
+            with open(file, encoding="utf-8-sig") as source:
+                text = source.read(MAX_REQUEST + 1)  # enough to be refused, if there is more
+        plan, remarks = plan_from_text(text, options.name, [*names, os.path.basename(file)][0])
     except UnicodeDecodeError as error:
-        problem = f"{options.file} is not UTF-8 (at byte {error.start})"
-        raise Fatal(f"{problem}; save it as that", USAGE) from None
+        raise Fatal(
+            f"{file} is not UTF-8 (at byte {error.start}); save it as that", USAGE
+        ) from None
     except OSError as error:
-        raise Fatal(f"can't read {options.file}: {error.strerror}", USAGE) from None
+        raise Fatal(f"can't read {file}: {error.strerror}", USAGE) from None
+    except NotAPlan as error:
+        raise Fatal(f"{file}: {error}. {way_out}", error.code) from None
     except Fatal as error:
-        raise Fatal(f"{options.file}: {error}", error.code) from None
-    for remark in remarks:
-        note(f"{options.file}: {remark}")
-    if role:
-        request["tasks"] = [{"wants_role": role, **task} for task in request["tasks"]]
-    return request
+        raise Fatal(f"{file}: {error}", error.code) from None
+    if remarks:
+        note("\nlattice: ".join(f"{file}: {remark}" for remark in remarks))
+    return plan
 
 
 def pace_of(tasks: Sequence[Json], enough: int = MAX_LIST) -> str:
@@ -16008,24 +17506,28 @@ class Skipped(NamedTuple):
     thread_id: int | None
 
 
-def skipped_lines(client: Client, skipped: Sequence[Skipped]) -> Iterator[str]:
-    for title, commit, thread_id in skipped:
+def skipped_lines(
+    client: Client, skipped: Sequence[Skipped], most: int = MAX_LIST
+) -> Iterator[str]:
+    for title, commit, thread_id in skipped[:most]:
         how = f", as {commit[:10]}" if commit else ""
         number = f"task {thread_id}, " if thread_id else ""
         yield f'Skipped as done already{how}: {number}"{gist(title, 60)}"'
     if skipped:
         known = [str(task.thread_id) for task in skipped if task.thread_id]
         how = typed(client, "redo", known[0], "WHY") if known else "a run prints the redo command"
-        yield f"To have one mended: {how}"
+        count = f"That makes {len(skipped):,} skipped, and --dry-run names them all. "
+        yield f"{count if len(skipped) > most else ''}To have one mended: {how}"
 
 
-def typed(client: Client, *words: str) -> str:
-    """A command that works as printed, on this same server and from any folder."""
-    return f"{client.prefix()} {shell_line(words)}"
+def flags_line(file: str, flags: Json) -> list[str]:
+    """What a plan's front matter sets, if anything."""
+    words = words_for("run", flags)
+    return [f"From {file}: {shell_line(words)}"] if words else []
 
 
-def show_dry_run(client: Client, options: argparse.Namespace, request: Json) -> int:
-    landed: dict[str, str] = {}
+def show_dry_run(client: Client, options: argparse.Namespace, plan: PlanFile) -> int:
+    request, landed = plan.request, dict[str, str]()
     with suppress(Fatal):  # Reading a plan needs no repository.
         name = getattr(options, "into", None) or f"lattice/{slug_of(request['plan'])}"
         branch = Branch(Repository(client.checkout.root), name, None)
@@ -16037,7 +17539,7 @@ def show_dry_run(client: Client, options: argparse.Namespace, request: Json) -> 
     lines = [plan_text(request["tasks"], numbers, "task", {numbers[key]: "done" for key in landed})]
     titles = {task["key"]: task["title"] for task in to_do if task["key"] in landed}
     skipped = [Skipped(title, landed[key], thread_ids.get(key)) for key, title in titles.items()]
-    lines += skipped_lines(client, skipped)
+    lines += [*skipped_lines(client, skipped), *flags_line(options.file, plan.flags)]
     show(options, request, "\n".join(lines))
     return 0
 
@@ -16052,20 +17554,25 @@ def run_plan(client: Client, options: argparse.Namespace) -> int:
 
         - [ ] Add CSV export
           id: csv
-          after: none, or ids, numbers or titles
+          after: none, all (above it), or ids, numbers or titles
           paths: src/export.py, tests/test_export.py
           priority: 0 (first) to 4
           role: builder, or the name of an --agent
 
+    At the very top, between two lines of `---`, these may stand for the flags of `run`: name:,
+    setup:, check:, keep: and start: red. For a list in any other form, use `draft`.
+
     Posting again updates unfinished tasks, reopens parked ones, closes those that are ticked and
     cancels those that have gone. A finished task whose title or text has changed is new work,
-    unless it is ticked. Lattice never writes to the file.
+    unless it is ticked. Only `draft` ever writes to the file.
     """
-    lock = run_lock_path(client, plan_name_for(client, options))
+    plan = read_plan(client, options)
+    request, lock = plan.request, run_lock_path(client, plan.name)
     runs_role = load_json(lock.with_suffix(".json")).get("role", BUILDER) if lock.exists() else None
-    request = plan_request(client, options, options.role or runs_role)
+    if role := options.role or runs_role:
+        plan.give_role(role)
     if options.dry_run:
-        return show_dry_run(client, options, request)
+        return show_dry_run(client, options, plan)
     with suppress(GitError):  # Posting a plan needs no git.
         request["repository"] = repository_id(git_at(client.checkout.root))
     posted = (client if client.name else client.as_person()).call("plan", **request)
@@ -16134,20 +17641,20 @@ def running_text(card: Json, now: int) -> str:
     return ", ".join([*facts, holder]) + (f": {card['activity']}" if "activity" in card else "")
 
 
-def waiting_text(card: Json, briefly: bool) -> str:
+def waiting_text(client: Client, card: Json, briefly: bool) -> str:
     if briefly and card["waits_for"]:
         return f"{'stuck behind' if card['stuck'] else 'after'} {listed(card['waits_for'])}"
-    return str(card.get("why") or f"ready for {card['wants_role']}")
+    return client.with_prefix(card.get("why", "")) or f"ready for {card['wants_role']}"
 
 
 def attention_lines(client: Client, entry: Json, width: int | None = None) -> list[str]:
     behind = f"{entry['behind']} waiting behind it" if entry["behind"] else ""
     lines = [client.with_prefix(entry["why"])]
     if entry["reason"] == "parked":  # The way out follows, as commands.
-        lines = [client.with_prefix(entry["why"].rpartition("; ")[0]) + "."]
+        lines = [entry["failure"]]
     if entry["reason"] == "asking":
-        question = client.with_prefix(entry["question"]).partition(OUTPUT_MARK)[0]
-        lines = [f"> {line}" for line in question.splitlines() if line.strip()][-12:]
+        lines = [f"> {line}" for line in entry["question"].splitlines() if line.strip()]
+        lines = lines[-12:] if width else lines  # A live table must fit the screen.
     lines += [typed(client, *words) for words in entry["commands"]]
     return [card_line(entry["thread"], behind, width), *(f"        {line}" for line in lines)]
 
@@ -16194,7 +17701,7 @@ def draw_board(
     def add(heading: str, cards: list[Json], total: int, detail: Callable[[Json], str]) -> None:
         if cards:
             lines.extend(["", heading])
-            lines.extend(card_line(card, client.with_prefix(detail(card)), width) for card in cards)
+            lines.extend(card_line(card, detail(card), width) for card in cards)
         if cards and total > len(cards):
             lines.append(f"        and {total - len(cards):,} more")
 
@@ -16202,7 +17709,7 @@ def draw_board(
     running = sorted(board["held"]["threads"], key=lambda card: card["id"])
     add("Running", running, board["held"]["count"], partial(running_text, now=board["now"]))
     waiting, total = waiting_cards(board)
-    add("Waiting", waiting[:most], total, partial(waiting_text, briefly=bool(width)))
+    add("Waiting", waiting[:most], total, partial(waiting_text, client, briefly=bool(width)))
     add("Finished", board["finished"]["threads"][:most], board["finished"]["count"], credits_text)
     return lines
 
@@ -16365,22 +17872,64 @@ def run_show(client: Client, options: argparse.Namespace) -> int:
 # Commands for plans: following the base
 # ==================================================================================================
 
+# A run's branch follows its base, the branch that was checked out when the run made it. At the
+# start of a run, and once before its end, the base's new commits are merged in as one more
+# candidate, so that merging the branch gives a tree that passed the check. That is wrong only where
+# the base has taken the branch's work without its commits, as a squashed pull request does: a merge
+# would bring back whatever the review took out. So first we ask what the base has taken.
+#
+#     None of it            It is merged. A conflict or a red check becomes a task.
+#     All of it             The branch starts afresh from the base.
+#     Some, or it seems so  The rest may have been rejected, or may be newer. Only the person knows,
+#                           and says with --carry what goes on to the fresh branch.
+#     It was rewritten      With work unshipped, the person must rebase.
+#
+# The base has a commit if it has its trailer, whatever a review did to it, or else its whole diff.
+# A mere likeness of lines may stop a run, but never discards work.
+
+
+def added_lines(repository: Repository, old: str, new: str) -> dict[str, set[str]]:
+    """For each file, the lines with words in them that it has gained."""
+    added = {}
+    for file in files_in_diff(repository, old, new):
+        lines = [line[1:].strip() for line in file["patch"].split("\n") if line.startswith("+")]
+        added[file["path"]] = {line for line in lines if any(map(str.isalnum, line))}
+    return added
+
+
+def have_alike_changes(repository: Repository, since: str, tip: str, base: str) -> bool:
+    """Whether, in some file, most of the lines that one side has added are the other's too."""
+    theirs = added_lines(repository, since, base)
+    for path, ours in added_lines(repository, since, tip).items():
+        shared = len(ours & theirs.get(path, set()))
+        if 2 * shared > len(ours) or (shared > 1 and 2 * shared > len(theirs[path])):
+            return True
+    return False
+
+
+def in_turn(*commands: Sequence[str]) -> str:
+    return " && ".join(shell_line(["git", *words]) for words in commands)
+
+
+class Shipping(NamedTuple):
+    """How much of the branch's work another history has taken."""
+
+    lacking: list[str]  # the branch's own commits that it lacks, oldest first
+    has_some: bool
+
 
 class Base:
-    """The branch that was checked out when a run made its own, which that one then follows."""
+    """The branch that a run's own follows. What is known of it is in that one's record."""
 
-    def __init__(self, pipeline: Pipeline, record: Path, log: RunLog) -> None:
+    def __init__(self, pipeline: Pipeline, log: RunLog, tell: Callable[[str], None]) -> None:
         self.repository, self.branch = pipeline.repository, pipeline.branch
-        self.check, self.line, self.log = pipeline.check, pipeline.line, log
-        self._record = record  # its name, and its commit when it was last followed
+        self.check, self.line, self.log, self.tell = pipeline.check, pipeline.line, log, tell
+        self.carry: list[str] = []  # what --carry says, until it has been used
+        self.again: Callable[..., str] = str  # the command that repeats the run, with more flags
 
     @property
     def name(self) -> str | None:
-        return load_json(self._record).get("name")
-
-    @property
-    def is_known(self) -> bool:
-        return self._record.exists()
+        return self.branch.record().get("name")
 
     def commit(self) -> str | None:
         return self.name and self.repository.commit_at(f"refs/heads/{self.name}")
@@ -16388,48 +17937,75 @@ class Base:
     def adopt_head(self) -> None:
         ref = self.repository.git.maybe("symbolic-ref", "--quiet", "HEAD")
         name = ref.removeprefix("refs/heads/") if ref and ref != self.branch.ref else None
-        save_json(self._record, {"name": name, "seen": self.repository.commit_at("HEAD")})
+        self.branch.remember(name=name, seen=self.repository.commit_at("HEAD"))
 
-    def follow(self, tell: Callable[[str], None]) -> str:
+    def follow(self) -> Failure | None:
         """Bring the base's new commits into the branch. Returns why a builder must, if one must."""
         repository, base, tip = self.repository, self.commit(), self.branch.tip()
         if not base:
-            return ""
-        followed = repository.fork_of(tip, load_json(self._record)["seen"])
+            return None
+        seen = self.branch.record()["seen"]
+        followed = repository.fork_of(tip, seen)
         was_rewritten = followed and not repository.contains(base, followed)
-        if followed and was_rewritten and not repository.has_work(base, followed, tip):
-            rebase = ["git", "rebase", "--onto", str(self.name), followed[:12], self.branch.name]
-            raise Fatal(
-                f"{self.name} has been rewritten, and a merge would bring back what was taken out. "
-                f"To move the work over, `{shell_line(rebase)} && "
-                f"{shell_line(['git', 'switch', str(self.name)])}`, and start again."
-            )
-        why, is_followed = "", repository.contains(tip, base) and not was_rewritten
-        try:
-            if not is_followed and (was_rewritten or repository.contains(base, tip)):
-                is_followed = self._move_to(base, tip)
-            elif not is_followed:
-                why = self._merge(base, tip)
-                is_followed = not why
-        except InTheWay as obstacle:
-            raise Fatal(f"can't bring {self.name} into the branch: {obstacle}") from None
-        if not is_followed and not (result := self.check.run(base, self.log)).passed:
-            red = f"{self.name} fails by itself, so it is not merged into {self.branch.name}."
-            tell(f"{red} {headline(result.failure)}")
-            return ""
-        if is_followed and base != tip and not repository.contains(tip, base):
-            tell(f"{self.branch.name} now has what is new on {self.name}.")
-        save_json(self._record, {"name": self.name, "seen": base})
+        why = None
+        if was_rewritten or not repository.contains(tip, base):
+            shipping = self.shipping(base, tip, followed if was_rewritten else None)
+            if followed and was_rewritten and shipping.lacking:
+                raise self._refusal_to_merge_rewritten(followed, tip)
+            try:
+                if shipping.lacking and not shipping.has_some:
+                    why = self._merge(base, tip)
+                    if why and self._is_red(base):
+                        return None
+                elif not self.check.may_be_red and self._is_red(base):
+                    return None
+                else:
+                    self._start_afresh(base, tip, shipping.lacking)
+            except InTheWay as obstacle:
+                way_out = f"Clear that up, or `{in_turn(['switch', str(self.name)])}`"
+                problem = f"can't bring {self.name} into the branch: {obstacle}"
+                raise Fatal(f"{problem}\n{way_out}, and start again.") from None
+            if not why:
+                self.tell(f"{self.branch.name} now has what is new on {self.name}.")
+        if seen != base:
+            self.branch.remember(seen=base)
         return why
 
-    def _move_to(self, base: str, tip: str) -> bool:
-        """Start afresh from the base, which has all of the branch's work."""
-        if not (self.check.may_be_red or self.check.run(base, self.log).passed):
-            return False
-        with self.line.turn() as turn:
-            return self.branch.advance(tip, base, turn)
+    def shipping(self, base: str, tip: str, since: str | None = None) -> Shipping:
+        repository, branch = self.repository, self.branch
+        since = since or repository.fork_of(tip, base) or tip
+        own = repository.commits("--no-merges", tip, f"^{base}", f"^{since}")
+        if not own or repository.has_work(base, since, tip):
+            return Shipping([], True)
+        theirs = branch.trailers(base, f"^{tip}")
+        named = {at for name, at in branch.trailers(tip, f"^{base}").items() if name in theirs}
+        lacking = [commit for commit in own if commit not in named]
+        touched = repository.git("log", "-z", "--format=", "--name-only", base, f"^{tip}", "--")
+        ours = {change.path for change in repository.changes(since, tip)}
+        if ours.isdisjoint(name.strip("\n") for name in touched.split("\0")):
+            return Shipping(lacking, bool(named))
+        lacking = repository.lacking(base, lacking)
+        return Shipping(lacking, lacking != own or have_alike_changes(repository, since, tip, base))
 
-    def _merge(self, base: str, tip: str) -> str:
+    def _is_red(self, base: str) -> bool:
+        if failure := self.check.run(base, self.log).failure:
+            red = f"{self.name} fails by itself, so it is not merged into {self.branch.name}."
+            self.tell(f"{red} {failure.summary}")
+        return bool(failure)
+
+    def _refusal_to_merge_rewritten(self, followed: str, tip: str) -> Fatal:
+        branch, name = self.branch, str(self.name)
+        self.settle({}, self.repository.commits(tip, f"^{followed}"))  # so that no copy is offered
+        commands = [["rebase", "--onto", name, followed[:12], branch.name]]
+        if branch.remote:  # That is where the branch really is.
+            lease = f"--force-with-lease={branch.name}:{tip}"
+            commands.append(["push", lease, branch.remote, branch.name])
+        return Fatal(
+            f"{name} has been rewritten, and a merge would bring back what was taken out. To move "
+            f"the work over, `{in_turn(*commands, ['switch', name])}`, and start again."
+        )
+
+    def _merge(self, base: str, tip: str) -> Failure | None:
         """Take a merge through the line, as one more candidate. Returns why it did not land."""
         work = work_of_merging(self.repository, tip, base)
         candidate = Candidate(work, f"Merge {self.name} into {self.branch.name}\n", self.log, never)
@@ -16437,11 +18013,120 @@ class Base:
             while True:
                 self.line.bring_to_front(candidate)
                 if candidate.conflicts:
-                    return utf8(f"The merge conflicts, in {listed(candidate.conflicts)}.").decode()
-                if not candidate.result.passed:
-                    return f"The merge does not pass. {candidate.result.failure}"
+                    files = utf8(listed(candidate.conflicts)).decode()
+                    return Failure(f"The merge conflicts, in {files}.")
+                if failure := candidate.result.failure:
+                    return Failure(f"The merge does not pass. {failure.summary}", failure.output)
                 if self.line.land(candidate):
-                    return ""
+                    return None
+
+    # Starting afresh
+
+    def _start_afresh(self, base: str, tip: str, lacking: Sequence[str]) -> None:
+        branch, carried = self.branch, []
+        if lacking:
+            taken = f"{self.name} has taken some of {branch.name}'s work without its commits"
+            why = f"{taken}, and a merge could bring back what a review took out. It lacks these"
+            carried = self.choose({commit: self._label(commit) for commit in lacking}, why)
+        old = self.repository.commits(tip, f"^{base}")
+        self.move(tip, base, carried, branch.trailers(tip, f"^{base}"), old)
+        if old:
+            self.tell(f"{branch.name} starts afresh from {self.name}. Its old tip was {tip[:12]}.")
+
+    def _label(self, commit: str) -> tuple[str, str]:
+        """The id and the title by which a person knows a commit's task."""
+        message = self.repository.message_of(commit)
+        stamps = [name for name in trailers_in(message) if name.count("-") == 3]
+        return stamps[-1].split("-")[1] if stamps else commit[:7], message.partition("\n")[0]
+
+    def choose(self, labels: Mapping[str, tuple[str, str]], why: str) -> list[str]:
+        """Those of these commits that --carry names. Without that, stop and ask for it."""
+        words, self.carry = self.carry, []
+        ids = {number for number, _ in labels.values()}
+        if words in (["all"], ["none"]) or (words and ids.issuperset(words)):
+            return [at for at, (number, _) in labels.items() if number in words or "all" in words]
+        if words:
+            why = f"--carry takes all, none or ids, and not {listed(words)}. {why}"
+        names = [f'{number} "{gist(title, 60)}"' for number, title in labels.values()]
+        raise Fatal(
+            f"{why}: {listed(names, 30)}.\nTo put them through the check again and keep them: "
+            f"`{self.again('--carry', 'all')}`\nTo drop them: `{self.again('--carry', 'none')}`\n"
+            "To keep only some, give --carry their ids."
+        )
+
+    def move(
+        self, tip: str, onto: str, carried: Sequence[str], names: Json, old: Sequence[str]
+    ) -> None:
+        """Move the branch to `onto` with the carried commits on top, each checked, in one step.
+
+        One that no longer fits is left for a builder. All the other tasks that `names` has, by
+        their trailers, are settled first: the move may take those trailers away.
+        """
+        repository, unfit = self.repository, []
+        for commit in carried:
+            work, conflicts = rebase_work(
+                repository, work_between(repository, f"{commit}^", commit), onto
+            )
+            new = repository.commit(work.tree, [onto], repository.message_of(commit) + "\n")
+            if conflicts or not self.check.run(new, self.log).passed:
+                unfit.append(commit)
+            else:
+                onto = new
+        fit = set(carried).difference(unfit)
+        self.settle({name: at for name, at in names.items() if at not in fit}, old, unfit)
+        with self.line.turn() as turn:
+            if onto != tip and not self.branch.advance(tip, onto, turn):
+                raise Fatal(f"someone moved {self.branch.name} just now; start again")
+
+    def settle(self, names: Json, old: Sequence[str], unfit: Sequence[str] = ()) -> None:
+        record = self.branch.record()
+        self.branch.remember(
+            settled={**record.get("settled", {}), **names},
+            abandoned=list(dict.fromkeys([*record.get("abandoned", ()), *old])),
+            to_carry=list(dict.fromkeys([*record.get("to_carry", ()), *unfit])),
+        )
+
+    # The remotes' copies, as last fetched
+
+    def copies_of(self, name: str) -> dict[str, str]:
+        remotes = self.repository.git("remote").split()
+        copies = {
+            each: self.repository.commit_at(f"refs/remotes/{each}/{name}") for each in remotes
+        }
+        return {remote: commit for remote, commit in copies.items() if commit}
+
+    def _commands_on(self, name: str, command: Sequence[str]) -> str:
+        """A git command, to be run on a branch that may not be the one that is checked out."""
+        if self.repository.git.maybe("symbolic-ref", "--quiet", "HEAD") == f"refs/heads/{name}":
+            return in_turn(command)
+        return in_turn(["switch", name], command, ["checkout", "-"])
+
+    def tell_of_base_copies(self, tip: str) -> None:
+        """Say if the base is behind a remote's. Stop if that one has taken the branch's work."""
+        base, name = self.commit(), str(self.name)
+        for remote, copied in self.copies_of(name).items() if base else ():
+            if news := self.repository.commits(copied, f"^{base}"):
+                pull = self._commands_on(name, ["pull", "--no-rebase", "--no-edit", remote, name])
+                behind = f"{remote}/{name} has {counted(len(news), 'commit')} that {name} lacks"
+                own = self.repository.commits(tip, f"^{base}")
+                if own and self.shipping(copied, tip).has_some:
+                    taken = f"{behind}, and has taken work from {self.branch.name}."
+                    raise Fatal(f"{taken} First `{pull}`, and then start again.")
+                self.tell(f"{behind}. To take them: `{pull}`")
+
+    def news_of_branch_copies(self, tip: str) -> str:
+        """What to say if someone, such as a reviewer, has pushed to a copy of the branch."""
+        branch, known = self.branch, [f"^{each}" for each in (tip, self.commit()) if each]
+        for remote, copied in self.copies_of(branch.name).items():
+            news = (
+                [] if branch.is_abandoned(copied, tip) else self.repository.commits(copied, *known)
+            )
+            if news and remote != branch.remote:
+                theirs = f"{remote}/{branch.name}"
+                merge = self._commands_on(branch.name, ["merge", "--no-edit", theirs])
+                count = counted(len(news), "commit")
+                return f"{theirs} has {count} that {branch.name} lacks. To take them: `{merge}`"
+        return ""
 
 
 # ==================================================================================================
@@ -16465,6 +18150,7 @@ class Display:
         self.client, self.options, self.plan = client, options, plan
         self.is_live = is_on_a_terminal() and not options.json and variable("TERM") != "dumb"
         self.changed = threading.Event()
+        self.skipped: set[int] = set()  # the tasks that were done before this run
         self._lock = threading.Lock()
         self._table: list[str] = []
         self._rows = 0  # that the table takes on the screen
@@ -16472,13 +18158,15 @@ class Display:
             os.system("")  # which turns on the console's escape codes
 
     def tell(self, event: Json) -> None:
-        text = self.client.with_prefix(event["text"])
-        if event["event"] == "took":
+        text, kind = event["text"], event["event"]
+        if kind == "took":
             text = f"task {event['thread_id']} taken by {event['agent']}"
-        if event["event"] != "note":
+        if kind != "note":
             text = f"{time.strftime('%H:%M:%S')}  {gist(event.get('title', ''), 24):<24}  {text}"
+        is_in_the_table = self.is_live and kind in ("took", "attention")
+        is_old_news = event.get("thread_id") in self.skipped and not self.options.json
         with self._lock:
-            if not (self.is_live and event["event"] in ("took", "attention")):  # in the table
+            if not (is_in_the_table or (is_old_news and kind in ("took", "done"))):
                 self._erase()
                 show(self.options, event, text)
                 self._draw()
@@ -16522,37 +18210,47 @@ class Display:
             say("\n".join(lines))
 
 
-def summary_lines(client: Client, timeline: Json, was_stopped: bool) -> Iterator[str]:
-    """What landed, what needed no change, what changed old tests, and what did not land."""
+def is_chore(task: Json) -> bool:
+    """Whether a run made a task itself, beside those of the plan's file."""
+    return not task.keys().isdisjoint(("merges", "carries", "mends"))
+
+
+def summary_lines(
+    client: Client, timeline: Json, skipped: Collection[int], was_stopped: bool
+) -> Iterator[str]:
+    """What this run landed or found to need no change, what changed old tests, and what is left."""
     first = min((task["id"] for task in timeline["tasks"] if task["in_file"]), default=0)
-    # A merge of the base counts with the plan beside which it was made.
-    tasks = [t for t in timeline["tasks"] if t["in_file"] or ("merges" in t and t["id"] > first)]
+    tasks = [
+        task
+        for task in timeline["tasks"]
+        if task["in_file"] or (is_chore(task) and (task["id"] > first or not task["resolution"]))
+    ]
     done = [task for task in tasks if task["state"] == "done" and not task.get("ticked")]
+    landed = [task for task in done if "commit" in task and task["id"] not in skipped]
     has_dollars = timeline["cost"]["dollars"] is not None  # Else the heading says "cost unknown".
     sections: dict[str, list[str]] = {}
 
     def add(heading: str, task: Json, *facts: str) -> None:
-        line = card_line(task, client.with_prefix(", ".join(filter(None, facts))))
-        sections.setdefault(heading, []).append(line)
+        sections.setdefault(heading, []).append(card_line(task, ", ".join(filter(None, facts))))
 
+    for task in landed:
+        cost = cost_text({**task["cost"], "tokens": None}) if has_dollars else ""
+        commits = " and ".join(commit[:10] for commit in task.get("commits") or [task["commit"]])
+        add("Landed", task, commits, change_text(task), cost)
     for task in done:
-        if "commit" in task:
-            cost = cost_text({**task["cost"], "tokens": None}) if has_dollars else ""
-            add("Landed", task, task["commit"][:10], change_text(task), cost)
-    for task in done:
-        if "commit" not in task:
+        if "commit" not in task and task["id"] not in skipped:
             add("Done with no change", task)
     for task in done:
         if old_tests := task.get("change", {}).get("old_tests"):
             add("Changed old tests", task, listed(old_tests))
     for task in tasks:
         if task["state"] != "done" and (task["in_file"] or not task["resolution"]):
-            add("Not done", task, why_not_done(task, was_stopped))
+            add("Not done", task, client.with_prefix(why_not_done(task, was_stopped)))
     for heading, lines in sections.items():
         yield from ("", heading, *lines)
-    if landed := [str(task["id"]) for task in done if "commit" in task]:
-        yield f"\nTo read a task: {typed(client, 'show', landed[0])}"
-        yield f"To send one back: {typed(client, 'redo', landed[0], 'WHY')}"
+    if landed:
+        yield f"\nTo read a task: {typed(client, 'show', str(landed[0]['id']))}"
+        yield f"To send one back: {typed(client, 'redo', str(landed[0]['id']), 'WHY')}"
 
 
 def why_not_done(task: Json, was_stopped: bool) -> str:
@@ -16566,18 +18264,268 @@ def why_not_done(task: Json, was_stopped: bool) -> str:
 
 
 # ==================================================================================================
-# Commands for plans: `run`
+# Commands for plans: a run's own tasks
 # ==================================================================================================
+
+# A run has steps of its own: it merges the base, carries work to a fresh branch, and checks the
+# check. All have one shape: try it, and make a task of a failure. Such a task is a chore.
+
+HOW_TO_MEND = {
+    "cold": (
+        "Make the check pass in a fresh clone",
+        "The branch passed the check in a folder that had been used before, but fails it in a "
+        "fresh clone at a new path. So it leans on something that is not committed, such as an old "
+        "build or a cache. Find that, and mend the code or its build. Do not weaken the check.",
+    ),
+    "blind": (
+        "Make the check able to fail again",
+        "When this work began, the check failed if the source files were broken. Now it passes, so "
+        "some change has made it blind. Find that in `git log -p`, undo it, and mend whatever the "
+        "check then finds.",
+    ),
+}
+
+
+class Chores:
+    """Posts a run's own tasks, and knows whether the tip can be vouched for."""
+
+    def __init__(self, client: Client, pipeline: Pipeline, base: Base, orders: Orders) -> None:
+        self.client, self.pipeline, self.base, self.orders = client, pipeline, base, orders
+        self.repository, self.branch, self.check = base.repository, base.branch, base.check
+        self.flaw: Failure | None = None  # that checking the check has found in the tip
+        self._tried: set[str] = set()  # tips, and the kinds of flaw that were made tasks
+
+    def open(self, field: str) -> list[Json]:
+        tasks = self.client.call("timeline", plan=self.orders.plan, spans=False)["tasks"]
+        return [task for task in tasks if field in task and not task["resolution"]]
+
+    def _post(self, title: str, text: str, why: Failure, **field: object) -> None:
+        message = message_fields(f"{text}\n\n{why.summary}", why.output)
+        fields = {"wants_role": self.orders.role, "priority": 0, "plan": self.orders.plan}
+        self.client.call("create", title=gist(title), **message, **fields, **field)
+        self.base.tell(f"{title} is now a task. {headline(why.summary)}")
+
+    def _cancel(self, task: Json) -> None:
+        self.client.call("subscribe", thread_id=task["id"])
+        self.client.call("close", thread_id=task["id"], cancel=True)
+
+    def retry_parked(self) -> None:
+        for task in self.open("id"):
+            if is_chore(task) and task["state"] == "parked":
+                self.client.call("subscribe", thread_id=task["id"])
+                self.client.call("update", thread_id=task["id"], reopen=True)
+
+    def post_merge(self, why: Failure | None) -> bool:
+        """Make the merge of the base a task, if it needs a builder. True if that is new work."""
+        base, name = self.base.commit(), self.base.name
+        for task in self.open("merges"):
+            if why and base and self.repository.contains(base, task["merges"]):
+                return False
+            self._cancel(task)
+        if why:
+            text = (
+                f"{name} has moved on since {self.branch.name} last took its commits. The folder "
+                "has the two merged. Make that work, keeping the aims of both sides: where "
+                f"{name} has renamed or removed something, follow it."
+            )
+            self._post(f"Merge {name} into {self.branch.name}", text, why, merges=base)
+        return bool(why)
+
+    def post_carries(self) -> bool:
+        """Make a task of each carried commit that did not fit. True if there was one."""
+        commits = self.branch.record().get("to_carry", ())
+        posted = {task["carries"] for task in self.open("carries")} if commits else set()
+        for commit in commits:
+            if commit not in posted and not self.repository.contains(self.branch.tip(), commit):
+                message = self.repository.message_of(commit)
+                text = (
+                    f"This was done once, and is to be kept:\n\n{account_in(message)}\n\nThe "
+                    "folder has that change on top of the newest code. Make it work there."
+                )
+                why = Failure("It no longer fits as it was.")
+                self._post(message.partition("\n")[0], text, why, carries=commit)
+        if commits:
+            self.branch.remember(to_carry=[])
+        return bool(commits)
+
+    def is_vouched_for(self, tip: str) -> bool:
+        """Whether no task has landed since the check was last checked."""
+        known = [self.branch.record().get("vouched"), self.base.commit()]
+        since = [f"^{commit}" for commit in known if commit and self.repository.commit_at(commit)]
+        return self.check.is_none or not self.branch.trailers(tip, *since)
+
+    def check_the_check(self) -> bool:
+        """See that the tip's check can fail, and passes cold. True if a flaw is now a new task."""
+        tip, check, mending = self.branch.tip(), self.check, self.open("mends")
+        if tip in self._tried or check.is_none or (self.is_vouched_for(tip) and not mending):
+            return False
+        self._tried.add(tip)
+        kind, self.flaw = "blind", check.why_blind(tip, self.base.log)
+        if not self.flaw:
+            check.go_cold()
+            kind, self.flaw = "cold", check.run(tip, self.base.log).failure
+        trial = {"tip": tip, "passed": not self.flaw, "setup": check.setup, "check": check.command}
+        if not self.flaw:
+            self.branch.remember(vouched=tip, cold=trial)
+            for task in mending:  # The person has seen to it.
+                self._cancel(task)
+            return False
+        self.branch.remember(cold=trial)
+        if mending or kind in self._tried:
+            return False
+        self._tried.add(kind)
+        self.pipeline.expect_mending()
+        self._post(*HOW_TO_MEND[kind], self.flaw, mends=kind)
+        return True
+
+
+def cold_result(branch: Branch, tip: str) -> str:
+    """Whether this very tip has passed the check cold."""
+    trial = branch.record().get("cold", {})
+    if trial.get("tip") != tip:
+        return "untried"
+    return "passed" if trial["passed"] else "failed"
+
+
+# ==================================================================================================
+# Commands for plans: how a run ends
+# ==================================================================================================
+
+
+def title_of(goal: str, plan: str) -> str:
+    """A pull request's title: the plan's heading, if it has one."""
+    level, heading = split_heading(goal.partition("\n")[0])
+    return gist(harmless(heading if level and heading else plan), 200)
+
+
+class Ending:
+    """What a run tells at its end: what landed, what did not and why, and how to take the work."""
+
+    def __init__(self, chores: Chores, options: argparse.Namespace, title: str) -> None:
+        self.chores, self.options, self.title = chores, options, title
+        self.client, self.pipeline, self.base = chores.client, chores.pipeline, chores.base
+        self.repository, self.branch, self.plan = (
+            chores.repository,
+            chores.branch,
+            chores.orders.plan,
+        )
+
+    def lines(self, timeline: Json, skipped: Collection[int], was_stopped: bool) -> list[str]:
+        client = self.client
+        done = f"{self.plan}: {timeline['progress'].get('done', 0)} of {timeline['total']} done"
+        heading = "; ".join(filter(None, [done, cost_text(timeline["cost"])]))
+        lines = ["", f"{heading}.{' Stopped.' if was_stopped else ''}"]
+        lines += summary_lines(client, timeline, skipped, was_stopped)
+        attention = client.call("board", plan=self.plan)["attention"]
+        calls = [entry for entry in attention if entry["reason"] in ("asking", "parked")]
+        if calls:
+            lines += ["", "Needs a person"]
+        for entry in calls:
+            lines += attention_lines(client, entry)
+        return [*lines, "", *self._advice(timeline["tasks"])]
+
+    def _advice(self, tasks: Sequence[Json]) -> Iterator[str]:
+        budget, line, check = self.pipeline.budget, self.pipeline.line, self.pipeline.check
+        if budget.is_spent:
+            yield f"It has spent ${budget.spent:,.2f} of its --budget of ${budget.limit:,.2f}."
+        if budget.unpriced and (budget.limit or budget.spent):
+            runs = [f"{name} ({counted(count, 'run')})" for name, count in budget.unpriced.items()]
+            yield f"These reported no dollars, so they are not counted: {listed(runs)}."
+        if line.landed > 2 and 2 * line.held_up > line.landed:
+            yield (
+                "Most landings waited for the check. If checks share no port or database, "
+                f"--parallel-checks {max(self.options.workers, check.parallel + 1)} is faster."
+            )
+        if check.setup_advice() and any(map(self._failed_with_new_packages, tasks)):
+            yield f"A task changed what the project needs, and then failed. {check.setup_advice()}"
+        if any(not task["resolution"] for task in tasks):
+            has_parked = any(task["state"] == "parked" for task in tasks)
+            retry = ", and give parked tasks another try" if has_parked else ""
+            yield f"To go on from here{retry}: {self.base.again()}"
+
+    def _failed_with_new_packages(self, task: Json) -> bool:
+        if task["state"] != "parked":
+            return False
+        steps = self.client.call("list_steps", thread_id=task["id"])["steps"]
+        names = {posixpath.basename(file["path"]) for step in steps for file in step["files"] or ()}
+        return any(step["kind"] == "check" for step in steps) and not names.isdisjoint(SETUP_FOR)
+
+    def why_not_to_take(self, tip: str) -> str:
+        """What to say in place of a command that takes the work, if none should be given."""
+        repository, name, flaw = self.repository, self.branch.name, self.chores.flaw
+        if flaw or self.chores.open("mends"):
+            return f"{name} can't be trusted until this is mended. {flaw.summary if flaw else ''}"
+        if repository.tree_of(tip) == repository.tree_of("HEAD") or repository.contains(
+            "HEAD", tip
+        ):
+            is_on_it = repository.git.maybe("symbolic-ref", "--quiet", "HEAD") == self.branch.ref
+            if not (is_on_it and self.base.name and self._remote()):
+                return f"HEAD has all that is on {name}."
+        if not self.chores.is_vouched_for(tip):
+            return f"The work so far is on {name}. A run that goes to its end will check it cold."
+        if news := self.base.news_of_branch_copies(tip):
+            return f"{news}, and then `{self.base.again()}`"
+        return ""
+
+    def ways_to_take(self, tip: str) -> dict[str, str]:
+        """The commands that take the work, each under what it is for."""
+        repository, branch, ways = self.repository, self.branch, {}
+        if repository.contains(tip, "HEAD") and not repository.contains("HEAD", tip):
+            name = branch.name if repository.commit_at(branch.ref) == tip else tip[:12]
+            ways["To take the work"] = in_turn(["merge", name])
+        base, remote = self.base.commit(), self._remote()
+        if base and remote and repository.contains(tip, base):
+            ways["To open a pull request"] = self._pull_request(tip, remote)
+        return ways
+
+    def _remote(self) -> str | None:
+        """The remote on which a pull request would be opened."""
+        remotes = self.repository.git("remote").split()
+        upstream = self.repository.git.maybe("config", f"branch.{self.base.name}.remote")
+        choices = [self.branch.remote, "origin", upstream, *remotes]
+        return next((name for name in choices if name in remotes), None)
+
+    def _pull_request(self, tip: str, remote: str) -> str:
+        branch, plan = self.branch, str(self.plan)
+        copied = self.base.copies_of(branch.name).get(remote)
+        replaces = copied and branch.is_abandoned(copied, tip)
+        lease = [f"--force-with-lease={branch.name}:{copied}"] if replaces else []
+        push = "" if branch.remote else in_turn(["push", *lease, remote, branch.name]) + " && "
+        places = ["--base", str(self.base.name), "--head", branch.name]
+        create = shell_line(["gh", "pr", "create", *places, "--title", self.title])
+        return f"{push}{typed(self.client, 'report', '--plan', plan)} | {create} --body-file -"
+
+
+# ==================================================================================================
+# Commands for plans: a run
+# ==================================================================================================
+
+
+def last_run_path(client: Client) -> Path:
+    """Where a checkout's last run is kept: in git's own folder, which no clone brings along."""
+    return client.data / f"last-run-{digest(str(client.checkout.root))[:10]}.json"
+
+
+def uses_a_named_server(client: Client, options: argparse.Namespace) -> bool:
+    """Whether one was named now, or has been used by this repository's commands before."""
+    originals = (folder / "agents.json" for folder in (client.home, client.data))
+    was_used = any(client.folder.glob("*.json")) or any(map(Path.exists, originals))
+    return not client.own and bool(options.url or variable("LATTICE_URL") or was_used)
 
 
 class Run:
     """One `lattice run`: it starts the server and the workers, and shows the board."""
 
     def __init__(
-        self, client: Client, options: argparse.Namespace, request: Json, teams: Sequence[Orders]
+        self,
+        client: Client,
+        options: argparse.Namespace,
+        file: PlanFile,
+        teams: Sequence[Orders],
+        rights: Rights,
     ) -> None:
-        self.client, self.options, self.request, self.teams = client, options, request, teams
-        self.plan: str = request["plan"]
+        self.client, self.options, self.teams, self.rights = client, options, teams, rights
+        self.request, self.plan, self.goal = file.request, file.name, goal_in(file.text)
         self.prefix = f"{slug_of(self.plan)[-40:]}-"  # of its workers' names
         self.repository = Repository(client.checkout.root)
         name = options.into or f"lattice/{slug_of(self.plan)}"
@@ -16585,6 +18533,7 @@ class Run:
         self.display = Display(client, options, self.plan)
         self.held = ExitStack()
         self._told: set[tuple[str, int, int]] = set()  # of what needs a person
+        self._checked = ""  # the commit on which the check has passed, and shown that it can fail
 
     def go(self) -> int:
         with self.held:
@@ -16599,17 +18548,22 @@ class Run:
 
     def _work(self) -> tuple[int, str]:
         client, options = self.client, self.options
-        pipeline = open_pipeline(client, options, self.branch, options.workers)
+        pipeline = open_pipeline(client, options, self.branch, self.rights, options.workers)
         self.pipeline = self.held.enter_context(pipeline)
+        self.pipeline.check.is_trusted = options.trust_check
         self.log = RunLog(client.home / "logs", "start")
-        record = client.data / "locks" / f"base-{file_name(self.branch.name)}.json"
-        self.base = Base(self.pipeline, record, self.log)
+        self.base = Base(self.pipeline, self.log, self.display.say)
+        self.base.carry = " ".join(options.carry or ()).lower().replace(",", " ").split()
+        self.base.again = self._again
+        self.chores = Chores(client, self.pipeline, self.base, self.teams[0])
         why_to_merge = self._ready_branch()
         self._clear_earlier_run()
         workers = [worker for orders in self.teams for worker in self._hire(orders)]
         try:
             self._post_plan()
-            self._post_merge(why_to_merge, retry=True)
+            self.chores.post_merge(why_to_merge)
+            self.chores.post_carries()
+            self.chores.retry_parked()
         except BaseException:
             for worker in workers:
                 worker.leave()
@@ -16622,11 +18576,18 @@ class Run:
         except Fatal as error:
             crew.errors.append(error)
         client.patience, summary = 2, f"{self.plan}: the run was stopped."
-        with suppress(Fatal) if code == INTERRUPTED or crew.errors else nullcontext():
-            summary = self._finish(was_stopped=code == INTERRUPTED or bool(crew.errors))
+        was_stopped = code == INTERRUPTED or bool(crew.errors)
+        with suppress(Fatal) if was_stopped else nullcontext():
+            summary = self._finish(was_stopped)
         if crew.errors:
             raise crew.errors[0]
         return code, summary
+
+    def _again(self, *flags: str) -> str:
+        """The command that runs this again, with the flags that were given for this once."""
+        if self.options.file == "-":
+            return shell_line(["the", "same", "command", *(("with", *flags) if flags else ())])
+        return typed(self.client, "run", *flags, *self.options.once)
 
     # Before any agent starts
 
@@ -16638,10 +18599,7 @@ class Run:
         if not self.held.enter_context(FileLock(lock)).take(0):
             advice = f"`{typed(client, 'board')}` shows how it goes"
             raise Fatal(f"{self.plan} is being run already; {advice}")
-        is_named = options.url or variable("LATTICE_URL")
-        originals = (folder / "agents.json" for folder in (client.home, client.data))
-        was_used = any(client.folder.glob("*.json")) or any(map(Path.exists, originals))
-        if client.own or not (is_named or was_used):
+        if not uses_a_named_server(client, options):
             if not self.held.enter_context(FileLock(lock.with_name("own-server"))).take(0):
                 raise Fatal(
                     "another plan is being run here; for several at once, start a server and "
@@ -16650,67 +18608,87 @@ class Run:
             client.use_own_server(client.name or "lead")
         client.name = client.name or "lead"
         sign_in(client, None)
-        save_json(lock.with_suffix(".json"), {"role": self.teams[0].role})
-        if options.file != "-":
-            save_json(last_run_path(client), {"folder": str(client.cwd), "options": vars(options)})
+        facts = {"role": self.teams[0].role, "branch": self.branch.name, "goal": self.goal}
+        save_json(
+            lock.with_suffix(".json"), {**facts, "setup": options.setup, "check": options.check}
+        )
+        last = load_json(last_run_path(client))
+        if options.to_remember:
+            last = {"folder": str(client.cwd), "options": {"words": options.to_remember}}
+        save_json(last_run_path(client), {**last, "plan": self.plan})
 
-    def _ready_branch(self) -> str:
+    def _ready_branch(self) -> Failure | None:
         """Make the branch, or bring its base into it. Returns why a builder must merge that."""
-        branch, options = self.branch, self.options
+        branch, options, say = self.branch, self.options, self.display.say
         tip = branch.find_tip()
         for warning in self._warnings(tip or branch.first_tip()):
-            self.display.say(warning)
+            say(warning)
+        is_mending = bool(self.chores.open("mends"))
+        if is_mending:
+            self.pipeline.expect_mending()
         if not tip:  # Nothing is made until the check has passed where the branch will be.
             tip = branch.first_tip()
-            self._refuse_if_red(tip)
+            self._refuse_bad_check(tip, is_mending)
             self.base.adopt_head()  # first: after a kill, a branch that is there has its base
             branch.advance(None, tip)
+        here = self.repository.commit_at(branch.ref)
+        if here and here != tip and (news := self.repository.commits(tip, f"^{here}")):
+            count = counted(len(news), "commit")
+            say(
+                f"{branch.remote} has {count} that your {branch.name} lacked; the run builds on it."
+            )
+            branch.catch_up(tip)
         made_by_format_2 = self.client.data / "locks" / f"made-{file_name(branch.name)}"
         is_a_runs = made_by_format_2.exists() or not (options.into or options.remote)
-        if is_a_runs and not self.base.is_known:
+        if is_a_runs and "seen" not in branch.record():
             self.base.adopt_head()
-        why_to_merge = self.base.follow(self.display.say)
+        if "vouched" not in branch.record():
+            branch.remember(vouched=tip)
+        self.base.tell_of_base_copies(tip)
+        why_to_merge = self.base.follow()
         tip = branch.tip()
-        self._refuse_if_red(tip)
+        self._refuse_bad_check(tip, is_mending)
+        if news_of_copies := self.base.news_of_branch_copies(tip):
+            say(news_of_copies)
         if not (why_to_merge or self.repository.contains(tip, "HEAD")):
-            lacking = f"{branch.name} lacks some of HEAD's commits, which the agents will not see."
-            self.display.say(lacking)
+            say(f"{branch.name} lacks some of HEAD's commits, which the agents will not see.")
         return why_to_merge
 
     def _warnings(self, start: str) -> Iterator[str]:
         """What a person may not expect of a run that starts from this commit."""
-        git = self.repository.git
-        if not self.options.check:
+        git, agents = self.repository.git, [a for orders in self.teams for a in orders.agents]
+        yield from self.options.remarks
+        if self.pipeline.check.is_none:
             yield "There is no --check, so whatever an agent changes will land untested."
         changed = [entry[3:] for entry in git.entries("status", "--porcelain", "--no-renames")]
         if unseen := [path for path in changed if path != self.teams[0].plan_file]:
             yield f"The agents will not see your uncommitted changes: {listed(unseen, 3)}."
-        for orders in self.teams:
-            for agent in orders.agents:
-                if agent.takes_our_flags:
-                    what = "The reviewer" if orders.is_reviewer else "The agent"
-                    yield f"{what} {agent.name} is run as: {shell_line(agent.command)}"
-                for word in agent.command:
-                    is_here = not os.path.isabs(word) and os.path.isfile(word)
-                    names = self.client.checkout.names_of(word, self.client.cwd) if is_here else []
-                    if is_here and not (
-                        names and git.succeeds("cat-file", "-e", f"{start}:{names[0]}")
-                    ):
-                        yield f"A slot will have no {word}: commit it, or give its full path."
+        yield from remarks_on_rights(self.rights, agents)
+        for agent in agents:
+            if agent.rights:
+                what = "The agent" if agent in self.teams[0].agents else "The reviewer"
+                yield f"{what} {agent.name} is run as: {shell_line(agent.command)}"
+            for word in agent.command:
+                if not os.path.isabs(word) and os.path.isfile(word):
+                    names = self.client.checkout.names_of(word, self.client.cwd)
+                    if not (names and git.succeeds("cat-file", "-e", f"{start}:{names[0]}")):
+                        yield f"A clone will have no {word}: commit it, or give its full path."
 
-    def _refuse_if_red(self, commit: str) -> None:
-        check = self.pipeline.check
-        if check.may_be_red:
+    def _refuse_bad_check(self, commit: str, is_mending: bool) -> None:
+        """Stop if the check fails here, or can't fail, unless a task is to mend just that."""
+        check, output = self.pipeline.check, f"All its output is in {self.log.path}."
+        if is_mending or commit == self._checked:
             return
-        result = check.run(commit, self.log)
-        if not result.passed:
+        if failure := None if check.may_be_red else check.run(commit, self.log).failure:
             advice = ["If the plan is to mend this, give --start-red."]
             if not check.setup:
                 advice.insert(0, check.setup_advice() or "A fresh clone may need --setup CMD.")
-            raise Fatal(
-                f"in a fresh clone, before any task: {headline(result.failure)}\nAll its output "
-                f"is in {self.log.path}. {' '.join(advice)}"
-            )
+            what = f"in a fresh clone, before any task: {failure.summary}"
+            raise Fatal(f"{what}\n{output} {' '.join(advice)}")
+        if failure := check.why_blind(commit, self.log):
+            advice = [output, "Mend the check or, if it is right as it is, give --trust-check."]
+            raise Fatal(f"{failure.summary}\n{' '.join(advice[0 if failure.output else 1 :])}")
+        self._checked = commit
 
     def _clear_earlier_run(self) -> None:
         """Give back all that its workers held, so that none of it waits out a lease."""
@@ -16747,12 +18725,12 @@ class Run:
     def _post_plan(self) -> None:
         client, say = self.client, self.display.say
         posted = client.call("plan", repository=self.repository.id, managed=True, **self.request)
-        hint = posted.get("hint", "")
-        if hint.startswith("No agent has the role"):  # The board will tell, once the workers ask.
-            hint = ""
-        say(f"{self.plan}: {counts_text(posted)}. {hint}".strip())
+        say(f"{self.plan}: {counts_text(posted)}. {posted.get('hint', '')}".strip())
         tasks = self._tasks_of_file()
-        self._refuse_if_work_is_lost(tasks)
+        see_to_lost_work(client, self.base, tasks)
+        if self.base.carry:
+            say("There is nothing to carry, so --carry does nothing.")
+            self.base.carry = []
         landed = already_landed(self.branch, self.branch.tip(), self.request)
         skipped = []
         for task in tasks:
@@ -16760,7 +18738,8 @@ class Run:
                 skipped.append(Skipped(task["title"], task.get("commit"), task["id"]))
             elif task["key"] in landed and not task["builds"]:
                 skipped.append(Skipped(task["title"], landed[task["key"]], task["id"]))
-        for line in skipped_lines(client, skipped):
+        self.display.skipped = {task.thread_id for task in skipped if task.thread_id}
+        for line in skipped_lines(client, skipped, most=3):
             say(line)
         if posted["created"] == len(posted["threads"]) and not landed:
             say(pace_of(self.request["tasks"], self.options.workers))
@@ -16768,6 +18747,12 @@ class Run:
         say(f"Branch: {self.branch.name}{follows}")
         say(f"Console: {console_link(client, self.plan)}")
         say(f"Logs: {client.home / 'logs'}")
+        self._publish(self.branch.tip())
+
+    def _publish(self, tip: str, stopped: str = "", commands: Iterable[str] = ()) -> None:
+        """Tell the server, which knows no git, what the console is to show of the branch."""
+        facts = {"branch": self.branch.name, "tip": tip, "cold": cold_result(self.branch, tip)}
+        self.client.call("set_run", plan=self.plan, **facts, commands=[*commands], stopped=stopped)
 
     def _timeline(self) -> Json:
         return self.client.call("timeline", plan=self.plan, spans=self.options.json)
@@ -16777,62 +18762,12 @@ class Run:
         ticked = {task["key"] for task in self.request["tasks"] if task.get("done")}
         return [t for t in self._timeline()["tasks"] if t["in_file"] and t["key"] not in ticked]
 
-    def _refuse_if_work_is_lost(self, tasks: Sequence[Json]) -> None:
-        """Stop if a task is done, but neither the branch nor its base has its work in any form."""
-        client, branch = self.client, self.branch
-        lost = [task for task in tasks if task["state"] == "done" and "commit" in task]
-        lost.sort(key=lambda task: task["revision"])
-        for history in filter(None, [branch.tip(), self.base.commit()]):
-            landings = branch.landings(history) if lost else {}
-            ours = set(landings.values())
-            lost = [
-                task
-                for task in lost
-                if task["commit"] not in ours
-                and client.call("thread_context", thread_id=task["id"])["stamp"] not in landings
-            ]
-            lacking = self.repository.lacking(history, [task["commit"] for task in lost])
-            lost = [task for task in lost if task["commit"] in lacking]
-        if lost:
-            titles = listed([f'{task["id"]} "{gist(task["title"], 60)}"' for task in lost], 30)
-            restore = shell_line(["git", "branch", "-f", branch.name, lost[-1]["commit"][:12]])
-            redo = typed(client, "redo", str(lost[0]["id"]), "Its commit was lost.")
-            raise Fatal(
-                f"these tasks landed, but neither {branch.name} nor its base now has their work: "
-                f"{titles}. To put it back, `{restore}`. To have one built again, `{redo}`. To go "
-                "on without one, tick it in the plan. Then start again."
-            )
-
-    def _post_merge(self, why: str, retry: bool = False) -> bool:
-        """Make the merge of the base a task, if it needs a builder. True if that is new work."""
-        client, base, name = self.client, self.base.commit(), self.base.name
-        for task in self._timeline()["tasks"]:
-            if "merges" not in task or task["resolution"]:
-                continue
-            client.call("subscribe", thread_id=task["id"])
-            if why and base and self.repository.contains(base, task["merges"]):
-                if retry and task["state"] == "parked":
-                    client.call("update", thread_id=task["id"], reopen=True)
-                return False
-            client.call("close", thread_id=task["id"], cancel=True)
-        if why:
-            body = (
-                f"{name} has moved on since {self.branch.name} last took its commits. The folder "
-                "has the two merged. Make that work, keeping the aims of both sides: where "
-                f"{name} has renamed or removed something, follow it.\n\n{why}"
-            )
-            title, role = f"Merge {name} into {self.branch.name}", self.teams[0].role
-            fields = {"wants_role": role, "priority": 0, "plan": self.plan, "merges": base}
-            client.call("create", title=gist(title), body=as_message(body), **fields)
-            self.display.say(f"{title} is now a task. {headline(why)}")
-        return bool(why)
-
     # While they work
 
     def _watch(self, crew: Crew, workers: Sequence[StrictWorker]) -> int:
         """Show the board until all is done, or nothing more can be."""
-        plan_file, changed = Path(self.options.file), self.display.changed
-        edited, has_followed = inode_and_time(plan_file), False
+        plan_file, changed, line = Path(self.options.file), self.display.changed, self.pipeline.line
+        edited, has_followed, tip = inode_and_time(plan_file), False, line.tip
         while not (crew.errors or all(worker.has_asked for worker in workers)):
             time.sleep(0.01)
         while not crew.errors:
@@ -16841,21 +18776,22 @@ class Run:
             self.display.update(board)
             self._tell_of_attention(board)
             if self._is_at_an_end(board):
-                if has_followed or not self._post_merge(self.base.follow(self.display.say)):
-                    return NEEDS_A_PERSON if board["open"] and self._has_open_work() else 0
+                is_merging = not has_followed and self.chores.post_merge(self.base.follow())
                 has_followed = True
-                continue
+                if is_merging or self.chores.check_the_check():
+                    continue
+                is_open = board["open"] and self.client.call("board", plan=self.plan)["open"]
+                return NEEDS_A_PERSON if is_open or self.chores.flaw else 0
+            if tip != line.tip:
+                self._publish(tip := line.tip)
             if inode_and_time(plan_file) != edited:
                 edited = inode_and_time(plan_file)
-                flags = ["--name", self.plan, "--role", str(self.teams[0].role)]
-                again = typed(self.client, "plan", os.path.abspath(plan_file), *flags)
+                name = ["--name", self.plan] if self.options.name else []
+                again = typed(self.client, "plan", os.path.abspath(plan_file), *name)
                 self.display.say(f"{self.options.file} has changed. To apply that: {again}")
             if changed.wait(2) and board["open"] > 1:
                 time.sleep(0.1)  # Events come in bursts.
         return REFUSED
-
-    def _has_open_work(self) -> bool:
-        return bool(self.client.call("board", plan=self.plan)["open"])
 
     def _is_at_an_end(self, board: Json) -> bool:
         if self.pipeline.budget.is_spent and not board["held"]["count"]:
@@ -16873,13 +18809,13 @@ class Run:
                 self._told.add(key)
                 text = f"task {card['id']} needs a person."
                 if entry["reason"] not in ("asking", "parked"):  # Else its worker has said why.
-                    text += f" {entry['why']}"
+                    text += f" {self.client.with_prefix(entry['why'])}"
                 if entry["commands"]:
                     text += f" Type: {typed(self.client, *entry['commands'][0])}"
                 event = {"event": "attention", "thread_id": card["id"], "title": card["title"]}
                 self.display.tell({**event, "text": text})
-                heading = f"{self.plan}: task {card['id']} needs a person."
-                self._notify("\n".join([heading, *attention_lines(self.client, entry)]))
+                lines = attention_lines(self.client.from_anywhere(), entry)
+                self._notify("\n".join([f"{self.plan}: task {card['id']} needs a person.", *lines]))
 
     def _notify(self, message: str) -> None:
         if not self.options.notify:
@@ -16891,145 +18827,127 @@ class Run:
             if ran.code != 0:
                 self.display.say(f"--notify {ran.ending}: {gist(ran.excerpt(600)) or 'no output'}")
 
-    # At the end
-
     def _finish(self, was_stopped: bool) -> str:
-        """Show what landed, what did not and why, and how to merge the branch; and return that."""
+        """Show what landed, what did not and why, and how to take the work; and return that."""
         client, branch = self.client, self.branch
         self.pipeline.slots.clear(patience=2)  # A killed run's guards hold theirs for a second.
         tidy_work(client, self.pipeline)
         tip = branch.tip()
         branch.catch_up(tip)
-        self._refuse_if_work_is_lost(self._tasks_of_file())
+        ending = Ending(self.chores, self.options, title_of(self.goal, self.plan))
+        obstacle = ending.why_not_to_take(tip)
+        ways = {} if obstacle else ending.ways_to_take(tip)
+        is_cut_short = self.pipeline.budget.is_spent and not was_stopped
+        self._publish(tip, "budget" if is_cut_short else "ended", ways.values())
+        see_to_lost_work(client, self.base, self._tasks_of_file())
         timeline = self._timeline()
-        done = f"{self.plan}: {timeline['progress'].get('done', 0)} of {timeline['total']} done"
-        heading = "; ".join(filter(None, [done, cost_text(timeline["cost"])]))
-        lines = ["", f"{heading}.{' Stopped.' if was_stopped else ''}"]
-        lines += summary_lines(client, timeline, was_stopped)
-        attention = client.call("board", plan=self.plan)["attention"]
-        calls = [entry for entry in attention if entry["reason"] in ("asking", "parked")]
-        if calls:
-            lines += ["", "Needs a person"]
-        for entry in calls:
-            lines += attention_lines(client, entry)
-        lines += ["", *self._advice(timeline["tasks"]), self._how_to_merge(tip)]
-        text = "\n".join(lines)
+        lines = ending.lines(timeline, self.display.skipped, was_stopped)
+        lines += [f"{purpose}: {command}" for purpose, command in ways.items()]
+        if not ways:
+            unchecked = "That lacks some of HEAD's commits, so no merge is checked."
+            lines.append(obstacle.strip() or f"The work is on {branch.name}. {unchecked}")
         event = {"event": "end", "branch": branch.name, "tip": tip, "cost": timeline["cost"]}
-        show(self.options, {**event, "tasks": timeline["tasks"]}, text)
-        return text
-
-    def _advice(self, tasks: Sequence[Json]) -> Iterator[str]:
-        budget, line, check = self.pipeline.budget, self.pipeline.line, self.pipeline.check
-        if budget.is_spent:
-            yield f"It has spent ${budget.spent:,.2f} of its --budget of ${budget.limit:,.2f}."
-        if budget.unpriced and (budget.limit or budget.spent):
-            runs = [f"{name} ({counted(count, 'run')})" for name, count in budget.unpriced.items()]
-            yield f"These reported no dollars, so they are not counted: {listed(runs)}."
-        if line.landed > 2 and 2 * line.held_up > line.landed:
-            yield (
-                "Most landings waited for the check. If checks share no port or database, "
-                f"--parallel-checks {max(self.options.workers, check.parallel + 1)} is faster."
-            )
-        if check.setup_advice() and any(map(self._failed_with_new_packages, tasks)):
-            yield f"A task changed what the project needs, and then failed. {check.setup_advice()}"
-        if any(not task["resolution"] for task in tasks):
-            again = typed(self.client, "run") if self.options.file != "-" else "the same command"
-            has_parked = any(task["state"] == "parked" for task in tasks)
-            retry = ", and give parked tasks another try" if has_parked else ""
-            yield f"To go on from here{retry}: {again}"
-
-    def _failed_with_new_packages(self, task: Json) -> bool:
-        if task["state"] != "parked":
-            return False
-        steps = self.client.call("list_steps", thread_id=task["id"])["steps"]
-        names = {posixpath.basename(file["path"]) for step in steps for file in step["files"] or ()}
-        return any(step["kind"] == "check" for step in steps) and not names.isdisjoint(SETUP_FOR)
-
-    def _how_to_merge(self, tip: str) -> str:
-        repository, name = self.repository, self.branch.name
-        has_same_files = repository.tree_of(tip) == repository.tree_of("HEAD")
-        if has_same_files or repository.contains("HEAD", tip):
-            return f"HEAD has all that is on {name}."
-        if repository.contains(tip, "HEAD"):
-            return f"To take the work: {shell_line(['git', 'merge', name])}"
-        return f"The work is on {name}. That lacks some of HEAD's commits, so no merge is checked."
+        show(self.options, {**event, "tasks": timeline["tasks"]}, "\n".join(lines))
+        return "\n".join(lines)
 
 
-def last_run_path(client: Client) -> Path:
-    """Where a checkout's last run is kept: in git's own folder, which no clone brings along."""
-    return client.data / f"last-run-{digest(str(client.checkout.root))[:10]}.json"
+def see_to_lost_work(client: Client, base: Base, tasks: Sequence[Json]) -> None:
+    """Stop if a task is done, but neither the branch nor its base has its work in any form.
+
+    With --carry, such a task's commits are put on the branch again, or else it is settled.
+    """
+    repository, branch, tip = base.repository, base.branch, base.branch.tip()
+    lost = [task for task in tasks if task["state"] == "done" and "commit" in task]
+    lost.sort(key=lambda task: task["revision"])
+    stamp_for = cache(lambda number: client.call("thread_context", thread_id=number)["stamp"])
+    for history in filter(None, [tip, base.commit()]):
+        landings = branch.landings(history) if lost else {}
+        ours = set(landings.values())
+        lost = [t for t in lost if t["commit"] not in ours and stamp_for(t["id"]) not in landings]
+        lacking = repository.lacking(history, [task["commit"] for task in lost])
+        lost = [task for task in lost if task["commit"] in lacking]
+    if not lost:
+        return
+    by_commit = {commit: t for t in lost for commit in t.get("commits") or [t["commit"]]}
+    labels = {commit: (str(task["id"]), task["title"]) for commit, task in by_commit.items()}
+    why = f"these tasks landed, but neither {branch.name} nor its base now has their work"
+    chosen = base.choose(labels, why)
+    carried = list(filter(repository.commit_at, chosen))
+    names = {stamp_for(task["id"]): task["commit"] for task in lost}
+    base.move(tip, tip, repository.lacking(tip, carried), names, list(by_commit))
+    for number in {by_commit[commit]["id"] for commit in chosen if commit not in carried}:
+        client.call("redo", thread_id=number, body="Its commit was lost, so build it again.")
 
 
-def repeat_last_run(client: Client, options: argparse.Namespace) -> int:
-    """Run the last run again, with any flags that were given now in place of its own."""
+# ==================================================================================================
+# Commands for plans: `run`
+# ==================================================================================================
+
+FOR_ONCE = ("carry", "dry_run", "cwd")  # the options that are never remembered
+
+
+def use_installed_agent(options: argparse.Namespace) -> list[str]:
+    """With no agent named, take the first that is installed. It returns what to say of that."""
+    if options.agents or options.command:
+        return []
+    found = next(filter(shutil.which, AGENT_PROGRAMS), None)
+    if not found:
+        none = f"none of {listed(list(AGENT_PROGRAMS))} is installed"
+        raise Fatal(f"{none}; give --agent COMMAND, or -- COMMAND to run", USAGE)
+    options.agents = [found]
+    return [f"The agent is {found}, the first that is installed; --agent chooses another."]
+
+
+def options_of_last_run(client: Client) -> Json:
+    """What was typed for this checkout's last run, with the folder in which it was."""
     last = load_json(last_run_path(client))
+    if "options" not in last:
+        return {}
+    options = parse_arguments(COMMANDS["run"], last["options"]["words"])
+    return {**vars(options), **dict.fromkeys(FOR_ONCE), "folder": last["folder"]}
+
+
+def run_with_no_file(client: Client, options: argparse.Namespace) -> int:
+    """Repeat the last run, with the flags that were given now for this once; or run TASKS.md."""
+    last = options_of_last_run(client)
     if not last:
-        raise Fatal("nothing has been run here yet; give a FILE, as in `run TASKS.md`", USAGE)
+        places = (os.path.relpath(each / USUAL_PLAN) for each in (client.cwd, client.checkout.root))
+        options.file = next(filter(os.path.isfile, places), None)
+        if not options.file:
+            start = f"give a FILE, or start with `{typed(client, 'draft', 'YOUR GOAL')}`"
+            raise Fatal(f"there is no {USUAL_PLAN}, and nothing has been run here; {start}", USAGE)
+        return run_run(client, options)
     given = {name: value for name, value in vars(options).items() if value}
     if options.agents or options.command:
         given.update(agents=options.agents, command=options.command)
-    again = argparse.Namespace(**{**vars(options), **last["options"], **given})
-    again.words = last["options"]["words"]
-    note(f"as last time, in {last['folder']}: run {shell_line(again.words)}")
-    os.chdir(last["folder"])
-    url, name = again.url or variable("LATTICE_URL"), again.acting_as or variable("LATTICE_AGENT")
-    with closing(Client(url, name, Path.cwd(), home=again.home)) as client:
-        return run_run(client, again)
+    again = argparse.Namespace(**{**last, **given})
+    reaching = dict.fromkeys([*FOR_ONCE, "url", "home"])  # A printed command has those already.
+    again.once, again.to_remember = words_for("run", {**given, **reaching}), None
+    words = words_for("run", {**vars(again), "cwd": None})
+    note(f"as last time, in {last['folder']}: run {shell_line(words)}")
+    with closing(client_for(again, last["folder"])) as there:
+        there.short_prefix = there.short_prefix if last["url"] or last["home"] else client.prefix()
+        return start_run(there, again)
 
 
-@Command(
-    "run",
-    Group.RUN,
-    usage="lattice run [FILE] [options] [-- COMMAND [ARGS ...]]",
-    arguments=[
-        Argument("file", f"{PLAN_FILE.help}; with none, the last run is repeated", nargs="?"),
-        *LANDING_ARGUMENTS,
-        Argument("--reviewer", "an agent that must approve each change", metavar="NAME|COMMAND"),
-        Argument(
-            "--workers", "builders, and as many reviewers; default 3", metavar="N", type=small_count
-        ),
-        Argument(
-            "--notify", "run this, with a message on stdin, when you are needed", metavar="CMD"
-        ),
-        Argument("--into", "the branch to land on; default lattice/NAME", metavar="BRANCH"),
-        Argument("--wait", "wait for a person, even with no terminal", action="store_true"),
-        *PLAN_ARGUMENTS,
-        *WORKER_ARGUMENTS,
-    ],
-    takes_command=True,
-)
-def run_run(client: Client, options: argparse.Namespace) -> int:
-    """Work a Markdown plan to its end, onto a branch where every commit passed your check.
-
-        lattice run TASKS.md --setup "npm ci" --check "npm test" --agent claude --reviewer codex
-
-    Each task's agent gets a briefing on stdin, in a clone of its own, where LATTICE_CHECKOUT names
-    your checkout. What it changes is merged with the branch, checked in a fresh clone, reviewed,
-    and landed as one commit. `plan --help` explains the file.
-
-    An --agent ends with a line `VERDICT: done`, `failed`, `ask` or `unchanged`, and a reviewer with
-    `approve`, `rework` or `ask`. A script after -- is run as typed, and may just edit files. While
-    an agent is at a limit or exits 75, the next one is used.
-
-    With no server named or in use, it starts its own. After any stop, `lattice run` goes on from
-    where it was. Exit 0: all is done or cancelled. 6: what is left needs a person, or more budget.
-    1: something is broken. 130: Ctrl-C.
-    """
-    if options.file is None:
-        return repeat_last_run(client, options)
-    refuse_blank_flags(options, ["into", "check", "setup", "remote", "reviewer", "notify"])
+def start_run(client: Client, options: argparse.Namespace) -> int:
     role, options.workers = options.role or BUILDER, options.workers or 3
-    request = plan_request(client, options, role)
+    plan = read_plan(client, options)
+    plan.give_role(role)
+    flags = {name: value for name, value in plan.flags.items() if not getattr(options, name)}
     if options.dry_run:
-        return show_dry_run(client, options, request)
-    agents = agents_from(options)
+        return show_dry_run(client, options, plan._replace(flags=flags))
+    vars(options).update({name: value for name, value in flags.items() if value})
+    options.remarks = [*flags_line(options.file, flags), *use_installed_agent(options)]
+    rights = rights_for(options)
+    agents = agents_from(options, rights)
     builders = Orders(
         agents=agents,
         role=role,
         then=REVIEWER if options.reviewer else None,
         lease_seconds=options.lease_seconds,
         timeout=options.timeout or USUAL_TIMEOUT,
-        plan=request["plan"],
+        plan=plan.name,
         rounds=options.rounds or USUAL_ROUNDS,
         agent_roles=agent_roles(options, agents, role),
         plan_file=next(iter(client.checkout.names_of(options.file, client.cwd)), None),
@@ -17038,13 +18956,603 @@ def run_run(client: Client, options: argparse.Namespace) -> int:
     if options.reviewer:
         if name_key(role) in (REVIEWER, ANY):
             raise Fatal(f"with --reviewer, --role can't be {role}", USAGE)
-        reviewer = reviewer_for(options.reviewer, agents if options.agents else [])
+        reviewer = reviewer_for(options.reviewer, agents if options.agents else [], rights)
         changes: Json = {"role": REVIEWER, "then": None, "rework": role, "agent_roles": ()}
         teams.append(builders._replace(agents=[reviewer], **changes))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
     interrupt_on_termination()
     allow_connections(200 + 60 * options.workers)  # macOS starts with 256 open files.
-    return Run(client, options, request, teams).go()
+    return Run(client, options, plan, teams, rights).go()
+
+
+@Command(
+    "run",
+    Group.RUN,
+    usage="lattice run [FILE] [options] [-- COMMAND [ARGS ...]]",
+    arguments=[
+        Argument(
+            "file", f"{PLAN_FILE.help}; by default the last run's, or {USUAL_PLAN}", nargs="?"
+        ),
+        *CHECK_ARGUMENTS,
+        Argument("--reviewer", "an agent that must approve each change", metavar="NAME|COMMAND"),
+        Argument(
+            "--workers", "builders, and as many reviewers; default 3", metavar="N", type=small_count
+        ),
+        BUDGET_FLAG,
+        Argument(
+            "--notify", "run this, with a message on stdin, when you are needed", metavar="CMD"
+        ),
+        Argument("--into", "the branch to land on; default lattice/NAME", metavar="BRANCH"),
+        Argument("--wait", "wait for a person, even with no terminal", action="store_true"),
+        Argument(
+            "--carry",
+            "when a run asks: the tasks to keep of those that the base has not taken",
+            metavar="all|none|ID",
+            nargs="+",
+            action="extend",
+        ),
+        Argument("--trust-check", "do not ask that the check can fail", action="store_true"),
+        *LANDING_ARGUMENTS,
+        *PLAN_ARGUMENTS,
+        TIMEOUT_FLAG,
+        Argument("--lease-seconds", argparse.SUPPRESS),
+    ],
+    takes_command=True,
+)
+def run_run(client: Client, options: argparse.Namespace) -> int:
+    """Work a Markdown plan to its end, onto a branch where every commit passed your check.
+
+        lattice run
+        lattice run TASKS.md --setup "npm ci" --check "npm test" --agent claude --reviewer codex
+
+    With no FILE it goes on with the last run, after any kind of stop, and flags hold for that once.
+    With no --agent it takes the first that is installed. `draft` writes a plan that needs no flag,
+    and `plan --help` explains the file.
+
+    Each task's agent gets a briefing on stdin, in a sandboxed clone where LATTICE_CHECKOUT names
+    your checkout. What it changes is merged with the branch, checked in a fresh clone, reviewed,
+    and landed as one commit. An --agent ends with a line `VERDICT: done`, `failed`, `ask` or
+    `unchanged`, and a reviewer with `approve`, `rework` or `ask`. A script after -- is run as
+    typed, and may just edit files. While an agent is at a limit or exits 75, the next is used.
+
+    With no server named or in use, it starts its own. Exit 0: all is done or cancelled. 6: what is
+    left needs a person, or more budget. 1: something is broken. 130: Ctrl-C.
+    """
+    blankable = ["into", "check", "setup", "remote", "reviewer", "notify", "writable", "name"]
+    refuse_blank_flags(options, blankable)
+    if options.file is None:
+        return run_with_no_file(client, options)
+    words = words_for("run", {**vars(options), **dict.fromkeys(FOR_ONCE)})
+    options.once, options.to_remember = [], None if options.file == "-" else words
+    return start_run(client, options)
+
+
+# ==================================================================================================
+# Commands for plans: `report`
+# ==================================================================================================
+
+REPORT_SIZE = 56_000  # characters, which leaves room under a forge's limit
+REPORT_ROWS = 150  # in one list
+
+
+def inert(text: str) -> str:
+    """Someone's text as Markdown that can't mention people, close issues or hide what follows."""
+    text = harmless(text).replace("<", "&lt;").replace("@", "@\u200b")
+    return text.replace("```", r"\`\`\`").replace("~~~", r"\~\~\~")
+
+
+def as_quotation(text: str, room: int) -> str:
+    return "\n".join(f"> {line}".rstrip() for line in inert(clip(text.strip(), room)).split("\n"))
+
+
+def bullets(lines: Sequence[str]) -> str:
+    more = [f"and {len(lines) - REPORT_ROWS:,} more"] if len(lines) > REPORT_ROWS else []
+    return "\n".join(f"- {inert(gist(line, 120))}" for line in [*lines[:REPORT_ROWS], *more])
+
+
+class Report:
+    """A pull request's text. The branch says what it has, and the server, if there is one, how."""
+
+    def __init__(self, client: Client, plan: str, has_server: bool) -> None:
+        self.client, self.plan = client, plan
+        self.run = load_json(run_lock_path(client, plan).with_suffix(".json"))
+        self.repository = Repository(client.checkout.root)
+        name = self.run.get("branch") or f"lattice/{slug_of(plan)}"
+        self.branch = Branch(self.repository, name, None)
+        if not self.branch.find_tip():
+            raise Fatal(f"there is no branch {name} to report on; --plan names another plan")
+        self.tip = self.branch.tip()
+        self.timeline: Json = {"tasks": [], "cost": None}
+        client.patience = 0
+        with suppress(Fatal, ApiError):
+            self.timeline = (
+                client.call("timeline", plan=plan, spans=False) if has_server else self.timeline
+            )
+        self.concerns: list[str] = []  # what deserves a person's eyes
+        self.closes: list[str] = []
+
+    def _commits_by_task(self) -> dict[str, list[str]]:
+        """What the branch has and its base lacks. A task's commits share the start of a stamp."""
+        name = self.branch.record().get("name")
+        base = (name and self.repository.commit_at(f"refs/heads/{name}")) or "HEAD"
+        stamps = {
+            at: each
+            for each, at in self.branch.trailers(self.tip, f"^{base}").items()
+            if "-" in each
+        }
+        tasks: dict[str, list[str]] = {}
+        for commit in self.repository.commits(self.tip, f"^{base}"):
+            is_a_merge = commit not in stamps and self.repository.commit_at(f"{commit}^2")
+            if not is_a_merge:
+                tasks.setdefault(stamps.get(commit, commit).rsplit("-", 1)[0], []).append(commit)
+        return tasks
+
+    def _task(self, stamp: str, commits: Sequence[str], room: int) -> str:
+        messages = list(map(self.repository.message_of, commits))
+        changes = [each for at in commits for each in self.repository.changes(f"{at}^", at)]
+        files = listed(sorted({change.path for change in changes}), max(room // 200, 1))
+        added, removed = (sum(getattr(c, name) for c in changes) for name in ("added", "removed"))
+        card, story = self._story(stamp, commits)
+        title = card.get("title") or messages[0].partition("\n")[0]
+        lines = "\n\n".join(map(account_in, messages)).split("\n")
+        closing = [line for line in lines if CLOSING_WORDS.fullmatch(line)]
+        self.closes += issues_closed_by("\n".join(closing))
+        if old_tests := card.get("change", {}).get("old_tests"):
+            self.concerns.append(f"{gist(title, 50)}: it changes old tests, {listed(old_tests)}")
+        if any(remark["kind"] == "accept" for remark in story.get("remarks", ())):
+            self.concerns.append(f"{gist(title, 50)}: it was accepted as it was, past any review")
+        parts = [f"### {inert(gist(title, 100))}"]
+        if result := "\n".join(line for line in lines if line not in closing).strip():
+            parts.append(as_quotation(result, room // 2))
+        ids = ", ".join(commit[:10] for commit in commits)
+        parts.append(f"{ids}, +{added:,} -{removed:,}: {inert(gist(files, room // 4))}")
+        for step in [step for step in story.get("steps", ()) if step["outcome"] == "approve"][-1:]:
+            parts.append(f"Approved by {inert(step['agent'] or 'a reviewer')}.")
+            parts += [as_quotation(step["note"], room // 4)] if step["note"] else []
+        return "\n\n".join(parts)
+
+    def _story(self, stamp: str, commits: Sequence[str]) -> tuple[Json, Json]:
+        """A task's card and steps, if this server has them. A carried commit has a new id."""
+        for card in self.timeline["tasks"]:
+            if card.get("commit") in commits or stamp.split("-")[1:2] == [str(card["id"])]:
+                context = self.client.call("thread_context", thread_id=card["id"])
+                if card.get("commit") in commits or context["stamp"].startswith(f"{stamp}-"):
+                    return card, self.client.call("list_steps", thread_id=card["id"])
+        return {}, {}
+
+    def _checks(self) -> str:
+        cold = cold_result(self.branch, self.tip)
+        used = self.run if cold == "untried" else self.branch.record()["cold"]
+        lines = [f"{name}: {used[name]}" for name in ("setup", "check") if used.get(name)]
+        commands = "".join(f"    {gist(harmless(line), 1000)}\n" for line in lines)
+        verdict = {
+            "passed": "passed cold: in a fresh clone at a new path, with nothing kept",
+            "failed": "**failed** when the check was itself checked, cold and with broken sources",
+            "untried": "has not been checked cold",
+        }
+        return f"{commands}\nThe tip, {self.tip[:10]}, {verdict[cold]}.".lstrip("\n")
+
+    def text(self) -> str:
+        tasks = self._commits_by_task()
+        room = min(max(REPORT_SIZE // 2 // max(len(tasks), 1), 200), 6000)
+        stories = [self._task(stamp, commits, room) for stamp, commits in tasks.items()]
+        for task in self.timeline["tasks"]:
+            if task["state"] != "done" and (task["in_file"] or not task["resolution"]):
+                self.concerns.append(f"{gist(task['title'], 80)}: not done, but {task['state']}")
+        cost = (self.timeline["cost"] and cost_text(self.timeline["cost"])) or "unknown"
+        start = [inert(self.run.get("goal", "")) or f"# {inert(self.plan)}"]
+        if self.concerns:
+            start.append(f"## Look at these first\n\n{bullets(self.concerns)}")
+        end = ["## Checks", self._checks(), f"Cost: {cost.removeprefix('cost ')}."]
+        end.append("\n".join(f"Closes {issue}" for issue in list(dict.fromkeys(self.closes))[:100]))
+        left = REPORT_SIZE - sum(map(len, start + end))
+        count = sum(size <= left for size in itertools.accumulate(len(s) + 2 for s in stories))
+        if count < len(stories):
+            stories[count:] = [f"And {len(stories) - count:,} more, which the commits tell of."]
+        return "\n\n".join([*start, "## Tasks", *(stories or ["None has landed."]), *end]).strip()
+
+
+@Command(
+    "report",
+    Group.RUN,
+    arguments=[Argument("--plan", "by default, the last run's", metavar="NAME")],
+)
+def run_report(client: Client, options: argparse.Namespace) -> int:
+    """Print Markdown for a pull request, on what a plan's branch has and its base lacks."""
+    plan = options.plan or load_json(last_run_path(client)).get("plan") or USUAL_PLAN
+    has_server = bool(client.own) or uses_a_named_server(client, options)
+    text = Report(client, plan, has_server).text()
+    show(options, {"report": text}, text)
+    return 0
+
+
+# ==================================================================================================
+# Commands for plans: what a drafter is told
+# ==================================================================================================
+
+SOURCE_FOLDER = ".lattice-source"  # in the drafter's slot
+DRAFTER_BRIEFING = """\
+You are writing a plan for other coding agents, who will carry it out overnight with nobody \
+watching. The current folder is a throwaway clone of the repository. Read the code and try its \
+commands as much as you need, but build nothing: all that is kept is one file, TASKS.md, \
+which you write in the current folder.
+
+# What the plan is for
+{source}
+
+# How it will be used
+Each task goes to an agent in a fresh clone, and several are built at once. That agent sees the \
+repository, its own task, the text at the top of the plan, the titles of the other tasks, and what \
+the tasks that it waits for reported. It never sees the source above, and can't ask you. Its \
+change lands as one commit, and only if the setup and the check then pass in a fresh clone.
+
+# The file
+Follow this form exactly. A program reads it.
+
+---
+setup: npm ci
+check: npm test
+---
+# Export invoices as CSV
+
+The goal, in a few sentences. Then what all the tasks must agree on: names, signatures, formats, \
+and the project's conventions. Keep all this under 3,000 characters.
+
+- [ ] Write invoices as CSV rows
+  id: rows
+  paths: src/csv.js, test/csv.test.js
+  Add `toCsv(invoices)` to src/csv.js, which returns ... Follow the style of src/pdf.js.
+  Tests: an empty list gives only the header; a comma or a quote in a name is escaped.
+- [ ] Serve GET /invoices.csv
+  after: rows
+  paths: src/routes.js, test/routes.test.js
+  ...
+
+- A task is a line that starts with `- [ ]`, and all that is indented under it. Use no other \
+checkbox, no numbers before titles, and no table. The title becomes the subject of a commit.
+- `id:` is one word. `after:` lists the ids that must land first. `paths:` lists every file that \
+the task will add or change, with no wildcards. Each of these is a line of its own. Say what a \
+task waits for only there, and not in its prose.
+- `setup:` is what a fresh clone needs; leave it out if it needs nothing. `check:` runs the \
+project's tests, with its linter if it has one. Each is one line for /bin/sh. Take them from the \
+project's CI or its docs, and try them. The check must pass now, and must fail when the code is \
+broken, so never pipe it into `tail` or add `|| true`. Neither may need a key, `sudo` or a \
+person, or write outside the clone and the usual caches.{given}
+- Only if no check can pass yet, as in a new project: add the line `start: red` under `check:`, \
+have the first task make the check pass, and put every other task after it.
+
+# What makes a good plan
+- Small tasks. Each is one commit that a person could review in a few minutes, and leaves the \
+check green by itself. Do not pad: a small goal may be a single task.
+- Tested tasks. Each brings its own tests, and says which cases they cover. Never make a separate \
+task of the tests. Where it can, a task puts them in a new file, and leaves old tests as they are.
+- Side by side. Give a task `after:` only if it calls or tests code that the other one adds. Tasks \
+that share a path also take turns, so split the work along files, and give a file that many would \
+touch, such as a changelog or a list of routes, to one task.
+- Each stands alone. Name the real files, functions and behaviour, from having read them, and copy \
+in every detail of the source that the builder needs. Where the source leaves something open, \
+decide as the project's owner would, and write the decision down.
+- Only what is asked for. Leave out what the source marks as finished, and what the code already \
+does. If the source is an issue with a number, the task that settles it has the line `Closes #N`. \
+Add no task that only investigates, reviews or verifies: a last one is added for you.
+
+# How to end
+Answer with a few lines on the plan and on what you decided, and end with one of these lines, \
+without the quotes:
+- "VERDICT: done" once TASKS.md is written.
+- "VERDICT: ask" if the goal is so unclear that any plan would be a guess. Above that, put your \
+question.
+"""
+LAST_TASK = "Compare the whole with its source, and mend what is missing"
+LAST_TASKS_TEXT = """\
+after: all
+The other tasks of this plan have landed. Read what it was made from, and see whether the code now \
+does all that this asks for, and whether the parts fit together. Mend what is missing or wrong, \
+with tests. Add nothing else, and leave out what it marks as finished. If all is there, change \
+nothing."""
+
+
+class Source(NamedTuple):
+    """What a plan is drafted from: a goal in words, a file, a folder or stdin."""
+
+    files: Mapping[str, bytes]
+    path: Path | None = None
+
+    @staticmethod
+    def named(words: str) -> Source:
+        path = Path(os.path.expanduser(words))
+        if words == "-" or not os.path.lexists(path):
+            is_one_word = len(words.split()) == 1 and "://" not in words
+            if is_one_word and ("/" in words or "\\" in words or path.suffix[1:].isalpha()):
+                raise Fatal(f"there is no file or folder {words}", USAGE)
+            text = read_stdin(MAX_REQUEST) if words == "-" else words
+            source = Source({"goal.md": utf8(text)})
+        else:
+            files, room = {}, MAX_REQUEST
+            for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+                name = file.relative_to(path) if path.is_dir() else Path(path.name)
+                if not file.is_dir() and ".git" not in name.parts:
+                    with open(file, "rb") as content:
+                        files[str(name)] = content.read(room + 1)
+                    room -= len(files[str(name)])
+                    if room < 0:
+                        raise Fatal(f"{words} is over 1 MiB; give the part that matters", USAGE)
+            source = Source(files, path.absolute())
+        if not any(map(bytes.strip, source.files.values())):
+            raise Fatal("there is nothing to draft from; give a goal, a file or a folder", USAGE)
+        return source
+
+    @property
+    def quotation(self) -> str:
+        """All of it, fenced so that a plan's reader sees no task in it; nothing if it is long."""
+        if len(self.files) > 1 or sum(map(len, self.files.values())) > 16_000:
+            return ""
+        lines = decoded(b"".join(self.files.values())).lstrip("\ufeff").strip().splitlines()
+        return "\n".join(["~~~", *(f"> {printable(line)}".rstrip() for line in lines), "~~~"])
+
+    def copy_to(self, folder: Path) -> None:
+        for name, content in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+
+
+def drafter_briefing(source: Source, options: argparse.Namespace, failure: Failure | None) -> str:
+    told = f"It is in {SOURCE_FOLDER}/, in any form: {listed(list(source.files))}. Read all of it."
+    if source.quotation:
+        told = f"{source.quotation}\nA copy of this is in {SOURCE_FOLDER}/."
+    chosen = {name: getattr(options, name) for name in ("setup", "check")}
+    given = "".join(f" The person has chosen `{k}: {v}`." for k, v in chosen.items() if v)
+    text = DRAFTER_BRIEFING.format(source=told, given=given)
+    if failure:
+        again = "Your last attempt was not accepted. Any TASKS.md that it wrote is still here."
+        text += f"\n# Why you are being run again\n{again} Mend this:\n{with_output(failure)}\n"
+    return text
+
+
+# ==================================================================================================
+# Commands for plans: `draft`
+# ==================================================================================================
+
+
+def with_front_matter(settings: Mapping[str, str], text: str) -> str:
+    values = {key: settings[key] for key in FRONT_MATTER_KEYS if settings.get(key)}
+    for key, value in values.items():  # In quotes, where YAML or `unquoted` would misread it.
+        if not value[0].isalnum() or any(sign in value for sign in (": ", " #", "\n")):
+            values[key] = to_json(value)
+    lines = [f"{key}: {value}" for key, value in values.items()]
+    return "\n".join(["---", *lines, "---", text.strip("\n"), ""])
+
+
+def with_last_task(text: str, source: str) -> str:
+    """A plan of several tasks with one more, written in the same form, that looks at the whole."""
+    tasks, _ = find_plan_tasks(text, [])
+    if sum(task.state == "open" for task in tasks) < 2:
+        return text
+    body = f"{LAST_TASKS_TEXT}\n\n{source}"
+    if level := tasks[-1].level:
+        return f"{text.rstrip()}\n\n{'#' * level} Task {len(tasks) + 1}: {LAST_TASK}\n{body}\n"
+    lines = [f"  {line}".rstrip() for line in body.split("\n")]
+    return "\n".join([text.rstrip(), "", "## At the end", "", f"- [ ] {LAST_TASK}", *lines, ""])
+
+
+def unused_name(repository: Repository, heading: str) -> str:
+    """A plan's name that no branch has, or has had here, so that no old task passes for a new."""
+    stem = slug_of(heading)
+    stem = stem if len(stem) <= 40 else stem[:41].rpartition("-")[0] or stem[:40]
+    for number in itertools.count(1):
+        name = stem if number == 1 else f"{stem}-{number}"
+        branch = Branch(repository, f"lattice/{name}", None)
+        if not (
+            branch.record()
+            or branch.git("for-each-ref", branch.ref, f"refs/remotes/*/{branch.name}")
+        ):
+            return name
+    raise AssertionError("the names never run out")
+
+
+def flaws_of_plan(plan: PlanFile, remarks: Sequence[str]) -> Iterator[str]:
+    """What is wrong with a drafted plan, apart from its check."""
+    yield from remarks
+    tasks = [task for task in plan.request["tasks"] if not task.get("done")]
+    if not tasks:
+        yield "it has no task that is still to do"
+    if not split_heading(goal_in(plan.text).partition("\n")[0])[0]:
+        yield "it must start with a heading, such as `# Export invoices as CSV`, and the goal"
+    if any("wants_role" in task for task in tasks):
+        yield "no task may have a `role:`"
+    if plan.flags["start_red"] and not all(task.get("after") for task in tasks[1:]):
+        yield "with `start: red`, every other task must be after the first"
+
+
+class Draft:
+    """One `lattice draft`: a slot, an agent and a check, with no server and no line."""
+
+    def __init__(
+        self, client: Client, options: argparse.Namespace, source: Source, slots: Slots
+    ) -> None:
+        self.client, self.options, self.source, self.slots = client, options, source, slots
+        self.head = str(slots.repository.commit_at("HEAD"))
+        self.log = RunLog(client.home / "logs", "draft")
+        self.answers: list[Answer] = []
+        self.text = ""  # of the latest plan that could be read
+
+    def write(self, agents: list[AgentCommand]) -> Failure | None:
+        """Have an agent write the plan, for some rounds. Returns what is still wrong, if any."""
+        options, failure = self.options, None
+        self.slots.look_for_python(options.setup or "")
+        with self.slots.borrow("agent", MAX_LIST, never) as slot:
+            slot.prepare(self.head, self.head)
+            runner = slot.runner(self.log, options.timeout or USUAL_TIMEOUT, never)
+            if options.setup:
+                runner.run(options.setup)
+            file = runner.folder / USUAL_PLAN
+            remove_path(file)  # It is last week's.
+            self.source.copy_to(runner.folder / SOURCE_FOLDER)
+            for _ in range(options.rounds or USUAL_ROUNDS):
+                answer = self._ask(
+                    agents, slot, runner, drafter_briefing(self.source, options, failure)
+                )
+                if answer.verdict == "ask":
+                    question = f"the agent has a question:\n{answer.summary}"
+                    way_out = f"Answer it in the goal, and draft again. {self.cost()}"
+                    raise Fatal(f"{question}\n{way_out}", NEEDS_A_PERSON)
+                if not has_finished(answer):
+                    what = answer.failure or 'The agent did not end with "VERDICT: done".'
+                    failure = failure_from(what, answer.output)
+                    agents.append(agents.pop(0))
+                else:
+                    failure = self._judge(file)
+                if not failure:
+                    break
+                note(f"that draft will not do. {failure.summary}")
+        return failure
+
+    def _ask(
+        self, agents: Sequence[AgentCommand], slot: Slot, runner: Runner, briefing: str
+    ) -> Answer:
+        """The answer of the first agent that is available, after waiting for one if need be."""
+        while True:
+            refuse_if_all_are_out(agents)
+            now = time.time()
+            agent = min((a for a in agents if not a.is_out), key=lambda a: max(a.rests_until, now))
+            time.sleep(max(agent.rests_until - now, 0))
+            note(f"{agent.name} is drafting; its output is in {self.log.path}")
+            answer = agent.ask(slot.for_agent(runner, agent), briefing, str, LATTICE_MANAGED="1")
+            self.answers.append(answer)
+            if not answer.outage:
+                return answer
+            agent.rest(answer.outage)
+            note(f"{agent.name} is unavailable: {answer.outage.why}")
+
+    def _judge(self, file: Path) -> Failure | None:
+        """Lattice does not take the agent's word: it reads the plan, and tries its check."""
+        self.text = ""
+        if not file.is_file():
+            return Failure(f"There is no {USUAL_PLAN} in the current folder.")
+        text = self.slots.secrets.mask(decoded(start_of_file(file, MAX_REQUEST + 1)))
+        try:
+            plan, remarks = plan_from_text(text, "draft", "")
+            for path in plan.flags["keep"]:
+                kept_folder(self.client, self.slots.repository.git, path)
+        except Fatal as error:
+            return Failure(f"{USUAL_PLAN} can't be read: {error}.")
+        if flaws := list(flaws_of_plan(plan, remarks)):
+            return Failure(f"In {USUAL_PLAN}: {'; '.join(flaws[:20])}.")
+        self.text = text
+        setup, command = (
+            getattr(self.options, name) or plan.flags[name] for name in ("setup", "check")
+        )
+        self.slots.look_for_python(setup or "")
+        check = Check(self.slots, setup, command, self.options.timeout)
+        if check.is_none:
+            return Failure("Its front matter has no `check:` that runs the project's tests.")
+        try:
+            failure = check.run(self.head, self.log).failure
+        except Fatal as error:  # The check would test the person's checkout.
+            return Failure(str(error))
+        if plan.flags["start_red"] or not failure:
+            return check.why_blind(self.head, self.log)
+        return Failure(f"In a fresh clone: {failure.summary}", failure.output)
+
+    def finished_text(self, out: Path) -> str:
+        """The plan with what Lattice adds: a name, the person's own flags, and a last task."""
+        settings, text = split_front_matter(self.text)
+        name = unused_name(self.slots.repository, title_of(goal_in(text), "plan"))
+        given = {key: getattr(self.options, key) for key in ("setup", "check")}
+        settings.update({key: value for key, value in given.items() if value}, name=name)
+        source, path = self.source.quotation, self.source.path
+        if not source and (not path or path == out.absolute()):  # It would not outlast us.
+            path = self.client.data / "sources" / name
+            self.source.copy_to(path)
+        return with_front_matter(settings, with_last_task(text, source or f"It is in {path}"))
+
+    def cost(self) -> str:
+        dollars = [answer.dollars for answer in self.answers if answer.dollars is not None]
+        tokens = sum(answer.tokens or 0 for answer in self.answers)
+        unpriced = len(self.answers) - len(dollars)
+        cost = {
+            "dollars": sum(dollars) if dollars else None,
+            "unpriced": unpriced,
+            "tokens": tokens,
+        }
+        return f"Drafting it: {cost_text(cost)}."
+
+
+def make_it_the_next_run(client: Client, options: argparse.Namespace, plan: str) -> None:
+    """Have a bare `run` take this file and agent, with the last run's flags for all else."""
+    last = options_of_last_run(client)
+    chosen = {"file": options.out, "agents": options.agents, "command": options.command}
+    chosen["writable"] = list(
+        dict.fromkeys([*(last.get("writable") or ()), *(options.writable or ())])
+    )
+    of_the_old_plan = dict.fromkeys(["name", "setup", "check", "keep", "start_red", "into"])
+    words = words_for("run", {**last, **of_the_old_plan, **chosen})
+    save_json(
+        last_run_path(client),
+        {"folder": str(client.cwd), "options": {"words": words}, "plan": plan},
+    )
+
+
+@Command(
+    "draft",
+    Group.RUN,
+    usage="lattice draft SOURCE [options] [-- COMMAND [ARGS ...]]",
+    arguments=[
+        Argument(
+            "source", "a goal in words; a file or folder in any form; or - for stdin", nargs="+"
+        ),
+        *CHECK_ARGUMENTS,
+        Argument("--out", f"where to save the plan; default {USUAL_PLAN}", metavar="FILE"),
+        Argument("--replace", "overwrite that file if it exists", action="store_true"),
+        *SANDBOX_ARGUMENTS,
+        ROUNDS_FLAG,
+        TIMEOUT_FLAG,
+    ],
+    takes_command=True,
+)
+def run_draft(client: Client, options: argparse.Namespace) -> int:
+    """Have an agent write a plan: from a goal, an issue, a design or another tool's task list.
+
+        lattice draft "Let people export their invoices as CSV"
+        gh issue view 12 | lattice draft -
+
+    The agent works in a sandboxed clone, where it reads the code and tries the project's commands.
+    Only its plan is kept, once that can be read and its check passes in a fresh clone and is able
+    to fail. Read it, and type `lattice run`. Exit 6: there is a question, or the check needs you.
+    """
+    refuse_blank_flags(options, ["check", "setup", "out", "writable"])
+    source = Source.named(" ".join(options.source))
+    options.out = options.out or USUAL_PLAN
+    out = Path(options.out)
+    if os.path.lexists(out) and not (options.replace and out.is_file()):
+        raise Fatal(f"{out} exists already; give --replace, or --out FILE", USAGE)
+    if not out.parent.is_dir():
+        raise Fatal(f"there is no folder {out.parent} for --out", USAGE)
+    repository, remarks = Repository(client.checkout.root), use_installed_agent(options)
+    rights = rights_for(options)
+    agents = agents_from(options, rights)
+    for remark in [*remarks, *remarks_on_rights(rights, agents)]:
+        note(remark)
+    interrupt_on_termination()
+    client.make_home()
+    sandbox = sandbox_for(client, repository, options.writable or ()) if rights.sandboxed else None
+    unmade = Branch(repository, "lattice/draft", None)  # Nothing lands.
+    with Slots(unmade, parse_location(str(client.cwd)), (), sandbox) as slots:
+        draft = Draft(client, options, source, slots)
+        failure = draft.write(agents)
+    if not draft.text:
+        raise Fatal(f"no plan was saved. {with_output(failure)}\n{draft.cost()}")
+    text = draft.finished_text(out)
+    with open(out, "wb" if options.replace else "xb") as file:
+        file.write(utf8(text))
+    plan, _ = plan_from_text(text, None, "")
+    make_it_the_next_run(client, options, plan.name)
+    options.file = options.out
+    show_dry_run(client, options, plan)
+    first = f"Its check is still at fault. {failure.summary}\nMend" if failure else "Read"
+    ending = f"{draft.cost()}\n{first} {out}, and then: {typed(client, 'run')}"
+    say(ending, sys.stderr if options.json else None)
+    return NEEDS_A_PERSON if failure else 0
 
 
 # ==================================================================================================
@@ -17140,82 +19648,6 @@ def run_restore(options: argparse.Namespace) -> int:
 # Main
 # ==================================================================================================
 
-CLIENT_ARGUMENTS = (
-    Argument("--url", f"or LATTICE_URL; default {DEFAULT_URL}"),
-    Argument("--as", "or LATTICE_AGENT", dest="acting_as", metavar="NAME"),
-    Argument("--json", "print the server's reply", action="store_true"),
-    Argument("-C", "run in this folder, and on its own server if any", dest="cwd", metavar="DIR"),
-    Argument("--dir", "or LATTICE_DIR: another folder for logs and credentials", dest="home"),
-)
-
-
-def field_argument(command: Command, op: Operation, name: str) -> Argument:
-    """Required fields and the body are typed bare; the others are flags of the same name."""
-    kind, flag = op.fields[name].schema["type"], flag_for(name)
-    about = op.fields[name].doc.replace("the repository's root", "the current folder")
-    if name == "body":
-        return Argument(name, f"{about}; - reads stdin", nargs="?")
-    if name in command.positional:
-        return Argument(name, about, nargs="*" if kind == "array" else "?")
-    if name in op.required:
-        return Argument(name, about, nargs="+" if kind == "array" or name == "q" else None)
-    if kind == "array":
-        return Argument(flag, about, nargs="+", action="extend")
-    if kind != "boolean":
-        return Argument(flag, about)
-    if op.method == "GET" or op.defaults[name] is True:  # as in --claimed false
-        return Argument(flag, about, nargs="?", const="true", metavar="true|false")
-    if op.defaults[name] is None:
-        return Argument(flag, about, action=argparse.BooleanOptionalAction)
-    return Argument(flag, about, action="store_true", default=None)
-
-
-def arguments_of(command: Command) -> list[Argument]:
-    """All that may be typed after a verb."""
-    arguments = list(command.arguments)
-    if not command.function:
-        op = VERBS[command.verb]
-        arguments = [field_argument(command, op, name) for name in op.offered]
-    return [*arguments, *CLIENT_ARGUMENTS] if command.online else arguments
-
-
-class GivenOnce(argparse.Action):
-    """Refuses a flag with two values, of which argparse would drop the first without a word."""
-
-    def __call__(self, parser: Any, options: Any, value: Any, flag: str | None = None) -> None:
-        if vars(options).setdefault("given", {}).setdefault(self.dest, value) != value:
-            parser.error(f"{flag} must be given once")
-        setattr(options, self.dest, value)
-
-
-class Parser(argparse.ArgumentParser):
-    """A parser whose errors say how to mend the usual slips."""
-
-    def error(self, message: str) -> NoReturn:
-        if message.startswith("unrecognized arguments") and "-- COMMAND" in (self.usage or ""):
-            message += '. Put -- before the command, and quotes around one like --check "make -s"'
-        elif message.startswith(("unrecognized arguments: -", "the following arguments")):
-            message += ". Text that starts with a dash goes last, after --"
-        super().error(printable(message))
-
-
-def parser_for(command: Command, arguments: Iterable[Argument], **settings: Any) -> Parser:
-    import inspect
-
-    parser = Parser(
-        prog=f"lattice {command.verb}",
-        usage=command.usage,
-        description=inspect.cleandoc(command.doc),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        **settings,
-    )
-    for argument in arguments:
-        usual: Json = {"action": GivenOnce}
-        if not argument.name.startswith("-"):
-            usual = {"metavar": argument.name.upper()}
-        parser.add_argument(argument.name, help=argument.help, **{**usual, **argument.shape})
-    return parser
-
 
 def first_clause(doc: str) -> str:
     clause = doc.partition("\n")[0]
@@ -17227,14 +19659,17 @@ def first_clause(doc: str) -> str:
 def overview() -> str:
     """What `lattice --help` prints."""
     lines = [
-        "usage: lattice [COMMAND] [ARGS ...]",
+        'lattice draft "Let people export their invoices as CSV"   An agent writes a plan.',
+        "lattice run                                               Agents make it a green branch.",
         "",
-        "Turn a plan into a green branch: lattice run TASKS.md --check CMD --agent claude",
+        "usage: lattice [COMMAND] [ARGS ...]",
         "With no command, it is a server where coding agents talk and divide work.",
     ]
     for group in Group:
         lines += ["", group.value]
-        for command in sorted(COMMANDS.values(), key=lambda each: each.verb != "run"):
+        for command in sorted(
+            COMMANDS.values(), key=lambda c: (c.verb != "draft", c.verb != "run")
+        ):
             if command.group is group:
                 lines.append(f"  {command.verb:<14}{first_clause(command.doc)}")
     lines += [
@@ -17256,37 +19691,6 @@ def split_verb(argv: list[str]) -> tuple[str, list[str]]:
     if at == 0 and verb[:1] in ("", "-") and verb not in ("-h", "--help", "--version"):
         return "serve", argv
     return verb, argv[:at] + argv[at + 1 :]
-
-
-def parse_arguments(command: Command, words: list[str]) -> argparse.Namespace:
-    """Read the flags, wherever they stand, and then the bare words. What follows -- is no flag."""
-    arguments = arguments_of(command)
-    options = argparse.Namespace(verb=command.verb, words=words)
-    end = words.index("--") if "--" in words else len(words)
-    flags = [argument for argument in arguments if argument.name.startswith("-")]
-    _, bare = parser_for(command, flags, add_help=False).parse_known_args(words[:end], options)
-    if command.takes_command:
-        options.command = words[end + 1 :]
-    elif words[end + 1 :]:
-        bare += words[end:]
-    parser = parser_for(command, arguments)
-    parser.parse_args(bare, options)
-    for switch, following in zip(words[:end], words[1:end]):
-        is_switch = vars(options).get(switch[2:].replace("-", "_")) is True
-        if is_switch and switch != "--json" and following.lower() in ("true", "false"):
-            parser.error(f"{switch} takes no value")  # It would pass for the body.
-    return options
-
-
-def client_for(options: argparse.Namespace) -> Client:
-    """Flags beat variables: with -C, none leads away from that folder's own server."""
-    name = options.acting_as or variable("LATTICE_AGENT")
-    if options.cwd:
-        os.chdir(options.cwd)
-        client = Client(options.url or "", name, Path.cwd(), home=options.home or "")
-        if client.own:
-            return client
-    return Client(options.url or variable("LATTICE_URL"), name, Path.cwd(), home=options.home)
 
 
 def run_command(command: Command, options: argparse.Namespace) -> int:
