@@ -53,14 +53,15 @@ program, subclass `AgentProgram`. To follow a task to the branch, read the table
     HTTP          parser, router, server
     Descriptions  replies as text, the guide, the console's routes, OpenAPI, MCP
     Client        credentials, commands, the agent programs, hooks, `setup`; it speaks only HTTP
-    Workers       processes | answers | git | work | slots | the check | the line | briefings |
-                  a plain worker | a strict one | `work`
+    Workers       the sandbox | processes | answers | git | work | slots | the check | the line |
+                  briefings | commits | a plain worker | a strict one, and its steps | `work`
     Plan files    Markdown, read as blocks and then as tasks
-    Commands      `plan`, `board`, `console`, `show`, `run`, `serve`, `restore`
+    Commands      `plan`, `board`, `console`, `show` | the base | `run` | `report` | `draft` |
+                  `serve`, `restore`
     Main          the command line
     Console       the embedded admin.html
 
-"Format 2" is what release 1.1.0 stored. It is read and converted, and never written.
+Formats 2 and 3 are what releases 1.1.0 and 1.2.0 stored. They are converted, and never written.
 
 A request goes one way, and so does a strict worker's task:
 
@@ -10984,7 +10985,7 @@ class Sandbox(NamedTuple):
 
         The home is guarded only from the folders that would open all of it.
         """
-        home, writable = in_home(""), list(self.writable)
+        home, writable = in_home(""), []
         for place, is_wanted in places.items():
             is_guarded = any(place.is_relative_to(each) for each in self.guarded if each != home)
             if place != home and not is_guarded:
@@ -10993,7 +10994,10 @@ class Sandbox(NamedTuple):
                         place.mkdir(parents=True, exist_ok=True)
                 if os.path.isdir(place):
                     writable.append(place)
-        return Sandbox(writable, self.guarded)
+        return self.opening(*writable)
+
+    def opening(self, *places: Path) -> Sandbox:
+        return Sandbox([*self.writable, *places], self.guarded)
 
     def start(self, words: Sequence[str], **how: Any) -> Any:
         """Start a process that is confined, with all that it starts. It returns a Popen."""
@@ -12275,6 +12279,11 @@ class Repository:
     def commit_at(self, name: str) -> str | None:
         return self.git.maybe("rev-parse", "--quiet", "--verify", f"{name}^{{commit}}")
 
+    def checked_out(self) -> str | None:
+        """The name of the branch that the person is on."""
+        ref = self.git.maybe("symbolic-ref", "--quiet", "HEAD")
+        return ref and ref.removeprefix("refs/heads/")
+
     def tree_of(self, commit: str) -> str:
         return self.git("rev-parse", f"{commit}^{{tree}}")
 
@@ -12429,6 +12438,11 @@ def trailers_in(message: str) -> list[str]:
     lines = map(str.split, message.splitlines())
     ours = (STAMP_TRAILER, FINGERPRINT_TRAILER)
     return [words[1] for words in lines if len(words) == 2 and words[0] in ours]
+
+
+def stamp_in(message: str) -> str:
+    """The stamp of a landing: SERVER-THREAD-TIME-REDOS. Empty for anyone else's commit."""
+    return next((name for name in trailers_in(message) if name.count("-") == 3), "")
 
 
 class InTheWay(Exception):
@@ -12783,9 +12797,8 @@ def work_between(repository: Repository, since: str, commit: str) -> Work:
 
 def work_of_merging(repository: Repository, tip: str, base: str) -> Work:
     """The work that brings a commit of the branch's base into the branch."""
-    return work_between(repository, repository.fork_of(tip, base) or tip, base)._replace(
-        merges=base
-    )
+    fork = repository.fork_of(tip, base) or tip
+    return work_between(repository, fork, base)._replace(merges=base)
 
 
 class WorkRef:
@@ -13298,6 +13311,8 @@ class Taking:
         self.clone, self.git, self.folder = clone, clone.git, clone.folder
         self.tree, self.before, self.named, self.secrets = tree, before, named, secrets
         self.theirs = clone.their_git(clone.folder)
+        self._others = {*before.others, *before.frozen}
+        self._filled = tuple(path for path in before.others if path.endswith("/"))
         self.problems: list[str] = []
 
     def take(self, head: str | None = None) -> TakenFiles:
@@ -13354,14 +13369,6 @@ class Taking:
         if path.startswith(self._filled):
             return 0 < self.before.at < (self.folder / path).lstat().st_ctime
         return True
-
-    @cached_property
-    def _others(self) -> set[str]:
-        return {*self.before.others, *self.before.frozen}
-
-    @cached_property
-    def _filled(self) -> tuple[str, ...]:
-        return tuple(path for path in self.before.others if path.endswith("/"))
 
     def _new_files(self) -> list[str]:
         """Those that are not ignored. Git lists none in another repository, so that loses .git."""
@@ -13471,9 +13478,7 @@ class Slot:
         self.folder = folder
         self.clone = Clone(self.slots.source, folder, self.private, self.slots.folder / "mirrors")
         self.clone.git = self.clone.git._replace(lock=self.lock)
-        self.clone.sandbox = self.slots.sandbox and self.slots.sandbox._replace(
-            writable=[*self.slots.sandbox.writable, self.parent]
-        )
+        self.clone.sandbox = self.slots.sandbox and self.slots.sandbox.opening(self.parent)
 
     def prepare(self, head: str, tree: str, start: str | None = None) -> None:
         """Leave what a fresh clone would have. With `start`, every branch names that commit."""
@@ -13554,8 +13559,7 @@ class Slot:
         folder = Path(self._counterpart(str(slots.cwd)))
         if not folder.is_relative_to(self.folder):
             folder = self.folder
-        sandbox = self.clone.sandbox
-        sandbox = sandbox and sandbox._replace(writable=[*sandbox.writable, self._temporary])
+        sandbox = self.clone.sandbox and self.clone.sandbox.opening(self._temporary)
         lock, mask = self.lock.descriptor, slots.secrets.mask
         return Runner(folder, environment, log, seconds, should_stop, True, lock, sandbox, mask)
 
@@ -13588,15 +13592,14 @@ class Slot:
         self, stamp: str, work: Work, named: Sequence[str], frozen: Sequence[str], had_setup: bool
     ) -> None:
         """Note that whatever changes from now on is an agent's doing, for this task."""
-        others, digests = [*self._lent, *(f"{path}/" for path in self.slots.keep)], {}
+        git, digests = self.clone.git, {}
+        others = [*self._lent, *(f"{path}/" for path in self.slots.keep)]
         with self.slots.blaming_the_files():
             # Git also calls a file modified that was committed against its attributes.
             may_differ = had_setup or (self.folder / ".gitattributes").exists()
-            everything = ["--ignored=matching", "-uall", "--ignore-submodules", "--no-renames"]
-            entries = (
-                self.clone.git.entries("status", "--porcelain", *everything) if may_differ else []
-            )
-            for status, path in ((entry[:2], entry[3:]) for entry in entries):
+            flags = ["--porcelain", "--ignored=matching", "-uall", "--ignore-submodules"]
+            for entry in git.entries("status", *flags, "--no-renames") if may_differ else ():
+                status, path = entry[:2], entry[3:]
                 if status in ("??", "!!"):
                     others.append(path)
                 elif not status.endswith(" "):
@@ -13650,7 +13653,7 @@ def slots_folder(repository: Repository, locks: Path) -> Path:
         known = load_json(locks / "slots.json")
         if known.get("locks") != str(locks):
             if not known or os.path.exists(known["locks"]):
-                mark = digest(f"{locks} {inode_of(locks)}")[:4]
+                mark = digest(f"{locks} {inode_of(locks)}")[:5]
                 known["name"] = file_name(f"{repository.root.name[:12]} {mark}")
             save_json(locks / "slots.json", {**known, "locks": str(locks)})
     return state / "slots" / str(known["name"])
@@ -15257,15 +15260,11 @@ class Attempt:
         work, setup = self.work, self.check.setup
         with self.slots.borrow("agent", MAX_LIST, self.should_stop) as slot:
             self.claim.set_activity("setting up")
-            head = work.base
+            parents = [work.base, work.merges] if work.merges else [work.base]
+            head, subject = work.base, subject_of(self.task, work)
             if not work.is_empty:
-                parents = [work.base, work.merges] if work.merges else [work.base]
-                head = self.repository.commit(
-                    work.tree, parents, subject_of(self.task, work), False
-                )
-            slot.prepare(
-                head, work.tree, start=head if work.merges or work.conflicts else work.base
-            )
+                head = self.repository.commit(work.tree, parents, subject, sign=False)
+            slot.prepare(head, work.tree, head if work.merges or work.conflicts else work.base)
             runner = slot.runner(self.log, self.orders.timeout, self.should_stop)
             failure = failure_of("setup", setup, runner) if setup else None
             if failure and work.is_empty:
@@ -15404,10 +15403,10 @@ def build_step(attempt: Attempt) -> Outcome | None:
         attempt.save(why="It asked a question. Go on, with the answer above.", output="")
         return Outcome(End.ASKING, answer.text, is_quoted=True)
     if problem or unfinished:
-        advice = [agent.advice] if has_written else advice_for_no_change(attempt, run)
-        failure = failure_from(
-            " ".join(filter(None, [problem, unfinished, *advice])), answer.output
-        )
+        words = [problem, unfinished, agent.advice]
+        if work.is_empty and attempt.slots.sandbox and not agent.has_own_sandbox:
+            words.append("If it has its own sandbox, or must write elsewhere, give --no-sandbox.")
+        failure = failure_from(" ".join(filter(None, words)), answer.output)
         attempt.record_run(run, "failed", *failure)
         return attempt.fail(failure)
     attempt.record_run(run, "unchanged" if work.is_empty else "done", answer.summary)
@@ -15445,13 +15444,6 @@ def why_unfinished(answer: Answer, work: Work, changed: bool, has_markers: bool)
         unresolved = work.conflicts and f" That leaves this: {gist(work.conflicts, 120)}."
         return f"The command changed nothing, and gave no verdict.{unresolved}"
     return ""
-
-
-def advice_for_no_change(attempt: Attempt, run: AgentRun) -> list[str]:
-    """What may have kept an agent from changing anything. One sandbox can't run inside another."""
-    is_confined = attempt.slots.sandbox and not run.agent.has_own_sandbox
-    nested = "If it has a sandbox of its own, or must write elsewhere, give --no-sandbox."
-    return [run.agent.advice, nested if is_confined and attempt.work.is_empty else ""]
 
 
 def bring_onto_tip(attempt: Attempt) -> Outcome | None:
@@ -16182,7 +16174,7 @@ def sandbox_for(
             raise Fatal(f"--writable can't open a checkout or Lattice's data, as {path} is", USAGE)
         if not path.exists():
             path.mkdir(parents=True)
-    return sandbox._replace(writable=[*sandbox.writable, *chosen])
+    return sandbox.opening(*chosen)
 
 
 @contextmanager
@@ -16308,7 +16300,7 @@ def run_work(client: Client, options: argparse.Namespace) -> int:
 MAX_NESTING = 20
 # "[ ]", "[x]", "[~]", "[WIP]" or Kiro's optional "[ ]*", but neither "[P]" nor a link
 BOX = re.compile(
-    r"\[(?!P\]) {0,2}(?P<mark>[^\]\s]\ufe0f?|[A-Z]{3,12}|) {0,2}\](?![(\[:])(?P<star>\\?\*(?= )|)"
+    r"\[(?!P\]) {0,2}(?P<mark>[^\]\s]\ufe0f?|[A-Z]{3,12}|) {0,2}\](?![(\[:])(?:\\?\*(?= ))?"
 )
 # Control characters, no-break spaces and lone surrogates are read as spaces.
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\xa0\ud800-\udfff]")
@@ -17433,9 +17425,8 @@ def read_plan(client: Client, options: argparse.Namespace) -> PlanFile:
                 text = source.read(MAX_REQUEST + 1)  # enough to be refused, if there is more
         plan, remarks = plan_from_text(text, options.name, [*names, os.path.basename(file)][0])
     except UnicodeDecodeError as error:
-        raise Fatal(
-            f"{file} is not UTF-8 (at byte {error.start}); save it as that", USAGE
-        ) from None
+        problem = f"{file} is not UTF-8 (at byte {error.start})"
+        raise Fatal(f"{problem}; save it as that", USAGE) from None
     except OSError as error:
         raise Fatal(f"can't read {file}: {error.strerror}", USAGE) from None
     except NotAPlan as error:
@@ -17506,9 +17497,7 @@ class Skipped(NamedTuple):
     thread_id: int | None
 
 
-def skipped_lines(
-    client: Client, skipped: Sequence[Skipped], most: int = MAX_LIST
-) -> Iterator[str]:
+def skipped_lines(client: Client, skipped: Sequence[Skipped], most: int) -> Iterator[str]:
     for title, commit, thread_id in skipped[:most]:
         how = f", as {commit[:10]}" if commit else ""
         number = f"task {thread_id}, " if thread_id else ""
@@ -17539,7 +17528,7 @@ def show_dry_run(client: Client, options: argparse.Namespace, plan: PlanFile) ->
     lines = [plan_text(request["tasks"], numbers, "task", {numbers[key]: "done" for key in landed})]
     titles = {task["key"]: task["title"] for task in to_do if task["key"] in landed}
     skipped = [Skipped(title, landed[key], thread_ids.get(key)) for key, title in titles.items()]
-    lines += [*skipped_lines(client, skipped), *flags_line(options.file, plan.flags)]
+    lines += [*skipped_lines(client, skipped, MAX_LIST), *flags_line(options.file, plan.flags)]
     show(options, request, "\n".join(lines))
     return 0
 
@@ -17935,8 +17924,8 @@ class Base:
         return self.name and self.repository.commit_at(f"refs/heads/{self.name}")
 
     def adopt_head(self) -> None:
-        ref = self.repository.git.maybe("symbolic-ref", "--quiet", "HEAD")
-        name = ref.removeprefix("refs/heads/") if ref and ref != self.branch.ref else None
+        here = self.repository.checked_out()
+        name = None if here == self.branch.name else here
         self.branch.remember(name=name, seen=self.repository.commit_at("HEAD"))
 
     def follow(self) -> Failure | None:
@@ -18036,8 +18025,8 @@ class Base:
     def _label(self, commit: str) -> tuple[str, str]:
         """The id and the title by which a person knows a commit's task."""
         message = self.repository.message_of(commit)
-        stamps = [name for name in trailers_in(message) if name.count("-") == 3]
-        return stamps[-1].split("-")[1] if stamps else commit[:7], message.partition("\n")[0]
+        stamp = stamp_in(message)
+        return stamp.split("-")[1] if stamp else commit[:7], message.partition("\n")[0]
 
     def choose(self, labels: Mapping[str, tuple[str, str]], why: str) -> list[str]:
         """Those of these commits that --carry names. Without that, stop and ask for it."""
@@ -18064,9 +18053,8 @@ class Base:
         """
         repository, unfit = self.repository, []
         for commit in carried:
-            work, conflicts = rebase_work(
-                repository, work_between(repository, f"{commit}^", commit), onto
-            )
+            change = work_between(repository, f"{commit}^", commit)
+            work, conflicts = rebase_work(repository, change, onto)
             new = repository.commit(work.tree, [onto], repository.message_of(commit) + "\n")
             if conflicts or not self.check.run(new, self.log).passed:
                 unfit.append(commit)
@@ -18088,23 +18076,21 @@ class Base:
 
     # The remotes' copies, as last fetched
 
-    def copies_of(self, name: str) -> dict[str, str]:
-        remotes = self.repository.git("remote").split()
-        copies = {
-            each: self.repository.commit_at(f"refs/remotes/{each}/{name}") for each in remotes
-        }
-        return {remote: commit for remote, commit in copies.items() if commit}
+    def copies_of(self, name: str) -> Iterator[tuple[str, str]]:
+        for remote in self.repository.git("remote").split():
+            if commit := self.repository.commit_at(f"refs/remotes/{remote}/{name}"):
+                yield remote, commit
 
     def _commands_on(self, name: str, command: Sequence[str]) -> str:
         """A git command, to be run on a branch that may not be the one that is checked out."""
-        if self.repository.git.maybe("symbolic-ref", "--quiet", "HEAD") == f"refs/heads/{name}":
+        if self.repository.checked_out() == name:
             return in_turn(command)
         return in_turn(["switch", name], command, ["checkout", "-"])
 
     def tell_of_base_copies(self, tip: str) -> None:
         """Say if the base is behind a remote's. Stop if that one has taken the branch's work."""
         base, name = self.commit(), str(self.name)
-        for remote, copied in self.copies_of(name).items() if base else ():
+        for remote, copied in self.copies_of(name) if base else ():
             if news := self.repository.commits(copied, f"^{base}"):
                 pull = self._commands_on(name, ["pull", "--no-rebase", "--no-edit", remote, name])
                 behind = f"{remote}/{name} has {counted(len(news), 'commit')} that {name} lacks"
@@ -18117,11 +18103,9 @@ class Base:
     def news_of_branch_copies(self, tip: str) -> str:
         """What to say if someone, such as a reviewer, has pushed to a copy of the branch."""
         branch, known = self.branch, [f"^{each}" for each in (tip, self.commit()) if each]
-        for remote, copied in self.copies_of(branch.name).items():
-            news = (
-                [] if branch.is_abandoned(copied, tip) else self.repository.commits(copied, *known)
-            )
-            if news and remote != branch.remote:
+        for remote, copied in self.copies_of(branch.name):
+            news = self.repository.commits(copied, *known)
+            if news and remote != branch.remote and not branch.is_abandoned(copied, tip):
                 theirs = f"{remote}/{branch.name}"
                 merge = self._commands_on(branch.name, ["merge", "--no-edit", theirs])
                 count = counted(len(news), "commit")
@@ -18404,11 +18388,8 @@ class Ending:
     def __init__(self, chores: Chores, options: argparse.Namespace, title: str) -> None:
         self.chores, self.options, self.title = chores, options, title
         self.client, self.pipeline, self.base = chores.client, chores.pipeline, chores.base
-        self.repository, self.branch, self.plan = (
-            chores.repository,
-            chores.branch,
-            chores.orders.plan,
-        )
+        self.repository, self.branch = chores.repository, chores.branch
+        self.plan = str(chores.orders.plan)
 
     def lines(self, timeline: Json, skipped: Collection[int], was_stopped: bool) -> list[str]:
         client = self.client
@@ -18455,12 +18436,10 @@ class Ending:
         repository, name, flaw = self.repository, self.branch.name, self.chores.flaw
         if flaw or self.chores.open("mends"):
             return f"{name} can't be trusted until this is mended. {flaw.summary if flaw else ''}"
-        if repository.tree_of(tip) == repository.tree_of("HEAD") or repository.contains(
-            "HEAD", tip
-        ):
-            is_on_it = repository.git.maybe("symbolic-ref", "--quiet", "HEAD") == self.branch.ref
-            if not (is_on_it and self.base.name and self._remote()):
-                return f"HEAD has all that is on {name}."
+        has_same_files = repository.tree_of(tip) == repository.tree_of("HEAD")
+        is_yet_to_ship = repository.checked_out() == name and self.base.name and self._remote()
+        if (has_same_files or repository.contains("HEAD", tip)) and not is_yet_to_ship:
+            return f"HEAD has all that is on {name}."
         if not self.chores.is_vouched_for(tip):
             return f"The work so far is on {name}. A run that goes to its end will check it cold."
         if news := self.base.news_of_branch_copies(tip):
@@ -18486,8 +18465,8 @@ class Ending:
         return next((name for name in choices if name in remotes), None)
 
     def _pull_request(self, tip: str, remote: str) -> str:
-        branch, plan = self.branch, str(self.plan)
-        copied = self.base.copies_of(branch.name).get(remote)
+        branch, plan = self.branch, self.plan
+        copied = dict(self.base.copies_of(branch.name)).get(remote)
         replaces = copied and branch.is_abandoned(copied, tip)
         lease = [f"--force-with-lease={branch.name}:{copied}"] if replaces else []
         push = "" if branch.remote else in_turn(["push", *lease, remote, branch.name]) + " && "
@@ -18504,6 +18483,12 @@ class Ending:
 def last_run_path(client: Client) -> Path:
     """Where a checkout's last run is kept: in git's own folder, which no clone brings along."""
     return client.data / f"last-run-{digest(str(client.checkout.root))[:10]}.json"
+
+
+def remember_run(client: Client, plan: str, words: Sequence[str] | None) -> None:
+    """Keep any new words for a bare `run` to repeat, and the plan for `report`."""
+    typed = {"folder": str(client.cwd), "options": {"words": words}} if words else {}
+    save_json(last_run_path(client), {**load_json(last_run_path(client)), **typed, "plan": plan})
 
 
 def uses_a_named_server(client: Client, options: argparse.Namespace) -> bool:
@@ -18609,13 +18594,9 @@ class Run:
         client.name = client.name or "lead"
         sign_in(client, None)
         facts = {"role": self.teams[0].role, "branch": self.branch.name, "goal": self.goal}
-        save_json(
-            lock.with_suffix(".json"), {**facts, "setup": options.setup, "check": options.check}
-        )
-        last = load_json(last_run_path(client))
-        if options.to_remember:
-            last = {"folder": str(client.cwd), "options": {"words": options.to_remember}}
-        save_json(last_run_path(client), {**last, "plan": self.plan})
+        facts.update(setup=options.setup, check=options.check)
+        save_json(lock.with_suffix(".json"), facts)
+        remember_run(client, self.plan, options.to_remember)
 
     def _ready_branch(self) -> Failure | None:
         """Make the branch, or bring its base into it. Returns why a builder must merge that."""
@@ -18633,10 +18614,8 @@ class Run:
             branch.advance(None, tip)
         here = self.repository.commit_at(branch.ref)
         if here and here != tip and (news := self.repository.commits(tip, f"^{here}")):
-            count = counted(len(news), "commit")
-            say(
-                f"{branch.remote} has {count} that your {branch.name} lacked; the run builds on it."
-            )
+            theirs = f"{branch.remote} has {counted(len(news), 'commit')}"
+            say(f"{theirs} that your {branch.name} lacks, and the run builds on those.")
             branch.catch_up(tip)
         made_by_format_2 = self.client.data / "locks" / f"made-{file_name(branch.name)}"
         is_a_runs = made_by_format_2.exists() or not (options.into or options.remote)
@@ -18970,9 +18949,7 @@ def start_run(client: Client, options: argparse.Namespace) -> int:
     Group.RUN,
     usage="lattice run [FILE] [options] [-- COMMAND [ARGS ...]]",
     arguments=[
-        Argument(
-            "file", f"{PLAN_FILE.help}; by default the last run's, or {USUAL_PLAN}", nargs="?"
-        ),
+        Argument("file", f"{PLAN_FILE.help}; by default the last run's, or TASKS.md", nargs="?"),
         *CHECK_ARGUMENTS,
         Argument("--reviewer", "an agent that must approve each change", metavar="NAME|COMMAND"),
         Argument(
@@ -19063,11 +19040,9 @@ class Report:
             raise Fatal(f"there is no branch {name} to report on; --plan names another plan")
         self.tip = self.branch.tip()
         self.timeline: Json = {"tasks": [], "cost": None}
-        client.patience = 0
-        with suppress(Fatal, ApiError):
-            self.timeline = (
-                client.call("timeline", plan=plan, spans=False) if has_server else self.timeline
-            )
+        if has_server:
+            with suppress(Fatal, ApiError):
+                self.timeline = client.call("timeline", plan=plan, spans=False)
         self.concerns: list[str] = []  # what deserves a person's eyes
         self.closes: list[str] = []
 
@@ -19075,16 +19050,10 @@ class Report:
         """What the branch has and its base lacks. A task's commits share the start of a stamp."""
         name = self.branch.record().get("name")
         base = (name and self.repository.commit_at(f"refs/heads/{name}")) or "HEAD"
-        stamps = {
-            at: each
-            for each, at in self.branch.trailers(self.tip, f"^{base}").items()
-            if "-" in each
-        }
         tasks: dict[str, list[str]] = {}
-        for commit in self.repository.commits(self.tip, f"^{base}"):
-            is_a_merge = commit not in stamps and self.repository.commit_at(f"{commit}^2")
-            if not is_a_merge:
-                tasks.setdefault(stamps.get(commit, commit).rsplit("-", 1)[0], []).append(commit)
+        for commit in self.repository.commits("--no-merges", self.tip, f"^{base}"):
+            stamp = stamp_in(self.repository.message_of(commit))
+            tasks.setdefault(stamp.rpartition("-")[0] or commit, []).append(commit)
         return tasks
 
     def _task(self, stamp: str, commits: Sequence[str], room: int) -> str:
@@ -19152,15 +19121,15 @@ class Report:
         return "\n\n".join([*start, "## Tasks", *(stories or ["None has landed."]), *end]).strip()
 
 
-@Command(
-    "report",
-    Group.RUN,
-    arguments=[Argument("--plan", "by default, the last run's", metavar="NAME")],
-)
+@Command("report", Group.RUN, arguments=[PLAN_FLAG])
 def run_report(client: Client, options: argparse.Namespace) -> int:
-    """Print Markdown for a pull request, on what a plan's branch has and its base lacks."""
+    """Print Markdown for a pull request, on what a plan's branch has and its base lacks.
+
+    With no --plan, it is of the plan that was run last. It needs no running server.
+    """
     plan = options.plan or load_json(last_run_path(client)).get("plan") or USUAL_PLAN
     has_server = bool(client.own) or uses_a_named_server(client, options)
+    client.patience = 0  # A server that is down only makes it shorter.
     text = Report(client, plan, has_server).text()
     show(options, {"report": text}, text)
     return 0
@@ -19296,13 +19265,12 @@ class Source(NamedTuple):
             (folder / name).write_bytes(content)
 
 
-def drafter_briefing(source: Source, options: argparse.Namespace, failure: Failure | None) -> str:
+def drafter_briefing(source: Source, given: Json, failure: Failure | None) -> str:
     told = f"It is in {SOURCE_FOLDER}/, in any form: {listed(list(source.files))}. Read all of it."
     if source.quotation:
         told = f"{source.quotation}\nA copy of this is in {SOURCE_FOLDER}/."
-    chosen = {name: getattr(options, name) for name in ("setup", "check")}
-    given = "".join(f" The person has chosen `{k}: {v}`." for k, v in chosen.items() if v)
-    text = DRAFTER_BRIEFING.format(source=told, given=given)
+    chosen = "".join(f" The person has chosen `{key}: {value}`." for key, value in given.items())
+    text = DRAFTER_BRIEFING.format(source=told, given=chosen)
     if failure:
         again = "Your last attempt was not accepted. Any TASKS.md that it wrote is still here."
         text += f"\n# Why you are being run again\n{again} Mend this:\n{with_output(failure)}\n"
@@ -19342,10 +19310,8 @@ def unused_name(repository: Repository, heading: str) -> str:
     for number in itertools.count(1):
         name = stem if number == 1 else f"{stem}-{number}"
         branch = Branch(repository, f"lattice/{name}", None)
-        if not (
-            branch.record()
-            or branch.git("for-each-ref", branch.ref, f"refs/remotes/*/{branch.name}")
-        ):
+        namesakes = branch.git("for-each-ref", branch.ref, f"refs/remotes/*/{branch.name}")
+        if not (namesakes or branch.record()):
             return name
     raise AssertionError("the names never run out")
 
@@ -19367,16 +19333,15 @@ def flaws_of_plan(plan: PlanFile, remarks: Sequence[str]) -> Iterator[str]:
 class Draft:
     """One `lattice draft`: a slot, an agent and a check, with no server and no line."""
 
-    def __init__(
-        self, client: Client, options: argparse.Namespace, source: Source, slots: Slots
-    ) -> None:
-        self.client, self.options, self.source, self.slots = client, options, source, slots
+    def __init__(self, client: Client, options: argparse.Namespace, slots: Slots) -> None:
+        self.client, self.options, self.slots = client, options, slots
         self.head = str(slots.repository.commit_at("HEAD"))
         self.log = RunLog(client.home / "logs", "draft")
-        self.answers: list[Answer] = []
+        self.given = {key: value for key in ("setup", "check") if (value := getattr(options, key))}
+        self.cost: Json = {"dollars": None, "unpriced": 0, "tokens": 0}
         self.text = ""  # of the latest plan that could be read
 
-    def write(self, agents: list[AgentCommand]) -> Failure | None:
+    def write(self, agents: list[AgentCommand], source: Source) -> Failure | None:
         """Have an agent write the plan, for some rounds. Returns what is still wrong, if any."""
         options, failure = self.options, None
         self.slots.look_for_python(options.setup or "")
@@ -19387,28 +19352,26 @@ class Draft:
                 runner.run(options.setup)
             file = runner.folder / USUAL_PLAN
             remove_path(file)  # It is last week's.
-            self.source.copy_to(runner.folder / SOURCE_FOLDER)
+            source.copy_to(runner.folder / SOURCE_FOLDER)
             for _ in range(options.rounds or USUAL_ROUNDS):
-                answer = self._ask(
-                    agents, slot, runner, drafter_briefing(self.source, options, failure)
-                )
+                briefing = drafter_briefing(source, self.given, failure)
+                answer = self._ask(agents, partial(slot.for_agent, runner), briefing)
                 if answer.verdict == "ask":
-                    question = f"the agent has a question:\n{answer.summary}"
-                    way_out = f"Answer it in the goal, and draft again. {self.cost()}"
-                    raise Fatal(f"{question}\n{way_out}", NEEDS_A_PERSON)
-                if not has_finished(answer):
+                    way_out = f"Answer it in the goal, and draft again ({cost_text(self.cost)})."
+                    raise Fatal(f"the agent asks:\n{answer.summary}\n{way_out}", NEEDS_A_PERSON)
+                if has_finished(answer):
+                    failure = self._judge(file)
+                else:
                     what = answer.failure or 'The agent did not end with "VERDICT: done".'
                     failure = failure_from(what, answer.output)
                     agents.append(agents.pop(0))
-                else:
-                    failure = self._judge(file)
                 if not failure:
                     break
                 note(f"that draft will not do. {failure.summary}")
         return failure
 
     def _ask(
-        self, agents: Sequence[AgentCommand], slot: Slot, runner: Runner, briefing: str
+        self, agents: Sequence[AgentCommand], runner_for: Callable[..., Runner], briefing: str
     ) -> Answer:
         """The answer of the first agent that is available, after waiting for one if need be."""
         while True:
@@ -19417,8 +19380,11 @@ class Draft:
             agent = min((a for a in agents if not a.is_out), key=lambda a: max(a.rests_until, now))
             time.sleep(max(agent.rests_until - now, 0))
             note(f"{agent.name} is drafting; its output is in {self.log.path}")
-            answer = agent.ask(slot.for_agent(runner, agent), briefing, str, LATTICE_MANAGED="1")
-            self.answers.append(answer)
+            answer = agent.ask(runner_for(agent), briefing, str, LATTICE_MANAGED="1")
+            self.cost["tokens"] += answer.tokens or 0
+            self.cost["unpriced"] += answer.dollars is None
+            if answer.dollars is not None:
+                self.cost["dollars"] = (self.cost["dollars"] or 0) + answer.dollars
             if not answer.outage:
                 return answer
             agent.rest(answer.outage)
@@ -19439,11 +19405,9 @@ class Draft:
         if flaws := list(flaws_of_plan(plan, remarks)):
             return Failure(f"In {USUAL_PLAN}: {'; '.join(flaws[:20])}.")
         self.text = text
-        setup, command = (
-            getattr(self.options, name) or plan.flags[name] for name in ("setup", "check")
-        )
-        self.slots.look_for_python(setup or "")
-        check = Check(self.slots, setup, command, self.options.timeout)
+        flags = {**plan.flags, **self.given}
+        self.slots.look_for_python(flags["setup"] or "")
+        check = Check(self.slots, flags["setup"], flags["check"], self.options.timeout)
         if check.is_none:
             return Failure("Its front matter has no `check:` that runs the project's tests.")
         try:
@@ -19454,43 +19418,25 @@ class Draft:
             return check.why_blind(self.head, self.log)
         return Failure(f"In a fresh clone: {failure.summary}", failure.output)
 
-    def finished_text(self, out: Path) -> str:
+    def finished_text(self, source: Source, out: Path) -> str:
         """The plan with what Lattice adds: a name, the person's own flags, and a last task."""
         settings, text = split_front_matter(self.text)
         name = unused_name(self.slots.repository, title_of(goal_in(text), "plan"))
-        given = {key: getattr(self.options, key) for key in ("setup", "check")}
-        settings.update({key: value for key, value in given.items() if value}, name=name)
-        source, path = self.source.quotation, self.source.path
-        if not source and (not path or path == out.absolute()):  # It would not outlast us.
+        path = source.path
+        if not source.quotation and path in (None, out.absolute()):  # It would not outlast us.
             path = self.client.data / "sources" / name
-            self.source.copy_to(path)
-        return with_front_matter(settings, with_last_task(text, source or f"It is in {path}"))
-
-    def cost(self) -> str:
-        dollars = [answer.dollars for answer in self.answers if answer.dollars is not None]
-        tokens = sum(answer.tokens or 0 for answer in self.answers)
-        unpriced = len(self.answers) - len(dollars)
-        cost = {
-            "dollars": sum(dollars) if dollars else None,
-            "unpriced": unpriced,
-            "tokens": tokens,
-        }
-        return f"Drafting it: {cost_text(cost)}."
+            source.copy_to(path)
+        text = with_last_task(text, source.quotation or f"It is in {path}")
+        return with_front_matter({**settings, **self.given, "name": name}, text)
 
 
 def make_it_the_next_run(client: Client, options: argparse.Namespace, plan: str) -> None:
     """Have a bare `run` take this file and agent, with the last run's flags for all else."""
     last = options_of_last_run(client)
     chosen = {"file": options.out, "agents": options.agents, "command": options.command}
-    chosen["writable"] = list(
-        dict.fromkeys([*(last.get("writable") or ()), *(options.writable or ())])
-    )
+    chosen["writable"] = sorted({*(last.get("writable") or ()), *(options.writable or ())})
     of_the_old_plan = dict.fromkeys(["name", "setup", "check", "keep", "start_red", "into"])
-    words = words_for("run", {**last, **of_the_old_plan, **chosen})
-    save_json(
-        last_run_path(client),
-        {"folder": str(client.cwd), "options": {"words": words}, "plan": plan},
-    )
+    remember_run(client, plan, words_for("run", {**last, **of_the_old_plan, **chosen}))
 
 
 @Command(
@@ -19498,9 +19444,7 @@ def make_it_the_next_run(client: Client, options: argparse.Namespace, plan: str)
     Group.RUN,
     usage="lattice draft SOURCE [options] [-- COMMAND [ARGS ...]]",
     arguments=[
-        Argument(
-            "source", "a goal in words; a file or folder in any form; or - for stdin", nargs="+"
-        ),
+        Argument("source", "a goal in words, a file or folder in any form, or -", nargs="+"),
         *CHECK_ARGUMENTS,
         Argument("--out", f"where to save the plan; default {USUAL_PLAN}", metavar="FILE"),
         Argument("--replace", "overwrite that file if it exists", action="store_true"),
@@ -19538,11 +19482,12 @@ def run_draft(client: Client, options: argparse.Namespace) -> int:
     sandbox = sandbox_for(client, repository, options.writable or ()) if rights.sandboxed else None
     unmade = Branch(repository, "lattice/draft", None)  # Nothing lands.
     with Slots(unmade, parse_location(str(client.cwd)), (), sandbox) as slots:
-        draft = Draft(client, options, source, slots)
-        failure = draft.write(agents)
+        draft = Draft(client, options, slots)
+        failure = draft.write(agents, source)
+    cost = f"Drafting it: {cost_text(draft.cost)}."
     if not draft.text:
-        raise Fatal(f"no plan was saved. {with_output(failure)}\n{draft.cost()}")
-    text = draft.finished_text(out)
+        raise Fatal(f"no plan was saved. {with_output(failure)}\n{cost}")
+    text = draft.finished_text(source, out)
     with open(out, "wb" if options.replace else "xb") as file:
         file.write(utf8(text))
     plan, _ = plan_from_text(text, None, "")
@@ -19550,7 +19495,7 @@ def run_draft(client: Client, options: argparse.Namespace) -> int:
     options.file = options.out
     show_dry_run(client, options, plan)
     first = f"Its check is still at fault. {failure.summary}\nMend" if failure else "Read"
-    ending = f"{draft.cost()}\n{first} {out}, and then: {typed(client, 'run')}"
+    ending = f"{cost}\n{first} {out}, and then: {typed(client, 'run')}"
     say(ending, sys.stderr if options.json else None)
     return NEEDS_A_PERSON if failure else 0
 
