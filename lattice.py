@@ -17450,7 +17450,7 @@ def pace_of(tasks: Sequence[Json], enough: int = MAX_LIST) -> str:
             starting += 1
             taken += keys
     pace = f"{counted(len(to_do), 'task')} to do, of which {starting} can start at once."
-    if starting < min(len(to_do), enough):
+    if starting < min(len(to_do), enough) and not 1 < starting == len(to_do) - 1:
         pace += " For more, mark numbered neighbours [P], or give a task the line `after: none`."
     elif starting == len(to_do) and starting > 1:
         pace += " If they must go in order, number them, or give a task a line `after: TITLE`."
@@ -18467,12 +18467,14 @@ class Ending:
     def _pull_request(self, tip: str, remote: str) -> str:
         branch, plan = self.branch, self.plan
         copied = dict(self.base.copies_of(branch.name)).get(remote)
-        replaces = copied and branch.is_abandoned(copied, tip)
-        lease = [f"--force-with-lease={branch.name}:{copied}"] if replaces else []
-        push = "" if branch.remote else in_turn(["push", *lease, remote, branch.name]) + " && "
+        push = in_turn(["push", remote, branch.name])
+        if copied and branch.is_abandoned(copied, tip):  # The forge may have deleted it since.
+            lease = f"--force-with-lease={branch.name}:{copied}"
+            push = f"{in_turn(['push', lease, remote, branch.name])} || {push}"
         places = ["--base", str(self.base.name), "--head", branch.name]
         create = shell_line(["gh", "pr", "create", *places, "--title", self.title])
-        return f"{push}{typed(self.client, 'report', '--plan', plan)} | {create} --body-file -"
+        opening = f"{typed(self.client, 'report', '--plan', plan)} | {create} --body-file -"
+        return opening if branch.remote else f"{push} && {opening}"
 
 
 # ==================================================================================================
