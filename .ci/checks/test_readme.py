@@ -115,8 +115,8 @@ def test_a_week_with_a_plan(project, shell, tmp_path):
     assert "4 done" in types("lattice board")
     assert "0 created, 0 changed" in types("lattice plan TASKS.md")
     types("git merge lattice/tasks")
-    assert "5 passed" in shell("pytest -q", folder)
-    assert types("lattice run").count("done already") == 4
+    assert "6 passed" in shell("pytest -q", folder)
+    assert "HEAD has all that is on lattice/tasks" in types("lattice run")
     types('lattice redo ID "WHY"')
     assert "task 1 [ready]" in types("lattice show ID")
 
