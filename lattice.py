@@ -10174,7 +10174,7 @@ class AgentProgram:
 
     # Its rights in the sandbox, where it has a whole shell.
     shell_flags = ""
-    own_sandbox_off: Sequence[str] = ()  # If it has a sandbox of its own, what turns that off.
+    own_sandbox_off: tuple[str, ...] = ()  # If it has a sandbox of its own, what turns that off.
 
     # Its rights with no sandbox.
     edit_flags = ""  # Without them, an unattended run changes nothing.
@@ -10980,19 +10980,18 @@ class Sandbox(NamedTuple):
     writable: Sequence[Path]
     guarded: Sequence[Path]
 
-    def allowing(self, places: Mapping[Path, bool]) -> Sandbox:
-        """With those of these folders that exist or are to be made. None opens a guarded one.
+    def keeps_closed(self, path: Path) -> bool:
+        """Whether nothing can open a path. Of all that is guarded, only the home may be."""
+        return any(map(path.is_relative_to, set(self.guarded) - {in_home("")}))
 
-        The home is guarded only from the folders that would open all of it.
-        """
-        home, writable = in_home(""), []
+    def allowing(self, places: Mapping[Path, bool]) -> Sandbox:
+        """With those of these folders that exist or are to be made, but never the whole home."""
+        writable = []
         for place, is_wanted in places.items():
-            is_guarded = any(place.is_relative_to(each) for each in self.guarded if each != home)
-            if place != home and not is_guarded:
-                if is_wanted:
-                    with suppress(OSError):
-                        place.mkdir(parents=True, exist_ok=True)
-                if os.path.isdir(place):
+            may_exist = is_wanted or os.path.isdir(place)
+            if may_exist and place != in_home("") and not self.keeps_closed(place):
+                with suppress(OSError):
+                    place.mkdir(parents=True, exist_ok=True)
                     writable.append(place)
         return self.opening(*writable)
 
@@ -11942,9 +11941,10 @@ class AgentCommand:
     @property
     def has_own_sandbox(self) -> bool:
         """Whether it must run outside our sandbox, since one can't run inside another."""
-        switches = self.program.own_sandbox_off if self.program else ()
-        is_off = any(word.strip("\"'").endswith(tuple(switches)) for word in self.command)
-        return bool(switches) and not is_off
+        program = self.program  # A word such as `--model openai/codex` may be all that names it.
+        if not (program and program.own_sandbox_off and set(program.subcommands) & {*self.command}):
+            return False
+        return not any(word.strip("\"'").endswith(program.own_sandbox_off) for word in self.command)
 
     @property
     def advice(self) -> str:
@@ -13177,7 +13177,8 @@ def imported_from_checkout(repository: Repository, bytecode: Path) -> list[str]:
 # Workers: the person's secrets
 # ==================================================================================================
 
-SECRET_WORDS = ("KEY", "TOKEN", "SECRET", "PASSWORD")  # the last word of a variable's name
+SECRET_ENDINGS = ("_KEY", "APIKEY", "TOKEN", "SECRET", "PASSWORD")  # of a variable's name
+NO_SECRETS = ("password", "postgres", "changeme")  # They are in many a URL, and in much code.
 URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]{8,})@")  # postgres://app:hunter2222@db
 # A line of a .env file: `export NAME="a value"`, or `NAME=value # a remark`
 ENV_LINE = re.compile(r"""(?m)^\s*(?:export +)?([\w.]+) *= *(?:"([^"]*)"|'([^']*)'|(\S*))""")
@@ -13194,8 +13195,8 @@ def secrets_among(variables: Iterable[tuple[str, str]]) -> dict[str, str]:
     """The name of the variable that holds each secret. Each line of a long key is one."""
     secrets = {}
     for name, value in variables:
-        secrets.update(dict.fromkeys(URL_PASSWORD.findall(value), name))
-        if name.upper().rpartition("_")[2] in SECRET_WORDS and not is_path(value):
+        secrets.update({x: name for x in URL_PASSWORD.findall(value) if x not in NO_SECRETS})
+        if f"_{name.upper()}".endswith(SECRET_ENDINGS) and not is_path(value):
             lines = [line.strip() for line in value.replace("\\n", "\n").split("\n")]
             secrets.update({x: name for x in lines if len(x) >= 16 and not x.startswith("-----")})
     return secrets
@@ -13208,13 +13209,13 @@ class Secrets:
     is asked only of a value that has turned up somewhere.
     """
 
-    def __init__(self, repository: Repository, cwd: Path) -> None:
+    def __init__(self, repository: Repository) -> None:
         git, variables = repository.git, list(os.environ.items())
-        for file in {*repository.root.glob(".env*"), *cwd.glob(".env*")}:
-            if os.path.isfile(file) and git.succeeds("check-ignore", "--quiet", "--", str(file)):
+        for path in git.entries("ls-files", "-oi", "--exclude-standard", "--directory"):
+            if Path(path).name.startswith(".env") and (repository.root / path).is_file():
                 with suppress(OSError):
-                    lines = ENV_LINE.findall(decoded(file.read_bytes()).lstrip("\ufeff"))
-                    variables += [(name, "".join(value)) for name, *value in lines]
+                    text = (repository.root / path).read_text("utf-8-sig", "replace")
+                    variables += [(name, "".join(value)) for name, *value in ENV_LINE.findall(text)]
         self.names = secrets_among(variables)
         search = partial(git.attempt, "grep", "--quiet", "--fixed-strings", "-f", "-", "HEAD")
         self._is_public = cache(lambda value: search(stdin=value).code == 0)
@@ -13375,8 +13376,7 @@ class Taking:
         repositories: list[str] = []
         while True:
             listing = self.git.entries("ls-files", "-o", "--exclude-standard", "-x__pycache__/")
-            new = [path for path in listing if not path.startswith(self._filled)]
-            new = list(filter(self._is_the_agents, new))
+            new = list(filter(self._is_the_agents, listing))
             inner = [path for path in new if path.endswith("/") and path not in repositories]
             if not inner:
                 return new
@@ -13670,7 +13670,7 @@ class Slots:
         self.locks = parse_location(str(self.repository.git_dir)) / "lattice" / "locks"
         self.folder = slots_folder(self.repository, self.locks)
         self.source = SourceRepository(self.repository.git, self.repository.git_dir)
-        self.secrets = Secrets(self.repository, cwd)
+        self.secrets = Secrets(self.repository)
         self.python: PythonOverlay | None = None
         self._freed = threading.Condition()
         self._held = ExitStack()
@@ -13963,6 +13963,7 @@ USUAL_TIMEOUT = 3600  # seconds, for one run of an agent, the setup or the first
 NAMES_AN_ERROR = re.compile(r"(?:Error|Exception|^error\S{0,20}): ")  # KeyError: 1 | error[E04]: x
 DENIED_WRITE = re.compile(r"(?i).*(?:permission denied|read-only file|not permitted|EACCES).*")
 ABSOLUTE_PATH = re.compile(r"(?<![\w.:/])/[^\s'\"`:,)’]+")
+NOT_EXECUTABLE = 126  # the shell's exit code, which also comes with "Permission denied"
 SUBSTITUTION = re.compile(r"\$\([^()]*\)|`[^`]*`")  # $(ls | head -1)
 # `pytest | tail -5`, unless the pipe goes on to something that can fail
 FORGIVING_PIPE = re.compile(r"(?<!\|)\|&?\s*(?:\S*/)?(tail|head|tee)\b[^|;&\n]*(?:$|[;&\n]|\|\|)")
@@ -14000,15 +14001,25 @@ def failure_of(kind: str, command: str, runner: Runner, **variables: str) -> Fai
     ran = runner.run(command, "", None, **variables)
     if ran.code == 0:
         return None
-    what = f"The {kind} `{gist(command, 60)}` {ran.ending}."
-    denied = runner.sandbox and DENIED_WRITE.search(ran.excerpt(12_000))
-    if denied:
-        paths = ABSOLUTE_PATH.findall(denied[0])
-        place, flag = (f" to {paths[-1]}", paths[-1]) if paths else ("", "PATH")
-        flag = flag if os.path.isdir(flag) or not paths else os.path.dirname(flag)
-        what += f" The sandbox may have denied a write{place}: see --writable {flag}, or "
-        what += "--no-sandbox."
-    return failure_from(what, ran.excerpt(12_000))
+    what, output = f"The {kind} `{gist(command, 60)}` {ran.ending}.", ran.excerpt(12_000)
+    denied = DENIED_WRITE.search(output)
+    if denied and runner.sandbox and ran.code != NOT_EXECUTABLE:
+        what += f" {advice_on_denied_write(denied[0], runner.sandbox)}"
+    return failure_from(what, output)
+
+
+def advice_on_denied_write(line: str, sandbox: Sandbox) -> str:
+    """How to allow a write that a line of output tells of. Nothing is run again to find out."""
+    paths = [path for path in ABSOLUTE_PATH.findall(line) if not shutil.which(path)]  # not /bin/sh
+    if not paths:
+        return "The sandbox may have denied a write: see --writable PATH, or --no-sandbox."
+    path = Path(paths[-1])
+    is_above_guarded = any(each.is_relative_to(path.parent) for each in sandbox.guarded)
+    place = path if path.is_dir() or is_above_guarded else path.parent
+    way_out = f"give {shell_line(['--writable', str(place)])}, or --no-sandbox"
+    if sandbox.keeps_closed(path):
+        way_out = "--writable can't open that, so write in the clone, or give --no-sandbox"
+    return f"The sandbox may have denied a write to {path}: {way_out}."
 
 
 class CheckResult(NamedTuple):
@@ -14119,14 +14130,15 @@ class Check:
         is done in the check's usual slot, where a stale cache outside the slot would show.
         """
         command = self.command or ""
-        sources = [] if self.is_none or self.is_trusted else self._sources(commit)
+        if self.is_none or self.is_trusted:
+            return None
+        what, sources = f"The check `{gist(command, 60)}`", self._sources(commit)
+        or_trust = "Mend it or, if it is right as it is, give --trust-check."
+        pipe = FORGIVING_PIPE.search(SUBSTITUTION.sub("", command).replace(">&", ">"))
+        if pipe and "pipefail" not in command and (sources or self.may_be_red):
+            return Failure(f"{what} is piped into {pipe[1]}, which hides its failure. {or_trust}")
         if not sources:
             return None
-        what = f"The check `{gist(command, 60)}`"
-        pipe = FORGIVING_PIPE.search(SUBSTITUTION.sub("", command).replace(">&", ">"))
-        if pipe and "pipefail" not in command:
-            hidden = "which hides its failure. Leave that out: Lattice shortens long output itself."
-            return Failure(f"{what} is piped into {pipe[1]}, {hidden}")
         log.heading("The source files are now broken on purpose, to see that the check fails.")
         with self.slots.borrow("check", self.parallel, should_stop) as slot:
             slot.prepare(commit, commit)
@@ -14142,7 +14154,7 @@ class Check:
         blind = (
             f"{what} passes with every source file broken on purpose ({listed(sources, 3)}), so "
             "it tests none of this code: it forgives its own failure, finds no tests, or reads "
-            "another copy."
+            f"another copy. {or_trust}"
         )
         return Failure(utf8(blind).decode(), ran.excerpt(6000))
 
@@ -14528,6 +14540,7 @@ CLOSING_WORDS = re.compile(
     rf"(?i)\b((?:clos|resolv)(?:e[sd]?|ing)|fix(?:e[sd]|ing)?|implement(?:s|ed|ing)?)"
     rf":?\s*(?:issues?\s+)?({ISSUE})"
 )
+CLAUSE_END = re.compile(r"[.,;] |[(\n]")
 SKIPS_CI = re.compile(r"(?i)\[(skip[ _-][\w -]{1,20}|[\w -]{1,20}[ _-]skip|no[ _-]ci)\]")
 OTHER_COMMANDS = re.compile(r"(?i)(skip|NO|Lattice)[-_](checks:|CI\*|Task:|Key:)")
 DIFF_ROOM = 400_000  # bytes of one commit's diff that go to the server
@@ -14535,9 +14548,9 @@ DIFF_STATUSES = {"A": "added", "D": "deleted", "R": "renamed"}
 
 
 def issues_closed_by(text: str) -> list[str]:
-    """The issues for which a line or a sentence starts as "Closes #12" does. Quotes don't count."""
+    """The issues for which a line or a clause starts as "Closes #12" does. Quotes don't count."""
     lines = [line for line in text.split("\n") if not line.lstrip().startswith(">")]
-    starts = [part.lstrip(" -*(") for line in lines for part in line.split(". ")]
+    starts = [part.lstrip(" -*") for part in CLAUSE_END.split("\n".join(lines))]
     return list(dict.fromkeys(found[2] for found in map(CLOSING_WORDS.match, starts) if found))
 
 
@@ -14574,7 +14587,7 @@ def commit_message(task: Json, work: Work) -> str:
     parts.append("\n".join(f"Closes {issue}" for issue in closes))
     of_plan = f", of {thread['plan']}" if "plan" in thread else ""
     parts.append(f"Lattice thread {thread['id']}{of_plan}.")
-    trailers = [harmless(line, closes) for line in work.trailers if not trailers_in(line)]
+    trailers = [line for line in work.trailers if harmless(line, closes) == line]
     trailers.append(f"{STAMP_TRAILER} {task['stamp']}")
     if "fingerprint" in task:
         trailers.append(f"{FINGERPRINT_TRAILER} {task['fingerprint']}")
@@ -16170,7 +16183,7 @@ def sandbox_for(
     sandbox = Sandbox([], [*guarded, in_home("")]).allowing(nobodys_places())
     chosen = list(map(parse_location, writable))
     for path in chosen:
-        if any(map(path.is_relative_to, guarded)):
+        if sandbox.keeps_closed(path):
             raise Fatal(f"--writable can't open a checkout or Lattice's data, as {path} is", USAGE)
         if not path.exists():
             path.mkdir(parents=True)
@@ -18263,9 +18276,9 @@ HOW_TO_MEND = {
     ),
     "blind": (
         "Make the check able to fail again",
-        "When this work began, the check failed if the source files were broken. Now it passes, so "
-        "some change has made it blind. Find that in `git log -p`, undo it, and mend whatever the "
-        "check then finds.",
+        "The check passes even when every source file is broken. If a change on this branch has "
+        "made it blind, find that in `git log -p`, undo it, and mend whatever the check then "
+        "finds. If none has, change nothing, and say so.",
     ),
 }
 
@@ -18347,7 +18360,10 @@ class Chores:
         kind, self.flaw = "blind", check.why_blind(tip, self.base.log)
         if not self.flaw:
             check.go_cold()
-            kind, self.flaw = "cold", check.run(tip, self.base.log).failure
+            results = (
+                check.run(tip, self.base.log).failure for _ in range(2)
+            )  # Once may be chance.
+            kind, self.flaw = "cold", next(results) and next(results)
         trial = {"tip": tip, "passed": not self.flaw, "setup": check.setup, "check": check.command}
         if not self.flaw:
             self.branch.remember(vouched=tip, cold=trial)
@@ -18667,8 +18683,7 @@ class Run:
             what = f"in a fresh clone, before any task: {failure.summary}"
             raise Fatal(f"{what}\n{output} {' '.join(advice)}")
         if failure := check.why_blind(commit, self.log):
-            advice = [output, "Mend the check or, if it is right as it is, give --trust-check."]
-            raise Fatal(f"{failure.summary}\n{' '.join(advice[0 if failure.output else 1 :])}")
+            raise Fatal(f"{failure.summary}\n{output}" if failure.output else failure.summary)
         self._checked = commit
 
     def _clear_earlier_run(self) -> None:
@@ -19410,13 +19425,14 @@ class Draft:
         flags = {**plan.flags, **self.given}
         self.slots.look_for_python(flags["setup"] or "")
         check = Check(self.slots, flags["setup"], flags["check"], self.options.timeout)
+        check.may_be_red = flags["start_red"]
         if check.is_none:
             return Failure("Its front matter has no `check:` that runs the project's tests.")
         try:
             failure = check.run(self.head, self.log).failure
         except Fatal as error:  # The check would test the person's checkout.
             return Failure(str(error))
-        if plan.flags["start_red"] or not failure:
+        if check.may_be_red or not failure:
             return check.why_blind(self.head, self.log)
         return Failure(f"In a fresh clone: {failure.summary}", failure.output)
 
