@@ -9325,6 +9325,7 @@ class Client:
         is_writable = os.access(self.data.parent, os.W_OK)  # Codex's sandbox guards .git.
         self.folder = (self.data if is_writable else self.home) / self.server  # for credentials
         self.short_prefix = ""  # what reaches the same server from where the person stands
+        self.is_elsewhere = False  # whether that is outside the checkout
         self._interrupted = False
         self._waiting_on: socket.socket | None = None
         settings = self._own.settings()
@@ -10021,10 +10022,10 @@ def client_for(options: argparse.Namespace, folder: str = "") -> Client:
     client = options.cwd and Client(options.url or "", name, Path.cwd(), home=options.home or "")
     if not (client and client.own):
         client = Client(options.url or variable("LATTICE_URL"), name, Path.cwd(), home=options.home)
-    is_diverted = variable("LATTICE_URL") or variable("LATTICE_DIR")
+    client.is_elsewhere = bool(options.cwd) and stands_in != client.checkout.root
     words = []
-    if options.cwd and (is_diverted or stands_in != client.checkout.root):
-        words += ["-C", client.checkout.root.as_posix()]
+    if options.cwd and (client.is_elsewhere or variable("LATTICE_URL") or variable("LATTICE_DIR")):
+        program, words = own_command(), ["-C", client.checkout.root.as_posix()]
     if options.home:
         words += ["--dir", client.home.as_posix()]
     if options.url and options.url != variable("LATTICE_URL"):
@@ -15208,7 +15209,11 @@ class Attempt:
         return [] if work.tree == work.base_tree else self.repository.changes(work.base, work.tree)
 
     def commit_message(self) -> str:
-        return self.slots.secrets.mask(commit_message(self.task, self.work))
+        task = self.task
+        if "carries" in task:  # It must still name the task of the plan that it once was.
+            names = trailers_in(self.repository.message_of(task["carries"]))
+            task = {**task, **{"fingerprint": name for name in names if "-" not in name}}
+        return self.slots.secrets.mask(commit_message(task, self.work))
 
     def reserve_hot_files(self) -> Outcome | None:
         """Reserve the files of this work that tasks have conflicted on, or else wait for them."""
@@ -17909,10 +17914,6 @@ def have_alike_changes(repository: Repository, since: str, tip: str, base: str) 
     return False
 
 
-def in_turn(*commands: Sequence[str]) -> str:
-    return " && ".join(shell_line(["git", *words]) for words in commands)
-
-
 class Shipping(NamedTuple):
     """How much of the branch's work another history has taken."""
 
@@ -17926,6 +17927,7 @@ class Base:
     def __init__(self, pipeline: Pipeline, log: RunLog, tell: Callable[[str], None]) -> None:
         self.repository, self.branch = pipeline.repository, pipeline.branch
         self.check, self.line, self.log, self.tell = pipeline.check, pipeline.line, log, tell
+        self.way_there: list[str] = []  # the `cd`, if the person stands outside the checkout
         self.carry: list[str] = []  # what --carry says, until it has been used
         self.again: Callable[..., str] = str  # the command that repeats the run, with more flags
 
@@ -17935,6 +17937,11 @@ class Base:
 
     def commit(self) -> str | None:
         return self.name and self.repository.commit_at(f"refs/heads/{self.name}")
+
+    def in_turn(self, *commands: Sequence[str]) -> str:
+        """Commands for git, as the person types them from where they stand."""
+        lines = [shell_line(["git", *words]) for words in commands]
+        return " && ".join([*self.way_there, *lines])
 
     def adopt_head(self) -> None:
         here = self.repository.checked_out()
@@ -17962,9 +17969,9 @@ class Base:
                 elif not self.check.may_be_red and self._is_red(base):
                     return None
                 else:
-                    self._start_afresh(base, tip, shipping.lacking)
+                    self._start_afresh(base, tip, followed or base, shipping.lacking)
             except InTheWay as obstacle:
-                way_out = f"Clear that up, or `{in_turn(['switch', str(self.name)])}`"
+                way_out = f"Clear that up, or `{self.in_turn(['switch', str(self.name)])}`"
                 problem = f"can't bring {self.name} into the branch: {obstacle}"
                 raise Fatal(f"{problem}\n{way_out}, and start again.") from None
             if not why:
@@ -18004,7 +18011,7 @@ class Base:
             commands.append(["push", lease, branch.remote, branch.name])
         return Fatal(
             f"{name} has been rewritten, and a merge would bring back what was taken out. To move "
-            f"the work over, `{in_turn(*commands, ['switch', name])}`, and start again."
+            f"the work over, `{self.in_turn(*commands, ['switch', name])}`, and start again."
         )
 
     def _merge(self, base: str, tip: str) -> Failure | None:
@@ -18024,14 +18031,15 @@ class Base:
 
     # Starting afresh
 
-    def _start_afresh(self, base: str, tip: str, lacking: Sequence[str]) -> None:
+    def _start_afresh(self, base: str, tip: str, followed: str, lacking: Sequence[str]) -> None:
+        """What a rewritten base once had, under `followed`, is not settled: it may be lost."""
         branch, carried = self.branch, []
         if lacking:
             taken = f"{self.name} has taken some of {branch.name}'s work without its commits"
             why = f"{taken}, and a merge could bring back what a review took out. It lacks these"
             carried = self.choose({commit: self._label(commit) for commit in lacking}, why)
         old = self.repository.commits(tip, f"^{base}")
-        self.move(tip, base, carried, branch.trailers(tip, f"^{base}"), old)
+        self.move(tip, base, carried, branch.trailers(tip, f"^{base}", f"^{followed}"), old)
         if old:
             self.tell(f"{branch.name} starts afresh from {self.name}. Its old tip was {tip[:12]}.")
 
@@ -18097,8 +18105,8 @@ class Base:
     def _commands_on(self, name: str, command: Sequence[str]) -> str:
         """A git command, to be run on a branch that may not be the one that is checked out."""
         if self.repository.checked_out() == name:
-            return in_turn(command)
-        return in_turn(["switch", name], command, ["checkout", "-"])
+            return self.in_turn(command)
+        return self.in_turn(["switch", name], command, ["checkout", "-"])
 
     def tell_of_base_copies(self, tip: str) -> None:
         """Say if the base is behind a remote's. Stop if that one has taken the branch's work."""
@@ -18267,6 +18275,7 @@ def why_not_done(task: Json, was_stopped: bool) -> str:
 # A run has steps of its own: it merges the base, carries work to a fresh branch, and checks the
 # check. All have one shape: try it, and make a task of a failure. Such a task is a chore.
 
+HOW_TO_CARRY = "This was done once. The folder has it on top of newer code: make it work there."
 HOW_TO_MEND = {
     "cold": (
         "Make the check pass in a fresh clone",
@@ -18296,21 +18305,21 @@ class Chores:
         tasks = self.client.call("timeline", plan=self.orders.plan, spans=False)["tasks"]
         return [task for task in tasks if field in task and not task["resolution"]]
 
-    def _post(self, title: str, text: str, why: Failure, **field: object) -> None:
+    def _post(self, title: str, text: str, why: Failure, **more: object) -> int:
         message = message_fields(f"{text}\n\n{why.summary}", why.output)
         fields = {"wants_role": self.orders.role, "priority": 0, "plan": self.orders.plan}
-        self.client.call("create", title=gist(title), **message, **fields, **field)
         self.base.tell(f"{title} is now a task. {headline(why.summary)}")
+        posted = self.client.call("create", title=gist(title), **message, **fields, **more)
+        return int(posted["thread_id"])
 
-    def _cancel(self, task: Json) -> None:
+    def _call(self, verb: str, task: Json, **fields: object) -> None:
         self.client.call("subscribe", thread_id=task["id"])
-        self.client.call("close", thread_id=task["id"], cancel=True)
+        self.client.call(verb, thread_id=task["id"], **fields)
 
     def retry_parked(self) -> None:
         for task in self.open("id"):
             if is_chore(task) and task["state"] == "parked":
-                self.client.call("subscribe", thread_id=task["id"])
-                self.client.call("update", thread_id=task["id"], reopen=True)
+                self._call("update", task, reopen=True)
 
     def post_merge(self, why: Failure | None) -> bool:
         """Make the merge of the base a task, if it needs a builder. True if that is new work."""
@@ -18318,7 +18327,7 @@ class Chores:
         for task in self.open("merges"):
             if why and base and self.repository.contains(base, task["merges"]):
                 return False
-            self._cancel(task)
+            self._call("close", task, cancel=True)
         if why:
             text = (
                 f"{name} has moved on since {self.branch.name} last took its commits. The folder "
@@ -18328,22 +18337,23 @@ class Chores:
             self._post(f"Merge {name} into {self.branch.name}", text, why, merges=base)
         return bool(why)
 
-    def post_carries(self) -> bool:
-        """Make a task of each carried commit that did not fit. True if there was one."""
-        commits = self.branch.record().get("to_carry", ())
-        posted = {task["carries"] for task in self.open("carries")} if commits else set()
+    def post_carries(self) -> None:
+        """Make a task of each carried commit that did not fit. They go first, and in order."""
+        commits = self.branch.record().get("to_carry")
+        if not commits:
+            return
+        posted = {task["carries"]: task["id"] for task in self.open("carries")}
+        why = Failure("It no longer fits as it was.")
         for commit in commits:
             if commit not in posted and not self.repository.contains(self.branch.tip(), commit):
                 message = self.repository.message_of(commit)
-                text = (
-                    f"This was done once, and is to be kept:\n\n{account_in(message)}\n\nThe "
-                    "folder has that change on top of the newest code. Make it work there."
-                )
-                why = Failure("It no longer fits as it was.")
-                self._post(message.partition("\n")[0], text, why, carries=commit)
-        if commits:
-            self.branch.remember(to_carry=[])
-        return bool(commits)
+                text = f"{HOW_TO_CARRY}\n\n{account_in(message)}"
+                fields = {"carries": commit, "blocked_by": list(posted.values())}
+                posted[commit] = self._post(message.partition("\n")[0], text, why, **fields)
+        for task in self.open("key"):
+            if task["state"] != "held":
+                self._call("update", task, blocked_by=[*task["blocked_by"], *posted.values()])
+        self.branch.remember(to_carry=[])
 
     def is_vouched_for(self, tip: str) -> bool:
         """Whether no task has landed since the check was last checked."""
@@ -18368,7 +18378,7 @@ class Chores:
         if not self.flaw:
             self.branch.remember(vouched=tip, cold=trial)
             for task in mending:  # The person has seen to it.
-                self._cancel(task)
+                self._call("close", task, cancel=True)
             return False
         self.branch.remember(cold=trial)
         if mending or kind in self._tried:
@@ -18467,7 +18477,7 @@ class Ending:
         repository, branch, ways = self.repository, self.branch, {}
         if repository.contains(tip, "HEAD") and not repository.contains("HEAD", tip):
             name = branch.name if repository.commit_at(branch.ref) == tip else tip[:12]
-            ways["To take the work"] = in_turn(["merge", name])
+            ways["To take the work"] = self.base.in_turn(["merge", name])
         base, remote = self.base.commit(), self._remote()
         if base and remote and repository.contains(tip, base):
             ways["To open a pull request"] = self._pull_request(tip, remote)
@@ -18483,14 +18493,14 @@ class Ending:
     def _pull_request(self, tip: str, remote: str) -> str:
         branch, plan = self.branch, self.plan
         copied = dict(self.base.copies_of(branch.name)).get(remote)
-        push = in_turn(["push", remote, branch.name])
+        push = self.base.in_turn(["push", remote, branch.name])
         if copied and branch.is_abandoned(copied, tip):  # The forge may have deleted it since.
             lease = f"--force-with-lease={branch.name}:{copied}"
-            push = f"{in_turn(['push', lease, remote, branch.name])} || {push}"
+            push = f"{self.base.in_turn(['push', lease, remote, branch.name])} || {push}"
         places = ["--base", str(self.base.name), "--head", branch.name]
         create = shell_line(["gh", "pr", "create", *places, "--title", self.title])
         opening = f"{typed(self.client, 'report', '--plan', plan)} | {create} --body-file -"
-        return opening if branch.remote else f"{push} && {opening}"
+        return " && ".join([*(self.base.way_there if branch.remote else [push]), opening])
 
 
 # ==================================================================================================
@@ -18558,6 +18568,8 @@ class Run:
         self.base = Base(self.pipeline, self.log, self.display.say)
         self.base.carry = " ".join(options.carry or ()).lower().replace(",", " ").split()
         self.base.again = self._again
+        if client.is_elsewhere:
+            self.base.way_there = [shell_line(["cd", client.checkout.root.as_posix()])]
         self.chores = Chores(client, self.pipeline, self.base, self.teams[0])
         why_to_merge = self._ready_branch()
         self._clear_earlier_run()
@@ -18923,6 +18935,7 @@ def run_with_no_file(client: Client, options: argparse.Namespace) -> int:
     note(f"as last time, in {last['folder']}: run {shell_line(words)}")
     with closing(client_for(again, last["folder"])) as there:
         there.short_prefix = there.short_prefix if last["url"] or last["home"] else client.prefix()
+        there.is_elsewhere = client.is_elsewhere
         return start_run(there, again)
 
 
@@ -19026,22 +19039,23 @@ def run_run(client: Client, options: argparse.Namespace) -> int:
 # ==================================================================================================
 
 REPORT_SIZE = 56_000  # characters, which leaves room under a forge's limit
-REPORT_ROWS = 150  # in one list
+REPORT_ROWS = 100  # in one list
+ENTITY_START = re.compile(r"&(?=#?\w+;)")  # "&#64;" is shown as @
 
 
 def inert(text: str) -> str:
     """Someone's text as Markdown that can't mention people, close issues or hide what follows."""
-    text = harmless(text).replace("<", "&lt;").replace("@", "@\u200b")
+    text = ENTITY_START.sub("&amp;", harmless(text)).replace("<", "&lt;").replace("@", "@\u200b")
     return text.replace("```", r"\`\`\`").replace("~~~", r"\~\~\~")
 
 
 def as_quotation(text: str, room: int) -> str:
-    return "\n".join(f"> {line}".rstrip() for line in inert(clip(text.strip(), room)).split("\n"))
+    return "\n".join(f"> {line}".rstrip() for line in clip(inert(text.strip()), room).split("\n"))
 
 
 def bullets(lines: Sequence[str]) -> str:
     more = [f"and {len(lines) - REPORT_ROWS:,} more"] if len(lines) > REPORT_ROWS else []
-    return "\n".join(f"- {inert(gist(line, 120))}" for line in [*lines[:REPORT_ROWS], *more])
+    return "\n".join(f"- {gist(inert(line), 200)}" for line in [*lines[:REPORT_ROWS], *more])
 
 
 class Report:
@@ -19126,7 +19140,7 @@ class Report:
             if task["state"] != "done" and (task["in_file"] or not task["resolution"]):
                 self.concerns.append(f"{gist(task['title'], 80)}: not done, but {task['state']}")
         cost = (self.timeline["cost"] and cost_text(self.timeline["cost"])) or "unknown"
-        start = [inert(self.run.get("goal", "")) or f"# {inert(self.plan)}"]
+        start = [inert(self.run.get("goal", ""))[:8000] or f"# {inert(self.plan)}"]
         if self.concerns:
             start.append(f"## Look at these first\n\n{bullets(self.concerns)}")
         end = ["## Checks", self._checks(), f"Cost: {cost.removeprefix('cost ')}."]
@@ -19247,7 +19261,7 @@ class Source(NamedTuple):
     @staticmethod
     def named(words: str) -> Source:
         path = Path(os.path.expanduser(words))
-        if words == "-" or not os.path.lexists(path):
+        if words in ("", "-") or not os.path.lexists(path):
             is_one_word = len(words.split()) == 1 and "://" not in words
             if is_one_word and ("/" in words or "\\" in words or path.suffix[1:].isalpha()):
                 raise Fatal(f"there is no file or folder {words}", USAGE)
@@ -19263,7 +19277,7 @@ class Source(NamedTuple):
                     room -= len(files[str(name)])
                     if room < 0:
                         raise Fatal(f"{words} is over 1 MiB; give the part that matters", USAGE)
-            source = Source(files, path.absolute())
+            source = Source(files, None if path.is_fifo() else path.absolute())
         if not any(map(bytes.strip, source.files.values())):
             raise Fatal("there is nothing to draft from; give a goal, a file or a folder", USAGE)
         return source
@@ -19328,7 +19342,8 @@ def unused_name(repository: Repository, heading: str) -> str:
         name = stem if number == 1 else f"{stem}-{number}"
         branch = Branch(repository, f"lattice/{name}", None)
         namesakes = branch.git("for-each-ref", branch.ref, f"refs/remotes/*/{branch.name}")
-        if not (namesakes or branch.record()):
+        landed = branch.git("log", "-1", "--fixed-strings", f"--grep=, of {name}.", "HEAD", "--")
+        if not (namesakes or landed or branch.record()):
             return name
     raise AssertionError("the names never run out")
 
