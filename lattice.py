@@ -15211,8 +15211,8 @@ class Attempt:
     def commit_message(self) -> str:
         task = self.task
         if "carries" in task:  # It must still name the task of the plan that it once was.
-            names = trailers_in(self.repository.message_of(task["carries"]))
-            task = {**task, **{"fingerprint": name for name in names if "-" not in name}}
+            for name in trailers_in(self.repository.message_of(task["carries"])):
+                task = task if "-" in name else {**task, "fingerprint": name}
         return self.slots.secrets.mask(commit_message(task, self.work))
 
     def reserve_hot_files(self) -> Outcome | None:
