@@ -16041,63 +16041,37 @@ def small_count(text: str) -> int:
     return whole_number(1, 1000)(text)
 
 
+# The kinds of flag
+Switch = partial(Argument, action="store_true")
+Repeatable = partial(Argument, action="append", metavar="PATH")
+Count = partial(Argument, type=small_count, metavar="N")
+Amount = partial(Argument, type=positive)
+
+AGENT_HELP = f"{listed(list(AGENT_PROGRAMS))} or any command with a verdict; repeat to fall back"
 CHECK_ARGUMENTS = (
-    Argument(
-        "--agent",
-        f"{listed(list(AGENT_PROGRAMS))} or any command that gives a verdict; repeat to fall back",
-        dest="agents",
-        metavar="[NAME=]COMMAND",
-        action="append",
-    ),
+    Repeatable("--agent", AGENT_HELP, dest="agents", metavar="[NAME=]COMMAND"),
     Argument("--check", "a shell command that must pass on each commit that lands", metavar="CMD"),
     Argument("--setup", "a shell command that a fresh clone needs first", metavar="CMD"),
 )
-BUDGET_FLAG = Argument(
-    "--budget", "start no builder once this is spent", metavar="USD", type=positive
-)
 SANDBOX_ARGUMENTS = (
-    Argument(
-        "--writable",
-        "let agents, setups and checks write here too, outside their clones; repeatable",
-        metavar="PATH",
-        action="append",
-    ),
-    Argument(
-        "--no-sandbox",
-        "let them write anywhere; an agent may then run only the setup and the check",
-        action="store_true",
-    ),
+    Repeatable("--writable", "let agents, setups and checks write here too; repeatable"),
+    Switch("--no-sandbox", "let them write anywhere; an agent may then run little but the check"),
 )
-ROUNDS_FLAG = Argument(
-    "--rounds",
-    f"failed rounds before it waits for you; default {USUAL_ROUNDS}",
-    metavar="N",
-    type=small_count,
-)
-LANDING_ARGUMENTS = (
-    *SANDBOX_ARGUMENTS,
-    Argument(
-        "--keep",
-        "an ignored folder, such as target, that may outlast a cleaning; repeatable",
-        metavar="PATH",
-        action="append",
-    ),
-    Argument(
-        "--parallel-checks",
-        "checks that may run at once; default 1, as they may share a port or a database",
-        metavar="N",
-        type=small_count,
-    ),
-    Argument("--remote", "keep the branch and unfinished work on this git remote", metavar="NAME"),
-    ROUNDS_FLAG,
-    Argument("--start-red", "go on though the check fails on the tip", action="store_true"),
-)
-TIMEOUT_FLAG = Argument(
+BUDGET_FLAG = Amount("--budget", "start no builder once this is spent", metavar="USD")
+ROUNDS_FLAG = Count("--rounds", f"failed rounds before it waits for you; default {USUAL_ROUNDS}")
+TIMEOUT_FLAG = Amount(
     "--timeout",
     f"for one run of the agent, setup or check; where code lands, by default {USUAL_TIMEOUT}, "
     "and for a check ten times what the first took, but at least 600",
     metavar="SECONDS",
-    type=positive,
+)
+LANDING_ARGUMENTS = (
+    *SANDBOX_ARGUMENTS,
+    Repeatable("--keep", "an ignored folder, such as target, to keep between checks; repeatable"),
+    Count("--parallel-checks", "checks at once; default 1, as they may share a port or a database"),
+    Argument("--remote", "keep the branch and unfinished work on this git remote", metavar="NAME"),
+    ROUNDS_FLAG,
+    Switch("--start-red", "go on though the check fails on the tip"),
 )
 STRICT_ARGUMENTS = (
     *CHECK_ARGUMENTS,
@@ -16221,7 +16195,7 @@ def open_pipeline(
     arguments=[
         Argument("--role", "the role to take work for; or LATTICE_ROLE"),
         Argument("--then", "hand finished work to this role", metavar="ROLE"),
-        Argument("--once", "stop after one thread", action="store_true"),
+        Switch("--once", "stop after one thread"),
         TIMEOUT_FLAG,
         Argument("--lease-seconds", "how long a worker may be silent before it loses its task"),
         Argument("--into", "be strict: work in clones, and land on this branch", metavar="BRANCH"),
@@ -17372,7 +17346,7 @@ PLAN_FILE = Argument("file", "the plan, in Markdown; - reads stdin")
 PLAN_ARGUMENTS = (
     Argument("--name", "the plan's name; by default, the file's path from the repository's root"),
     Argument("--role", "the role for tasks that name none"),
-    Argument("--dry-run", "show how the plan is read, and do nothing", action="store_true"),
+    Switch("--dry-run", "show how the plan is read, and do nothing"),
 )
 
 
@@ -17851,7 +17825,7 @@ def follow_task(client: Client, thread_id: int) -> None:
     Group.STEER,
     arguments=[
         Argument("thread_id", "the task's number", metavar="ID"),
-        Argument("--follow", "print what its agent does, as it happens", action="store_true"),
+        Switch("--follow", "print what its agent does, as it happens"),
     ],
 )
 def run_show(client: Client, options: argparse.Namespace) -> int:
@@ -18982,23 +18956,13 @@ def start_run(client: Client, options: argparse.Namespace) -> int:
         Argument("file", f"{PLAN_FILE.help}; by default the last run's, or TASKS.md", nargs="?"),
         *CHECK_ARGUMENTS,
         Argument("--reviewer", "an agent that must approve each change", metavar="NAME|COMMAND"),
-        Argument(
-            "--workers", "builders, and as many reviewers; default 3", metavar="N", type=small_count
-        ),
+        Count("--workers", "builders, and as many reviewers; default 3"),
         BUDGET_FLAG,
-        Argument(
-            "--notify", "run this, with a message on stdin, when you are needed", metavar="CMD"
-        ),
+        Argument("--notify", "run this when you are needed, with why on stdin", metavar="CMD"),
         Argument("--into", "the branch to land on; default lattice/NAME", metavar="BRANCH"),
-        Argument("--wait", "wait for a person, even with no terminal", action="store_true"),
-        Argument(
-            "--carry",
-            "when a run asks: the tasks to keep of those that the base has not taken",
-            metavar="all|none|ID",
-            nargs="+",
-            action="extend",
-        ),
-        Argument("--trust-check", "do not ask that the check can fail", action="store_true"),
+        Switch("--wait", "wait for a person, even with no terminal"),
+        Argument("--carry", "the tasks to keep, when a run asks: all, none or ids", nargs="+"),
+        Switch("--trust-check", "do not ask that the check can fail"),
         *LANDING_ARGUMENTS,
         *PLAN_ARGUMENTS,
         TIMEOUT_FLAG,
@@ -19480,7 +19444,7 @@ def make_it_the_next_run(client: Client, options: argparse.Namespace, plan: str)
         Argument("source", "a goal in words, a file or folder in any form, or -", nargs="+"),
         *CHECK_ARGUMENTS,
         Argument("--out", f"where to save the plan; default {USUAL_PLAN}", metavar="FILE"),
-        Argument("--replace", "overwrite that file if it exists", action="store_true"),
+        Switch("--replace", "overwrite that file if it exists"),
         *SANDBOX_ARGUMENTS,
         ROUNDS_FLAG,
         TIMEOUT_FLAG,
