@@ -13856,6 +13856,7 @@ SHARED_SETTINGS = ("package.json", "pyproject.toml", "setup.cfg")  # only part o
 TASK_FILES = {"make": "Makefile", "just": "justfile"}  # which the check names by naming the program
 # "add_test", "ctest" or "enableTests", but not "latest"
 SPEAKS_OF_TESTS = re.compile(r"(?<!la|La|LA)(?<!con|pro|fas)(?<!grea|shor)(?<!\bat)(?i:test)")
+RUNS_A_FILE = re.compile(r"(?:python[\d.]*|node|tsx|bun|ruby|perl|php|lua|java|run|test|mocha)$")
 PROSE_SUFFIXES = (".md", ".markdown", ".mdx", ".rst", ".adoc", ".org", ".tex", ".html", ".po")
 SOURCE_SUFFIXES = (
     *(".py", ".js", ".jsx", ".mjs", ".cjs", ".ts", ".tsx", ".mts", ".cts", ".vue", ".svelte"),
@@ -13885,10 +13886,19 @@ def settings_for_tests(name: str, text: str, named: Collection[str]) -> object:
 
 
 def files_named_by(command: str, slots: Slots) -> set[Path]:
-    """What the words of a shell command would name, as paths from the repository's root."""
-    words = command.translate(str.maketrans("\"';&|()<>=", " " * 10)).split()
-    folder = os.path.relpath(slots.cwd, slots.repository.root)
-    return {Path(os.path.normpath(Path(folder, TASK_FILES.get(word, word)))) for word in words}
+    """The files of which a shell command is made, as paths from the repository's root.
+
+    A source file is one only if it is run: `python check.py` names one, and `mypy lib.py` none.
+    """
+    folder, named = os.path.relpath(slots.cwd, slots.repository.root), set()
+    for part in command.translate(str.maketrans("\"';&|()<>=", "  \n\n\n\n\n   ")).split("\n"):
+        is_run = True
+        for word in part.split():
+            if is_run or not word.endswith(SOURCE_SUFFIXES):
+                named.add(Path(os.path.normpath(Path(folder, TASK_FILES.get(word, word)))))
+            if not (word.startswith("-") or word.endswith(SOURCE_SUFFIXES)):
+                is_run = bool(RUNS_A_FILE.search(word))
+    return named
 
 
 def is_test_file(path: Path, named: Collection[Path] = ()) -> bool:
@@ -13961,7 +13971,8 @@ def with_old_files(repository: Repository, work: Work, paths: Iterable[str]) -> 
 # must pass cold: at a path that was never used before, with nothing kept.
 
 USUAL_TIMEOUT = 3600  # seconds, for one run of an agent, the setup or the first check
-NAMES_AN_ERROR = re.compile(r"(?:Error|Exception|^error\S{0,20}): ")  # KeyError: 1 | error[E04]: x
+# KeyError: 1 | error[E04]: x | a.c:3:1: fatal error: x
+NAMES_AN_ERROR = re.compile(r"(?:Error|Exception|^error\S{0,20}|: (?:fatal )?error): ")
 DENIED_WRITE = re.compile(r"(?i).*(?:permission denied|read-only file|not permitted|EACCES).*")
 ABSOLUTE_PATH = re.compile(r"(?<![\w.:/])/[^\s'\"`:,)’]+")
 NOT_EXECUTABLE = 126  # the shell's exit code, which also comes with "Permission denied"
@@ -14160,7 +14171,7 @@ class Check:
         return Failure(utf8(blind).decode(), ran.excerpt(6000))
 
     def _sources(self, commit: str) -> list[str]:
-        named = files_named_by(f"{self.command} {self.setup or ''}", self.slots)
+        named = files_named_by(f"{self.command}; {self.setup or ''}", self.slots)
         entries = self.slots.repository.git.entries("ls-tree", "-r", "--full-tree", commit)
         files = [entry.partition("\t")[2] for entry in entries if entry.startswith("100")]
         paths = {name: Path(name) for name in files if name.endswith(SOURCE_SUFFIXES)}
@@ -15392,6 +15403,8 @@ def describe_changes(changes: Sequence[FileChange]) -> list[Json]:
 # Workers: building
 # ==================================================================================================
 
+IF_IT_NESTS = "(An agent that has a sandbox of its own needs --no-sandbox.)"
+
 
 def build_step(attempt: Attempt) -> Outcome | None:
     """Run a builder on the work. If it finishes, the work is BUILT."""
@@ -15421,10 +15434,10 @@ def build_step(attempt: Attempt) -> Outcome | None:
         attempt.save(why="It asked a question. Go on, with the answer above.", output="")
         return Outcome(End.ASKING, answer.text, is_quoted=True)
     if problem or unfinished:
-        words = [problem, unfinished, agent.advice]
-        if work.is_empty and attempt.slots.sandbox and not agent.has_own_sandbox:
-            words.append("If it has its own sandbox, or must write elsewhere, give --no-sandbox.")
-        failure = failure_from(" ".join(filter(None, words)), answer.output)
+        what = " ".join(filter(None, [problem, unfinished, agent.advice]))
+        failure = failure_from(what, answer.output)
+        if work.is_empty and not problem and attempt.slots.sandbox and not agent.has_own_sandbox:
+            failure = Failure(f"{failure.summary} {IF_IT_NESTS}", failure.output)
         attempt.record_run(run, "failed", *failure)
         return attempt.fail(failure)
     attempt.record_run(run, "unchanged" if work.is_empty else "done", answer.summary)
