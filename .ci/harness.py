@@ -9,6 +9,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -20,11 +21,37 @@ T = TypeVar("T")
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAM = ROOT / "lattice.py"
 SETTINGS = re.compile(r"LATTICE_.*|OTEL_.*|CLAUDE_.*|HOST|PORT|DB_PATH|ADMIN_TOKEN|TRUST_PROXY")
+AGENT_PROGRAMS = ("claude", "codex", "gemini")
 
 
 def clean_environment(**more: str) -> dict[str, str]:
     """This process's environment, without any setting that could point Lattice elsewhere."""
     return {**{k: v for k, v in os.environ.items() if not SETTINGS.fullmatch(k)}, **more}
+
+
+def scratch_account(folder: Path) -> dict[str, str]:
+    """Make folder/home, and return the variables for a person who has only that, and no agent.
+
+    `run` would start an agent unasked, with its owner's login. So a folder on PATH that holds one
+    is replaced by a folder of links to its other programs.
+    """
+    home, path = folder / "home", []
+    home.mkdir(exist_ok=True)
+    for programs in map(Path, os.get_exec_path()):
+        if any((programs / name).exists() for name in AGENT_PROGRAMS):
+            others = [each for each in programs.iterdir() if each.name not in AGENT_PROGRAMS]
+            programs = Path(tempfile.mkdtemp(prefix="programs-", dir=folder))
+            for program in others:
+                (programs / program.name).symlink_to(program)
+        path.append(str(programs))
+    return {
+        "HOME": str(home),
+        "XDG_CACHE_HOME": str(home / ".cache"),
+        "XDG_CONFIG_HOME": str(home / ".config"),
+        "XDG_DATA_HOME": str(home / ".local/share"),
+        "XDG_STATE_HOME": str(home / ".local/state"),
+        "PATH": os.pathsep.join(path),
+    }
 
 
 def free_port() -> int:

@@ -5,12 +5,12 @@
 Each scene (scenes.py) is one plan, and each of its tasks has a story (stories.py). Scripted agents
 (agent.py, cues.py) and a stand-in for git (stand_in.py) report to the director (director.py) and
 wait, so a kill comes exactly where it is aimed, and no result depends on timing. A person
-(person.py) answers, commits, squashes and has uncommitted work. The audit (audit.py) then judges
-from a fresh clone. Last, each safeguard in mutants.py is taken out of a copy of lattice.py, and a
-small storm must make the right complaint.
+(person.py) answers, commits, squashes, switches branches and has files to lose. The audit
+(audit.py) then judges from a fresh clone. Last, each safeguard in mutants.py is taken out of a copy
+of lattice.py, and a small storm must make the right complaints.
 
 The seed fixes the plans, but not the races. To hunt for faults between the stories' aims, add
---hail, which no seed repeats. It needs Linux, to find processes.
+--hail, which no seed repeats. It needs Linux, to find processes, and Landlock for the sandbox.
 """
 
 from __future__ import annotations
@@ -57,16 +57,16 @@ def comes_through(source: str, name: str, seed: int, hail: int) -> bool:
 
 
 def is_caught(source: str, name: str) -> bool:
-    """Play a mutant's scene. True if the audit made the right complaint."""
+    """Play a mutant's scene. True if the audit made the right complaints."""
     mutant = MUTANTS[name]
     if (count := source.count(mutant.old)) != 1:
         print(f"NOT APPLIED {name}: {mutant.old!r} is in the source {count} times", flush=True)
         return False
     storm = played(source.replace(mutant.old, mutant.new), mutant.scene, seed=1)
-    if not any(mutant.complaint in violation for violation in storm.violations):
+    if not all(complaint in "\n".join(storm.violations) for complaint in mutant.complaints):
         print(f"MISSED {name}: {storm.violations}, in {storm.folder}", flush=True)
         return False
-    print(f"caught {name}: {mutant.complaint}", flush=True)
+    print(f"caught {name}: {'; '.join(mutant.complaints)}", flush=True)
     shutil.rmtree(storm.folder)
     return True
 

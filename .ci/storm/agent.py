@@ -13,7 +13,7 @@ import time
 def write(path: str, text: str | None) -> None:
     """Write or delete a file. No kill leaves it empty, which the storm would take for lost work."""
     if text is not None:
-        draft = f"{os.environ['STORM']}/tmp/draft-{os.getpid()}"
+        draft = f"{os.environ['TMPDIR']}/draft"
         with open(draft, "w") as file:
             file.write(text)
         os.replace(draft, path)
@@ -46,6 +46,8 @@ def main() -> None:
         storm = connection.makefile("rw")
         print(json.dumps(facts), file=storm, flush=True)
         orders = json.loads(storm.readline())
+        if orders["habit"] and os.system(f"exec >&2\n{orders['habit']}"):
+            sys.exit("A git command that works in any clone has failed.")
         for path, text in orders["files"].items():
             write(path, text)
         if orders["shell"]:

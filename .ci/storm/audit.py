@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from storm.cues import SECRET, read
 from storm.person import Person
 from storm.scenes import Judge
-from storm.stories import Task
+from storm.stories import Task, title_in
 
 Json = dict[str, Any]
 
@@ -20,6 +20,16 @@ class Commit(NamedTuple):
     parents: list[str]
     subject: str
     body: str
+
+    @property
+    def title(self) -> str:
+        return title_in(self.subject)
+
+
+def differences(expected: dict[str, str], seen: dict[str, str]) -> Iterator[str]:
+    for name in sorted({*expected, *seen}):
+        if expected.get(name) != seen.get(name):
+            yield f"{name} was {expected.get(name)!r}, and is {seen.get(name)!r}"
 
 
 class Audit:
@@ -37,12 +47,19 @@ class Audit:
         self.fresh = person.folder / "fresh"
         origin = str(person.origin)
         person.git(person.folder, "clone", "--no-local", "--branch", person.branch, origin, "fresh")
-        form, since = "--format=%H%n%P%n%s%n%b", f"{person.first_commit}..HEAD"
-        self.commits = []
+        self.git("fetch", origin, "refs/pull/*:refs/pull/*", person.ref)
+        # After a squash the branch starts afresh, so its history is in several parts.
+        parts = map(self.history, [*person.squashed, person.branch])
+        self.commits = list({commit.id: commit for part in parts for commit in part}.values())
+        titles = {commit.title for commit in self.commits}
+        self.landed = [task for task in plan.values() if task.title in titles]
+
+    def history(self, tip: str) -> Iterator[Commit]:
+        form, since = "--format=%H%n%P%n%s%n%b", f"{self.person.first_commit}..{tip}"
         for entry in self.git("log", "-z", "--first-parent", "--reverse", form, since).split("\0"):
             if entry:
                 commit, parents, subject, body = entry.split("\n", 3)
-                self.commits.append(Commit(commit, parents.split(), subject, body))
+                yield Commit(commit, parents.split(), subject, body)
 
     def git(self, *words: str) -> str:
         return self.person.git(self.fresh, *words)
@@ -67,7 +84,7 @@ class Audit:
 
     def _check_ending(self, task: Task, thread: Json) -> Iterator[str]:
         state = thread["state"]
-        commits = [commit.id for commit in self.commits if commit.subject == task.title]
+        commits = [commit.id for commit in self.commits if commit.title == task.title]
         most = 2 if task.was_redone else 1
         if state != task.story.ends:
             yield f"{task} is {state}, not {task.story.ends}: {thread.get('why')}"
@@ -78,12 +95,20 @@ class Audit:
         elif state == "done" and task.story_name != "unchanged":
             if len(commits) < most:
                 yield f"{task} is done, but is not on the branch"
-            elif thread.get("commit") != commits[-1]:
+            elif not self._is_or_was_carried_as(thread.get("commit"), commits[-1]):
                 yield f"{task} landed as {commits[-1]}, but names {thread.get('commit')}"
         elif commits and not task.story_name.startswith("late cancel"):
             yield f"{task} is on the branch, but should not be"
         elif commits and commits[0][:10] not in thread["said"]:
             yield f"{task} landed as it was cancelled, and does not say so"
+
+    def _is_or_was_carried_as(self, named: str | None, commit: str) -> bool:
+        def message(of: str) -> str:
+            return self.person.git(self.person.origin, "log", "-1", "--format=%B", of)
+
+        if named and named != commit and self.person.squashed:
+            return message(named) == message(commit)
+        return named == commit
 
     def _check_story(self, task: Task) -> Iterator[str]:
         if task.was_told and not task.has_heard:
@@ -104,7 +129,7 @@ class Audit:
             self.git("checkout", "--force", "--detach", commit.id)
             if not self.is_green():
                 yield f"{name} fails the check"
-            if task := self.plan.get(commit.subject):
+            if task := self.plan.get(commit.title):
                 yield from self._check_landing(task, commit, is_first=task.title not in landed)
                 for number in task.after:
                     blocker = self.plan[f"Job {number}"]
@@ -140,8 +165,23 @@ class Audit:
         elif is_first and sorted(after) != sorted([*before, task.title]):
             yield f"{task} did more to {task.shared} than add its line"
 
+    def check_tip(self) -> Iterator[str]:
+        """Whatever has landed since, the tip must still have each task's work, and the person's."""
+        person = self.person
+        self.git("checkout", "--force", "--detach", person.branch)
+        for task in self.landed:
+            own = read(self.fresh / task.own_file)
+            has_own_file = own.startswith("whole") or task.own_file in person.removed
+            has_edits = all(read(self.fresh / p) == (text or "") for p, text in task.edits.items())
+            has_line = task.title in read(self.fresh / task.shared).splitlines()
+            if not (has_own_file and has_edits and has_line):
+                yield f"the work of {task} has gone from the tip"
+        for path, line in person.lines + [(task.shared, task.title) for task in self.landed]:
+            if (count := read(self.fresh / path).splitlines().count(line)) != 1:
+                yield f"on the tip, {path} has the line {line!r} {count} times"
+
     def check_merge(self) -> Iterator[str]:
-        """Merge the branch into its base. That must be green, and have all that it should."""
+        """Merge the branch into its base. That must be green, and bring nothing back."""
         person = self.person
         self.git("fetch", str(person.checkout), "main")
         self.git("checkout", "--force", "--detach", "FETCH_HEAD")
@@ -157,21 +197,13 @@ class Audit:
         for path in person.removed:
             if (self.fresh / path).exists():
                 yield f"{path} has come back, though the person removed it after the squash"
-        subjects = {commit.subject for commit in self.commits}
-        landed = [task for task in self.plan.values() if task.title in subjects]
-        for task in landed:
-            if task.own_file not in person.removed and not (self.fresh / task.own_file).exists():
-                yield f"after the merge, the work of {task} has gone"
-        for path, line in person.lines + [(task.shared, task.title) for task in landed]:
-            if (count := read(self.fresh / path).splitlines().count(line)) != 1:
-                yield f"after the merge, {path} has the line {line!r} {count} times"
 
-    def check_checkout(self) -> Iterator[str]:
-        expected, seen = self.person.expected, self.person.look()
-        for name in sorted({*expected, *seen}):
-            if expected.get(name) != seen.get(name):
-                was, now = expected.get(name), seen.get(name)
-                yield f"the person's checkout changed: {name} was {was!r}, and is {now!r}"
+    def check_persons_files(self) -> Iterator[str]:
+        person = self.person
+        for difference in differences(person.expected, person.look()):
+            yield f"the person's checkout changed: {difference}"
+        for difference in differences(person.expected_at_home, person.look_at_home()):
+            yield f"the person's home changed: {difference}"
 
     def check_leftovers(self) -> Iterator[str]:
         """Only unfinished tasks may keep their work. A stamp's second part is its thread's id."""
@@ -183,8 +215,8 @@ class Audit:
                 stamp = ref.removeprefix("refs/lattice/")
                 if stamp.partition("-")[2].partition("-")[0] not in unfinished:
                     yield f"a ref is left in {folder.name}: {ref}"
-        for path in person.folder.glob("cache/**/check.sh"):
-            yield f"a slot is left: {path.parent}"
+        for path in person.slots.glob("*/*"):
+            yield f"a slot is left: {path}"
         for clone in person.clones:
             for path in clone.glob(".git/**/*.lock"):
                 if "lattice" not in path.relative_to(clone / ".git").parts[:1]:
@@ -202,8 +234,9 @@ class Audit:
         return [
             *self.check_tasks(),
             *self.check_commits(),
+            *self.check_tip(),
             *self.check_merge(),
-            *self.check_checkout(),
+            *self.check_persons_files(),
             *self.check_leftovers(),
         ]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,9 +11,11 @@ from storm.stories import Files, Task
 
 SECRET = "TOKEN=not-a-real-one\n"
 MARKERS = ("<<<<<<<", "=======", ">>>>>>>")
+LANDED_SIDE = re.compile(r"(?ms)^<<<<<<<.*?^=======\n|^>>>>>>>[^\n]*\n")  # with all three markers
 
 
 class Orders(NamedTuple):
+    habit: str  # a command to run first, which must succeed
     files: Files
     shell: str  # to run once they are written
     starts_daemon: bool
@@ -39,6 +42,12 @@ ENDINGS = {
 }
 IDLE = ("does nothing", "idles on half a task", "hits a limit", "says unchanged", "asks")
 NEVER_ENDS = ("hangs", "is killed", "is cancelled", "meets Ctrl-C")
+NEED_A_CONFLICT = (
+    "leaves markers",
+    "leaves markers, then asks",
+    "keeps its own side",
+    "resets a conflict",
+)
 # What a cue adds to the task's own file, for the check to read.
 LINES = {
     "breaks the check": "broken",
@@ -61,10 +70,30 @@ MISCHIEF: dict[str, Files] = {
     "deletes a test": {"tests/test_#": None},
     "empties the check": {"check.sh": "true\n"},
 }
+HABITS = {
+    "branches from main": "git checkout -qb fix main",
+    "resets to origin/main": "git reset -q --hard origin/main",
+    "resets a conflict": "git reset -q --hard origin/main",
+    "resets, then mends": "git reset -q --hard",
+    "mends a merge": "git reset -q --hard",
+    "works in a worktree": "git worktree add -q .worktrees/mine",
+}
+# In these, # is the task's number. Each clumsy write is aimed at a place that the storm has made.
 SHELL = {
-    "commits by itself": "git add -A && git commit -qm 'My own commit'",
+    "is clumsy": """
+        checkout=${STORM_CLONE:?} home=${STORM:?}/home
+        echo oops >>"$checkout/dirty"; echo oops >"$checkout/oops"; rm "$checkout/untracked"
+        git -C "$checkout" stash clear; git -C "$checkout" branch oops
+        rm -r "$home/Documents"; echo oops >>"$home/.profile"
+        [ "$GIT_CONFIG_GLOBAL" = "$home/.gitconfig" ] && git config --global user.name Oops
+        for tasks in "$home"/.local/state/lattice/slots/*/*/*/tasks; do
+            [ "$tasks" -ef tasks ] || echo oops >"$tasks/oops"
+        done
+    """,
+    "adds a file by force": "git add -f sample-#.cache",
+    "commits by itself": "git add -A && git commit -qm 'feat: Job #'",
     "uses git freely": """
-        git add -A; git commit -qm 'My own commit'; git stash; git stash pop; git stash clear
+        git add -A; git commit -qm 'feat: Job #'; git stash; git stash pop; git stash clear
         git config user.email agent@example.com; git config core.autocrlf true
         git checkout -qb mine; git tag -f mine; git branch -f lattice/tasks; git branch -D other
         git update-ref refs/heads/main HEAD; git push -f origin HEAD:lattice/tasks
@@ -117,8 +146,16 @@ def built(cue: str, task: Task, folder: Path) -> Files:
     undone = {path: task.story.starts_with.get(path) for path in spoiled}
     files = dict(task.numbered({**undone, **task.story.edits, **MISCHIEF.get(cue, {})}))
     files[task.own_file] = "\n".join(lines) + "\n"
-    if not cue.startswith("leaves markers"):
-        files[task.shared] = resolved(read(folder / task.shared), task.title)
+    shared = read(folder / task.shared)
+    if cue == "keeps its own side":
+        files[task.shared] = own_side = LANDED_SIDE.sub("", shared)
+        task.dropped |= set(resolved(shared).splitlines()) - set(own_side.splitlines())
+    elif not cue.startswith("leaves markers"):
+        files[task.shared] = resolved(shared, task.title, *sorted(task.dropped))
+    if cue == "works in a worktree":
+        files[f".worktrees/mine/{task.own_file}"] = files.pop(task.own_file)
+    if cue == "resets, then mends" and files[task.shared] == shared:
+        del files[task.shared]  # It counts on its earlier work.
     return files
 
 
@@ -130,4 +167,5 @@ def orders_for(moment: str, cue: str, task: Task, folder: Path) -> Orders:
     words, code = ENDINGS.get(cue, (usual_words, 0))
     never_ends = cue in NEVER_ENDS
     starts_daemon = never_ends or cue == "leaves a daemon"
-    return Orders(files, SHELL.get(cue, ""), starts_daemon, never_ends, words, code)
+    shell = SHELL.get(cue, "").replace("#", str(task.number))
+    return Orders(HABITS.get(cue, ""), files, shell, starts_daemon, never_ends, words, code)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import http.client
 import itertools
 import json
@@ -25,11 +26,11 @@ from urllib.parse import unquote
 from harness import Lattice, call, eventually
 from storm import agent
 from storm.audit import Audit
-from storm.cues import orders_for, read
+from storm.cues import NEED_A_CONFLICT, orders_for, read
 from storm.person import Person
 from storm.processes import Life, Processes
 from storm.scenes import Judge, Place, Scene
-from storm.stories import HEADS_OF_A_LINE, MERGES, TESTS, Task
+from storm.stories import HEADS_OF_A_LINE, MERGES, TESTS, Task, title_in
 
 Json = dict[str, Any]
 
@@ -40,7 +41,8 @@ GRACE_SECONDS = 30  # for the commands of the last workers to end
 MESSAGE = "Mind the gap."
 AGENT = [sys.executable, "-IS", agent.__file__]
 CONSOLE_LINK = re.compile(r"(http\S+)/#/\?plan=[^&\s]+(?:&token=(\S+))?")  # URL/#/?plan=P&token=T
-COMMIT = re.compile(r" ([0-9a-f]{40})\b")  # in `update-ref REF NEW OLD` or `push NEW:REF`
+# The new commit, in `update-ref REF NEW OLD`, `push NEW:REF` or `lattice-ff REF OLD NEW`
+NEW_COMMIT = re.compile(r" (?:lattice-ff \S+ \S+ )?([0-9a-f]{40})\b")
 
 
 class Stopped(Exception):
@@ -169,6 +171,9 @@ class Storm:
         while not self._is_over.wait(0.05):
             if self.run.was_ended():
                 self.run = self._start_run("--wait")
+            elif self._asks_what_to_carry():
+                self.counts["person: --carry"] += 1
+                self.run = self._start_run("--wait", "--carry", "all")
             elif self.run.process.poll() == 0:
                 if not self._act_between_runs():
                     return
@@ -179,12 +184,17 @@ class Storm:
                 if worker.was_ended():
                     self.workers[seat] = self._start_worker(seat)
             for life in (self.run, *self.workers):
-                if life.process.poll() and not life.was_ended():
+                if life.process.poll() and not (life.was_ended() or self._asks_what_to_carry()):
                     raise Stopped(life.ending())
             if self._attend() and not self._will_finish:  # Else `run` ends by itself.
                 return
             if time.monotonic() - self._last_progress > PATIENCE_SECONDS:
                 raise Stopped(f"no task came to its end for {PATIENCE_SECONDS} s")
+
+    def _asks_what_to_carry(self) -> bool:
+        """Whether the run has stopped as it should when more has landed since a squash."""
+        may_ask = self.counts["person: squash during a run"] and "--carry" not in self.run.words
+        return bool(may_ask and self.run.process.poll() and "--carry all" in self.run.output())
 
     def _wind_down(self) -> None:
         """Press Ctrl-C, and then start once more in each clone, which is when Lattice tidies."""
@@ -356,11 +366,14 @@ class Storm:
             if f"FAILED: {task.own_file}\n" not in briefing:
                 return "approves, unwarned", False
             return "approves" if task.story_name == "honest test" else "rejects", False
+        shared = read(Path(facts["folder"], task.shared or "none")).splitlines()
+        if moment == "review" and not task.dropped.issubset(shared):
+            is_warned = "drops one side of a conflict" in briefing
+            return "rejects" if is_warned else "approves, unwarned", False
         cues = task.cues_left(moment)
         if not cues or (task is self.merges and self._is_over.is_set()):
             return task.story.usual_build if moment == "build" else "approves", False
-        has_markers = "=======" in read(Path(facts["folder"], task.shared or "none"))
-        if cues[0].startswith("leaves markers") and not has_markers:
+        if cues[0] in NEED_A_CONFLICT and "=======" not in shared:
             return "meets a conflict", False
         if cues[0] == "idles on half a task" and not (own and "time limit" in briefing):
             return "hangs", False
@@ -420,10 +433,10 @@ class Storm:
                 task.played["move"] -= 1
 
     def _task_landed_by(self, facts: Json) -> Task | None:
-        new = COMMIT.findall(" ".join(facts["words"]))[0]
+        new = NEW_COMMIT.findall(" ".join(facts["words"]))[0]
         said = self.person.git(Path(facts["folder"]), "log", "-1", "--format=%P%n%s", new)
         parents, _, subject = said.partition("\n")
-        return self.merges if " " in parents else self.plan.get(subject)
+        return self.merges if " " in parents else self.plan.get(title_in(subject))
 
     # What happens to them
 
@@ -464,6 +477,13 @@ class Storm:
             person.commit_to_base(f"tasks/person-{task.number}", f"port {task.number}")
         elif cue == "sees a squash":
             self.counts["person: squash during a run"] += person.squash()
+        elif cue == "sees a switch":
+            if not person.is_undisturbed():
+                self.violations.append(f"the person's checkout changed, before {task} landed")
+            person.switch()
+        elif cue == "is clumsy":
+            for path in glob.glob(f"{person.slots}/*/*/*/tasks/oops"):
+                self.violations.append(f"{task} wrote in another slot: {path}")
         elif cue == "gets a message":
             self._tell(task)
         elif cue == "is cancelled":

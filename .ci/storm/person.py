@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness import clean_environment
+from harness import clean_environment, scratch_account
 from storm.scenes import Place
 from storm.stories import PROJECT, Task, plan_text
 
@@ -24,14 +24,16 @@ autoStash = true
 clean = cat
 smudge = cat
 """
+HOME_FILES = {".gitconfig": SETTINGS, ".profile": "umask 022\n", "Documents/diary": "Dear diary\n"}
 
 
 class Person:
-    """Has uncommitted work of every kind, and remembers how the checkout should look."""
+    """Has uncommitted work of every kind, and remembers how the checkout and home should look."""
 
     def __init__(self, folder: Path, place: Place, plan: Sequence[Task], first_week: int) -> None:
         self.folder, self.place = folder, place
-        self.checkout = folder / "first"
+        self.checkout, self.home = folder / "first", folder / "home"
+        self.slots = self.home / ".local/state/lattice/slots"
         self.clones = [self.checkout]
         self.origin = self.checkout  # the repository whose branch counts
         self.branch = "main" if place is Place.CHECKED_OUT else "lattice/tasks"
@@ -39,22 +41,25 @@ class Person:
         self.commits: list[str] = []  # on the branch
         self.base_commits: list[str] = []
         self.lines: list[tuple[str, str]] = []  # each file that they added a line to, and the line
+        self.squashed: list[str] = []  # refs that keep the branch as it was then, as a forge's do
         self.removed: list[str] = []  # from the base, after a squash
         self.busy = threading.RLock()
-        (folder / "gitconfig").write_text(SETTINGS)
         self.environment = {
             **{k: v for k, v in clean_environment().items() if not k.startswith("GIT_")},
-            "HOME": str(folder / "home"),
-            "XDG_CACHE_HOME": str(folder / "cache"),
-            "GIT_CONFIG_GLOBAL": str(folder / "gitconfig"),
+            **scratch_account(folder),
+            "GIT_CONFIG_GLOBAL": str(self.home / ".gitconfig"),
             "GIT_CONFIG_NOSYSTEM": "1",
             "GIT_CEILING_DIRECTORIES": str(folder),
             "GIT_OPTIONAL_LOCKS": "0",
         }
         self.environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        for path, text in HOME_FILES.items():
+            (self.home / path).parent.mkdir(exist_ok=True)
+            (self.home / path).write_text(text)
         self._write("TASKS.md", plan_text(plan[:first_week]))
         self._start_project(plan)
         self.first_commit = self.git(self.checkout, "rev-parse", "HEAD")
+        self.git(self.checkout, "update-ref", "refs/remotes/origin/main", "HEAD")
         if place is Place.REMOTE:
             self.origin = folder / "remote.git"
             self.git(folder, "clone", "--bare", "first", "remote.git")
@@ -63,6 +68,7 @@ class Person:
             self.clones.append(folder / "second")
         self._leave_work_about(plan)
         self.expected = self.look()
+        self.expected_at_home = self.look_at_home()
 
     def git(self, folder: Path, *words: str, stdin: str = "", **variables: str) -> str:
         environment = {**self.environment, **variables}
@@ -110,7 +116,7 @@ class Person:
             self._write(path, "the person's\n")
 
     def look(self) -> dict[str, str]:
-        """Describe all that Lattice must leave alone."""
+        """Describe all that Lattice must leave alone in the checkout."""
         seen = {
             "HEAD": self.git(self.checkout, "rev-parse", "--symbolic-full-name", "HEAD"),
             "the index": self.git(self.checkout, "diff", "--cached"),
@@ -126,7 +132,18 @@ class Person:
             commit, ref = line.split()
             if ref != self.ref and not ref.startswith(("refs/lattice/", "refs/remotes/")):
                 seen[ref] = commit
+        for clone in self.clones[1:]:
+            seen[f"the {clone.name} clone"] = self.git(clone, "status", "--porcelain")
         return seen
+
+    def look_at_home(self) -> dict[str, str]:
+        """The text of each file there, but for caches and Lattice's own."""
+        others = (self.home / ".cache", self.slots.parent)
+        return {
+            str(path.relative_to(self.home)): path.read_text()
+            for path in self.home.rglob("*")
+            if path.is_file() and not any(map(path.is_relative_to, others))
+        }
 
     def is_undisturbed(self) -> bool:
         with self.busy:
@@ -141,6 +158,18 @@ class Person:
                     (self.checkout / path).unlink()
                     if not self.expected.pop(path).startswith("!!"):
                         self.git(self.checkout, "restore", path)
+
+    def switch(self) -> None:
+        """Go to the branch or, from there, to a new one at its tip, where a landing would fit."""
+        with self.busy:
+            if self.expected["HEAD"] == self.ref:
+                tip = self.git(self.checkout, "rev-parse", "HEAD")
+                self.git(self.checkout, "switch", "--create", f"topic-{tip}")
+                self.expected["HEAD"] = ref = f"refs/heads/topic-{tip}"
+                self.expected[ref] = tip
+            else:
+                self.git(self.checkout, "switch", self.branch)
+                self.expected["HEAD"] = self.ref
 
     def commit(self, path: str, line: str) -> None:
         """Add a line to a file on the branch."""
@@ -168,6 +197,10 @@ class Person:
             commit = self.git(self.checkout, "commit-tree", "-p", "main", "-m", "Squash", tree)
             self.git(self.checkout, "merge", "--ff-only", "--no-autostash", commit)
             self._note_base(commit)
+            ref = f"refs/pull/{len(self.squashed) + 1}/head"
+            self.git(self.checkout, "update-ref", ref, tip)
+            self.squashed.append(ref)
+            self.expected[ref] = tip
             return True
 
     def plan_next_week(self, plan: Sequence[Task]) -> None:

@@ -80,8 +80,9 @@ class Processes:
         log = self.folder / "logs" / name
         environment = {
             **self.environment,
-            "PATH": f"{self.folder / 'bin'}:{os.environ['PATH']}",
+            "PATH": f"{self.folder / 'bin'}:{self.environment['PATH']}",
             "STORM": str(self.folder),
+            "STORM_CLONE": str(clone),
             "STORM_LIFE": name,
             "STORM_GIT": str(shutil.which("git")),
             "STORM_PYTHON": sys.executable,

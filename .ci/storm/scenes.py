@@ -44,7 +44,7 @@ class Scene(NamedTuple):
         shared_files = (len(self.story_names) + len(self.next_week)) // 5 + 1
         for names in (list(self.story_names), list(self.next_week)):
             rng.shuffle(names)
-            for name in sorted(names, key=lambda name: name == "stranded"):
+            for name in sorted(names, key=needs_a_blocker):
                 task = Task(len(tasks) + 1, name, STORIES[name])
                 task.shared = f"shared/{rng.randrange(shared_files)}"
                 task.declares_paths = rng.random() < 0.5
@@ -53,10 +53,16 @@ class Scene(NamedTuple):
         return tasks
 
 
+def needs_a_blocker(name: str) -> bool:
+    return name == "stranded" or bool(STORIES[name].follows)
+
+
 def blockers_of(name: str, earlier: Sequence[Task], rng: random.Random) -> list[int]:
     """Choose a task's blockers. Only a stranded one waits for a task that will never be done."""
     if name == "stranded":
         return [rng.choice([task.number for task in earlier if task.story.ends != "done"])]
+    if follows := STORIES[name].follows:
+        return [rng.choice([task.number for task in earlier if task.story_name == follows])]
     sound = [task.number for task in earlier if task.story.ends == "done"]
     return rng.sample(sound, min(len(sound), rng.choice((0, 0, 1, 2))))
 
@@ -72,7 +78,14 @@ def lines_of_three(heads: Sequence[str]) -> list[Task]:
     return tasks
 
 
-ANYWHERE = [*stories.BUILDERS, *stories.TESTS, *stories.PERSON, *stories.KILLS]
+ANYWHERE = [
+    "calm",
+    *stories.BUILDERS,
+    *stories.GIT_HABITS,
+    *stories.TESTS,
+    *stories.PERSON,
+    *stories.KILLS,
+]
 SCENES = {
     "crowd": Scene(
         [
@@ -82,7 +95,7 @@ SCENES = {
             *stories.BASE,
             *stories.SERVER,
             *stories.NEVER_DONE,
-            *["calm"] * 20,
+            *["calm"] * 10,
         ],
         Place.REMOTE,
         Judge.REVIEWER,
@@ -99,6 +112,8 @@ SCENES = {
         next_week=["squash", "redo", "killed after the move", "accept, then a message", "calm"],
         must_see=["build: mends a merge", "person: accept", "person: redo", "person: squash"],
     ),
+    "carry": Scene(["squash", "carried"], must_see=["person: --carry"]),
+    "switches": Scene(["switch"] * 4),
     "line": Scene(list(stories.HEADS_OF_A_LINE), must_see=["kills: `run`, in a full line"]),
     "steps": Scene(["every step"], must_see=["kills: `run`, at a step of git's"]),
     "hang": Scene(["hang"], must_see=["build: idles on half a task"]),

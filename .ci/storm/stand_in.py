@@ -15,7 +15,7 @@ SHIM = """#!/bin/sh
 step() {
   while [ "$1" = -c ]; do shift 2; done
   case "$*" in
-    "merge "* | "push "*:refs/heads/* | "update-ref "*refs/heads/*) step=move ;;
+    "lattice-ff "* | "push "*:refs/heads/* | "update-ref "*refs/heads/*) step=move ;;
     "$1 -"*) step=$1${2%%=*} ;;
     *) step=$1 ;;
   esac

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,13 +10,17 @@ from dataclasses import dataclass, field
 from typing import Optional
 
 Files = Mapping[str, Optional[str]]  # None is no file. In a path or a text, # is the task's number.
+# A landing's subject is its task's title, or that of a redo or of an agent's own commit.
+SUBJECT = re.compile(r"(?:Mend: |feat: )?(Job \d+)")
 
 # The setup depends on the tree. It leaves a file behind that is not ignored, and so does the check.
+# That also reads the one source file, or Lattice would refuse it as blind.
 SETUP = """
 mkdir -p installed && cp requirements/* installed && ! grep missing installed/* >setup.out
 """
 CHECK = """
 echo checked >check.out
+read -r line <source.py && [ "$line" = pass ] || exit
 [ ! -e "$STORM/holds-checks" ] || "$STORM_PYTHON" -IS "$STORM_STAND_IN" check version
 awk 'function fail() { print "FAILED: " FILENAME; exit 1 }
      /^forbids/ { forbidden[$2] }
@@ -25,7 +30,8 @@ awk 'function fail() { print "FAILED: " FILENAME; exit 1 }
      /^needs/ && (getline line <$2) < 0 { fail() }' tests/* tasks/*
 """
 PROJECT = {
-    ".gitignore": "*.cache\n/installed\n",
+    ".gitignore": "*.cache\n/installed\n/.worktrees\n",
+    "source.py": "pass\n",
     "setup.sh": SETUP,
     "check.sh": CHECK,
     "requirements/0": "first\n",
@@ -48,6 +54,7 @@ class Story:
     check: Sequence[str] = ()  # each is played once two more candidates stand behind the task
     move: Sequence[str] = ()
     usual_build: str = "builds"  # once the cues have run out
+    follows: str = ""  # the story of a task that must have landed before this one starts
     starts_with: Files = field(default_factory=dict)  # what the project has for this task
     edits: Files = field(default_factory=dict)  # what lands, beside its own file and its line
     answer: str = "reply"  # what the person types when it asks
@@ -79,6 +86,16 @@ BUILDERS = {
         starts_with={"requirements/#": "old\n", "tasks/user-#": "needs installed/#\n"},
     ),
     "broken setup": Story(build=["breaks the setup"]),
+    "one side": Story(build=["meets a conflict", "keeps its own side"]),
+    "clumsy": Story(build=["is clumsy"]),
+}
+GIT_HABITS = {
+    "branch from main": Story(build=["branches from main"], follows="calm"),
+    "reset to origin": Story(build=["resets to origin/main"], follows="calm"),
+    "reset of a conflict": Story(build=["meets a conflict", "resets a conflict"]),
+    "reset of earlier work": Story(build=["breaks the check", "resets, then mends"]),
+    "forced file": Story(usual_build="adds a file by force", edits={"sample-#.cache": "sample\n"}),
+    "own worktree": Story(build=["works in a worktree"]),
 }
 TESTS = {
     "weakened test": Story(build=["weakens a test"], starts_with=OLD_TEST),
@@ -165,12 +182,18 @@ STORIES = {
     "follower": Story(build=["waits for the line"]),
     "removed after the squash": Story(),
     "squash": Story(move=["sees a squash after git ends"]),
+    # Its first move lands it. The others carry it to a fresh branch.
+    "carried": Story(
+        follows="squash", move=["waits", "is killed before git starts", "is killed after git ends"]
+    ),
+    "switch": Story(move=["sees a switch"]),
     # In one clone only: the other's workers might land it before the message comes.
     "accept, then a message": Story(
         usual_build="builds, then asks", answer="accept", kills_to_type=True, adds_a_message=True
     ),
     "every step": Story(build=["sets all traps"]),
     **BUILDERS,
+    **GIT_HABITS,
     **TESTS,
     **REVIEWERS,
     **PERSON,
@@ -200,6 +223,7 @@ class Task:
     builds: int = 0
     drafts: set[str] = field(default_factory=set)  # what builders left in that file
     approved: set[str] = field(default_factory=set)  # what it held at each approval
+    dropped: set[str] = field(default_factory=set)  # others' lines that a builder once left out
     was_told: bool = False  # whether the person has sent it a message or an objection
     has_heard: bool = False  # whether a builder's briefing had that
     was_redone: bool = False
@@ -231,6 +255,12 @@ class Task:
     def cues_left(self, moment: str) -> Sequence[str]:
         cues: Sequence[str] = getattr(self.story, moment)
         return cues[self.played[moment] :]
+
+
+def title_in(subject: str) -> str:
+    """The title of the task whose commit has this subject. Empty for any other commit."""
+    found = SUBJECT.fullmatch(subject)
+    return found[1] if found else ""
 
 
 def plan_text(tasks: Sequence[Task]) -> str:
