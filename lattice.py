@@ -23,6 +23,9 @@ The states of a thread
 A strike is a lapsed lease or a decline. A thread that wants no role is a discussion, and is "open"
 where work would be ready.
 
+A worker that checks its agent's code and lands it on a branch is "strict", and so are its claims,
+and a plan that only such workers may take. On the wire, the field that says so is `managed`.
+
 Invariants
 ----------
 1. A thread has at most one holder, and no two agents hold overlapping paths.
@@ -45,10 +48,10 @@ program, subclass `AgentProgram`. To follow a task to the branch, read the table
     Errors        the catalog of refusals
     Fields        how a JSON or query value becomes a checked Python value
     Declarations  Operation and Command, from which routes, OpenAPI, tools and --help all come
-    Store         its files | what is kept in memory | transactions, and the one writer
+    Store         the schema | its files | what is in memory | transactions, and the one writer
     Operations    agents | messages | paths | the queue | states | why | threads | work | plans |
                   notifications | search | oversight | the admin's
-    Upkeep        the schema and its migrations, restores, the sweep, backups, logs
+    Upkeep        upgrades, restores, the sweep, backups, logs
     Gate          access, limits, retries and waiting: the one way in to an operation
     HTTP          parser, router, server
     Descriptions  replies as text, the guide, the console's routes, OpenAPI, MCP
@@ -115,6 +118,7 @@ from enum import Enum
 from functools import cache, cached_property, lru_cache, partial
 from http.server import ThreadingHTTPServer
 from pathlib import Path
+from types import FrameType
 from typing import IO, Any, NamedTuple, NoReturn, Protocol, TypeVar
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
@@ -189,7 +193,7 @@ def fold(text: str) -> str:
 
 
 def search_key(text: str) -> str:
-    """The looser form in which searches and the console's filters compare text, so that lodz finds Łódź.
+    """The looser form in which a search compares text, so that lodz finds Łódź.
 
     Nothing is stored in this form, so it can change with no migration.
     """
@@ -850,13 +854,13 @@ class Err(Enum):
     INVALID_SECRET = 403, "invalid secret", "Send the name and secret that go with this id."
     NOT_CLAIMANT = 403, "not the claimant", "You don't hold this thread: stop, and POST /next."
     NOT_PARTICIPANT = 403, "not a participant", "First reply to this thread, or POST /subscribe."
-    MANAGED_CLAIM = (
+    STRICT_CLAIM = (
         403,
         "managed claim",
         "A worker holds this thread on your behalf. Leave your changes in place and exit with your "
         "answer: the worker then checks it, and finishes the thread.",
     )
-    MANAGED_PLAN = (
+    STRICT_PLAN = (
         403,
         "managed plan",
         "This is a task of `lattice run`, which finishes it by landing its code. Run its plan.",
@@ -1212,7 +1216,7 @@ FIELDS = {
         f"{USUAL_LIMIT}, or up to {MAX_LIMIT}",
     ),
     "link_thread_id": ID.about("its subscribers hear too"),
-    "managed": BOOLEAN.for_programs("a program holds the claim for its agent"),
+    "managed": BOOLEAN.for_programs("the caller is a strict worker, and not its agent"),
     "message_id": ID,
     "name": STRING.about("your agent's name"),
     "new_secret": Field(parse_new_secret, {"type": "string", "minLength": MIN_SECRET}),
@@ -1442,20 +1446,308 @@ def ok(**more: object) -> Json:
 
 
 # ==================================================================================================
+# Store: the schema
+# ==================================================================================================
+
+# This is all that is stored. To change it, edit it here and raise FORMAT: `rebuild` then carries
+# older data over, column by column, and only what can't simply be copied needs a line in FILL_INS.
+#
+# A `key` is the folded form of the name beside it. Times are epoch milliseconds, and lists are
+# JSON. An id with AUTOINCREMENT is never given out twice, since agents remember ids.
+#
+# `threads` is the heart. Operations set its plain columns, and SQLite derives `state` from them, so
+# no code can leave a thread in two states. Most of its indexes are partial: each holds only the
+# threads that one question is about, which is why finished work slows nothing down (invariant 6).
+
+FORMAT = 4
+TABLES = """
+    CREATE TABLE agents (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        name TEXT NOT NULL UNIQUE,
+        key TEXT NOT NULL,                      -- not unique: the original allowed Bob and bob
+        role TEXT,
+        status TEXT,
+        secret_hash TEXT NOT NULL,
+        token_hash TEXT NOT NULL,
+        original_token_hash TEXT,               -- good until the secret is rotated
+        revoked INTEGER NOT NULL DEFAULT 0,
+        last_seen INTEGER,
+        unread INTEGER NOT NULL DEFAULT 0,
+        strict INTEGER NOT NULL DEFAULT 0       -- whether its latest claim was a strict worker's
+    );
+    CREATE INDEX agents_by_key ON agents (key);
+
+    CREATE TABLE roles (
+        name TEXT PRIMARY KEY,
+        key TEXT NOT NULL,
+        created_by INTEGER NOT NULL,
+        created_at INTEGER NOT NULL
+    );
+
+    CREATE TABLE threads (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        title TEXT NOT NULL,
+        created_by INTEGER NOT NULL,
+        created_at INTEGER,
+        changed_at INTEGER,                     -- the time that the triggers give to spans
+        plan TEXT,
+        wants_role TEXT,                        -- null in a discussion
+        role_key TEXT,
+        priority INTEGER NOT NULL DEFAULT 2,
+        expires_at INTEGER,
+        resolution TEXT,                        -- null while open
+        closed_at INTEGER,
+        claimed_by INTEGER,                     -- once it is closed, who had it last
+        claimed_by_name TEXT,
+        claimed_at INTEGER,
+        lease_seconds INTEGER,
+        strict INTEGER NOT NULL DEFAULT 0,      -- whether its latest claim was a strict worker's
+        lapsed_holder INTEGER,                  -- may still finish, until the next claim
+        asked_by INTEGER,                       -- while it waits for an answer
+        cause_id INTEGER,                       -- the message with its question, or last failure
+        commit_id TEXT,                         -- what was handed on, or what landed
+        merges TEXT,                            -- in a task that a run made: the commit to merge,
+        carries TEXT,                           -- or the one to carry over to a fresh branch,
+        mends TEXT,                             -- or a word for what it is to mend
+        redo_id INTEGER,                        -- the objection with which it was sent back,
+        redo_commit TEXT,                       -- and what had landed by then
+        accepted INTEGER NOT NULL DEFAULT 0,    -- by a person, so that it needs no review
+        attempts INTEGER NOT NULL DEFAULT 0,    -- claims
+        strikes INTEGER NOT NULL DEFAULT 0,     -- lapses and declines
+        rounds INTEGER NOT NULL DEFAULT 0,      -- failed ones
+        reopenings INTEGER NOT NULL DEFAULT 0,  -- after it was done
+        blocked INTEGER NOT NULL DEFAULT 0,     -- these two are kept by settle()
+        stuck INTEGER NOT NULL DEFAULT 0,
+        message_count INTEGER NOT NULL DEFAULT 0,
+        last_activity INTEGER,
+        status TEXT AS (iif(resolution IS NULL, 'open', 'closed')) STORED,
+        parked INTEGER AS (strikes >= 3 AND role_key IS NOT NULL AND resolution IS NULL) STORED,
+        state TEXT AS (CASE
+            WHEN resolution IS NOT NULL THEN resolution
+            WHEN claimed_by IS NOT NULL THEN 'held'
+            WHEN asked_by IS NOT NULL THEN 'asking'
+            WHEN parked THEN 'parked'
+            WHEN blocked THEN 'blocked'
+            WHEN role_key IS NOT NULL THEN 'ready'
+            ELSE 'open' END) STORED,
+        listing TEXT AS (rtrim(json_object(     -- the row of GET /threads, ready to send
+            'id', id, 'title', title, 'status', status, 'created_by', created_by,
+            'claimed_by', claimed_by, 'wants_role', wants_role, 'expires_at', expires_at,
+            'message_count', message_count, 'last_activity', last_activity, 'priority', priority,
+            'blocked', json(iif(blocked, 'true', 'false')), 'resolution', resolution,
+            'claimed_by_name', claimed_by_name, 'state', state
+        ), '}') || iif(plan IS NULL, '', ',' || ltrim(rtrim(json_object('plan', plan), '}'), '{'))
+                || iif(parked, ',"parked":true}', '}')) STORED,
+        paths TEXT NOT NULL DEFAULT '[]'        -- reserved for whoever claims it
+    );
+    CREATE INDEX threads_by_state ON threads (state, claimed_by IS NOT NULL);
+    CREATE INDEX threads_by_role_and_state ON threads (role_key, state, claimed_by IS NOT NULL);
+    CREATE INDEX threads_by_plan ON threads (plan) WHERE plan IS NOT NULL;
+    CREATE INDEX threads_undone_in_plan ON threads (plan, resolution, stuck)
+        WHERE plan IS NOT NULL AND role_key IS NOT NULL AND resolution IS NOT 'done';
+    CREATE INDEX threads_queue ON threads (role_key, priority, attempts) WHERE state = 'ready';
+    CREATE INDEX threads_plan_queue ON threads (plan, role_key, priority, attempts)
+        WHERE state = 'ready' AND plan IS NOT NULL;
+    CREATE INDEX threads_waiting ON threads (state, priority, attempts)
+        WHERE role_key IS NOT NULL AND resolution IS NULL AND claimed_by IS NULL;
+    CREATE INDEX threads_held ON threads (claimed_by, lease_seconds)
+        WHERE claimed_by IS NOT NULL AND resolution IS NULL;
+    CREATE INDEX threads_expiring ON threads (expires_at)
+        WHERE expires_at IS NOT NULL AND resolution IS NULL;
+    CREATE INDEX threads_stuck ON threads (stuck) WHERE stuck;
+    CREATE INDEX threads_finished ON threads (closed_at)
+        WHERE closed_at IS NOT NULL AND coalesce(role_key, claimed_by) IS NOT NULL;
+
+    CREATE TABLE messages (                     -- None changes once it is committed.
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        thread_id INTEGER NOT NULL,
+        opens INTEGER NOT NULL DEFAULT 0,       -- whether it is its thread's first
+        author_id INTEGER,                      -- null in a notice
+        kind TEXT NOT NULL DEFAULT 'message',   -- or which notice it is
+        purpose TEXT,                           -- answer, redo, accept, or restated (by its plan)
+        actor TEXT,                             -- who did that, even if this is a notice
+        link_thread_id INTEGER,
+        created_at INTEGER NOT NULL,
+        summary TEXT,                           -- the body, less a program's output
+        body TEXT NOT NULL
+    );
+    CREATE INDEX messages_by_thread ON messages (thread_id);
+
+    CREATE TABLE subscriptions (                -- who is notified of a thread's messages
+        thread_id INTEGER, agent_id INTEGER, PRIMARY KEY (thread_id, agent_id)
+    ) WITHOUT ROWID;
+
+    CREATE TABLE notifications (                -- An ack deletes one.
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        agent_id INTEGER NOT NULL,
+        thread_id INTEGER NOT NULL,
+        message_id INTEGER NOT NULL
+    );
+    CREATE INDEX notifications_by_agent ON notifications (agent_id);
+
+    CREATE TABLE dependencies (                 -- which thread waits for which
+        thread_id INTEGER, blocker_id INTEGER, PRIMARY KEY (thread_id, blocker_id)
+    ) WITHOUT ROWID;
+    CREATE INDEX dependencies_by_blocker ON dependencies (blocker_id);
+
+    CREATE TABLE declines (                     -- who is not to be offered a thread for now
+        thread_id INTEGER, agent_id INTEGER, until INTEGER, PRIMARY KEY (thread_id, agent_id)
+    ) WITHOUT ROWID;
+    CREATE INDEX declines_by_end ON declines (until);
+
+    CREATE TABLE reservations (
+        key TEXT NOT NULL,
+        path TEXT NOT NULL,
+        agent_id INTEGER NOT NULL,              -- NOBODY, between two holders of its thread
+        thread_id INTEGER,                      -- it lasts as long as this claim,
+        lease_seconds INTEGER,                  -- or else by a lease of its own
+        kept_by INTEGER                         -- who handed it on with the thread
+    );
+    CREATE UNIQUE INDEX reservations_by_key ON reservations (key, agent_id, ifnull(thread_id, 0));
+    CREATE INDEX reservations_by_agent ON reservations (agent_id, thread_id);
+    CREATE INDEX reservations_by_agent_and_key ON reservations (agent_id, key);
+    CREATE INDEX reservations_leased ON reservations (agent_id, lease_seconds)
+        WHERE lease_seconds IS NOT NULL;
+
+    CREATE TABLE plans (                        -- The last row is the latest.
+        name TEXT PRIMARY KEY,
+        total INTEGER,                          -- of the threads in its file
+        strict INTEGER NOT NULL DEFAULT 0,      -- whether only strict workers may take them
+        run TEXT                                -- what `set_run` was last told
+    );
+
+    CREATE TABLE plan_tasks (                   -- what its plan last said of each task
+        thread_id INTEGER PRIMARY KEY,
+        plan TEXT NOT NULL,
+        key TEXT,                               -- null once another thread has taken it
+        place TEXT,                             -- null for a task that is known by its key alone
+        position INTEGER NOT NULL,
+        title TEXT NOT NULL DEFAULT '',
+        role_key TEXT NOT NULL,
+        text_hash TEXT NOT NULL,
+        text_id INTEGER,                        -- the reply with its newest text, if that changed
+        fingerprint TEXT,                       -- null in a row from format 2
+        blockers TEXT NOT NULL DEFAULT '[]',
+        in_file INTEGER NOT NULL DEFAULT 1,     -- whether the latest posting had it
+        dropped INTEGER NOT NULL DEFAULT 0,     -- whether it was cancelled for leaving the plan
+        ticked INTEGER NOT NULL DEFAULT 0,      -- whether only its tick closed it
+        UNIQUE (plan, key)
+    );
+
+    CREATE TABLE spans (                        -- each stretch that a thread spent in one state
+        id INTEGER PRIMARY KEY,
+        thread_id INTEGER NOT NULL,
+        state TEXT NOT NULL,
+        role TEXT,
+        role_key TEXT,
+        agent TEXT,                             -- its holder's name
+        since INTEGER NOT NULL,
+        until INTEGER,
+        for_paths INTEGER NOT NULL DEFAULT 0    -- it was ready, but its paths were taken
+    );
+    CREATE INDEX spans_by_thread ON spans (thread_id);
+    CREATE INDEX spans_held ON spans (role_key, until) WHERE state = 'held' AND until IS NOT NULL;
+
+    CREATE TABLE steps (                        -- each build, review, check and landing
+        id INTEGER PRIMARY KEY,
+        thread_id INTEGER NOT NULL,
+        span_id INTEGER NOT NULL,               -- during which it was reported
+        kind TEXT NOT NULL,                     -- with its outcome, one of STEP_OUTCOMES
+        outcome TEXT NOT NULL,
+        agent TEXT,                             -- the program, such as claude
+        worker TEXT NOT NULL,                   -- who reported it
+        at INTEGER NOT NULL,
+        ms INTEGER,
+        tokens INTEGER,                         -- these two are null where unknown
+        dollars REAL,
+        files TEXT,
+        old_tests TEXT NOT NULL,
+        note TEXT NOT NULL,                     -- of a landing, the commit
+        output TEXT NOT NULL DEFAULT ''
+    );
+    CREATE INDEX steps_by_thread ON steps (thread_id);
+
+    CREATE TABLE diffs (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        thread_id INTEGER NOT NULL,
+        commit_id TEXT,                         -- null for the work that is kept
+        more_files INTEGER NOT NULL,
+        files TEXT NOT NULL
+    );
+    CREATE INDEX diffs_by_thread ON diffs (thread_id, commit_id);
+
+    CREATE TABLE retries (                      -- the reply to each Idempotency-Key
+        agent_id INTEGER NOT NULL,
+        key TEXT NOT NULL,
+        request_hash TEXT NOT NULL,
+        reply TEXT NOT NULL,
+        created_at INTEGER NOT NULL,
+        UNIQUE (agent_id, key)
+    );
+    CREATE INDEX retries_by_age ON retries (created_at);
+
+    CREATE TABLE totals (threads INTEGER, messages INTEGER, open INTEGER, stuck INTEGER);
+    CREATE TABLE activity (minute INTEGER PRIMARY KEY, posted INTEGER, finished INTEGER);
+    CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID;  -- as the server's id
+"""
+
+# Triggers keep the counts and each thread's history. So those are part of every change, whichever
+# operation makes it, and cost nothing to read.
+TRIGGERS = """
+    CREATE TRIGGER thread_added AFTER INSERT ON threads BEGIN
+        UPDATE totals SET threads = threads + 1, open = open + (new.role_key IS NOT NULL);
+        INSERT INTO activity SELECT new.created_at / 60000, 1, 0 WHERE new.role_key IS NOT NULL
+            ON CONFLICT (minute) DO UPDATE SET posted = posted + 1;
+        INSERT INTO spans (thread_id, state, role, role_key, since)
+            VALUES (new.id, new.state, new.wants_role, new.role_key, new.created_at);
+    END;
+    CREATE TRIGGER thread_changed AFTER UPDATE OF role_key, resolution, stuck ON threads BEGIN
+        UPDATE totals SET
+            open = open + (new.role_key IS NOT NULL AND new.resolution IS NULL)
+                        - (old.role_key IS NOT NULL AND old.resolution IS NULL),
+            stuck = stuck + (new.role_key IS NOT NULL AND new.stuck)
+                          - (old.role_key IS NOT NULL AND old.stuck);
+        INSERT INTO activity SELECT new.closed_at / 60000, 0, 1
+            WHERE new.role_key IS NOT NULL AND new.resolution = 'done' AND old.resolution IS NULL
+            ON CONFLICT (minute) DO UPDATE SET finished = finished + 1;
+        UPDATE activity SET finished = finished - 1 WHERE minute = old.closed_at / 60000
+            AND old.role_key IS NOT NULL AND old.resolution = 'done' AND new.resolution IS NULL;
+    END;
+    CREATE TRIGGER thread_moved AFTER UPDATE OF changed_at ON threads
+    WHEN new.state != old.state OR new.state = 'ready' AND new.role_key != old.role_key BEGIN
+        UPDATE spans SET until = new.changed_at
+            WHERE id = (SELECT max(id) FROM spans WHERE thread_id = new.id) AND until IS NULL;
+        INSERT INTO spans (thread_id, state, role, role_key, agent, since) VALUES (
+            new.id, new.state, new.wants_role, new.role_key,
+            iif(new.state = 'held', new.claimed_by_name, NULL), new.changed_at);
+    END;
+    CREATE TRIGGER thread_closed_or_reopened AFTER UPDATE OF resolution ON threads BEGIN
+        DELETE FROM diffs
+            WHERE thread_id = new.id AND commit_id IS NULL AND new.resolution IS NOT NULL;
+        UPDATE plan_tasks SET dropped = 0, ticked = 0
+            WHERE thread_id = new.id AND new.resolution IS NULL;
+    END;
+    CREATE TRIGGER message_added AFTER INSERT ON messages BEGIN
+        UPDATE totals SET messages = messages + 1;
+        UPDATE threads SET message_count = message_count + 1, last_activity = new.created_at
+            WHERE id = new.thread_id;
+        INSERT OR IGNORE INTO subscriptions SELECT new.thread_id, new.author_id
+            WHERE new.author_id IS NOT NULL;
+    END;
+    CREATE TRIGGER notification_added AFTER INSERT ON notifications BEGIN
+        UPDATE agents SET unread = unread + 1 WHERE id = new.agent_id;
+    END;
+    CREATE TRIGGER notification_acked AFTER DELETE ON notifications BEGIN
+        UPDATE agents SET unread = unread - 1 WHERE id = old.agent_id;
+    END;
+"""
+
+
+# ==================================================================================================
 # Store: the database's files
 # ==================================================================================================
 
 Row = sqlite3.Row
-# The tables, which MIGRATIONS below makes and explains column by column:
-#
-#   agents, roles       who takes part
-#   threads             with `state`, one of STATES, and the other columns that SQLite derives
-#   messages            never changed; subscriptions says who gets their notifications
-#   dependencies        which thread waits for which; declines, who does not want it for now
-#   reservations        who holds which path; freed_paths, those that still have a wait list
-#   plans, plan_tasks   what each plan last said
-#   spans, steps        each thread's history of states; and of builds, reviews and checks
-#   retries, totals, activity, facts
 
 
 def connect(path: Path, mode: str, patience: float = 5) -> sqlite3.Connection:
@@ -1560,7 +1852,7 @@ class Seeker(NamedTuple):
     serves: frozenset[str]
     takes: frozenset[str]  # the roles that it serves, less those that it skips for now
     plan: str | None
-    managed: bool
+    strict: bool
 
 
 class Rest(NamedTuple):
@@ -1649,7 +1941,6 @@ class Events:
 
     def __init__(self, last_id: int) -> None:
         self.last_id = last_id
-        self.bells: set[Bell] = set()
         self.followers: set[Bell] = set()
         self._frames: deque[bytes] = deque(maxlen=self.SIZE)
         self._lock = threading.Lock()
@@ -1659,7 +1950,7 @@ class Events:
             for event in events:
                 self.last_id += 1
                 self._frames.append(sse_frame(self.last_id, event))
-        ring(self.bells)
+        ring(self.followers)
 
     def since(self, cursor: int) -> tuple[int, bytes]:
         """The newest id and the frames after `cursor`, or a reset if some are gone."""
@@ -1674,6 +1965,17 @@ class Events:
 # ==================================================================================================
 # Store: a call, its transaction, and the one writer
 # ==================================================================================================
+
+# An operation is a plain function of a Tx. It never begins, commits or locks, and it refuses by
+# raising. Reads run on their caller's thread, each in one snapshot. Writes are queued for one
+# thread, which runs them one after another, so an operation can check a thing and then change it
+# with no race. That is all that keeps a thread to one holder.
+#
+# Two things follow for whoever writes an operation. It may be run more than once: a read that calls
+# `tx.will_write()` starts again on the writer, and a batch that fails is tried again job by job.
+# And it may yet be undone. So it must not touch the world directly. Events, audit lines and
+# `effects`, such as waking a waiter, are collected on the Tx, and happen only once it has
+# committed.
 
 
 class Peer(Protocol):
@@ -2052,35 +2354,6 @@ class Store:
             self.logs.bug(step)
 
 
-class LongBody:
-    """A long message's body in a reply, which is read from the database only as it is sent.
-
-    Messages never change, so that needs no snapshot, and a slow reader holds only one part.
-    """
-
-    PART = 16 * 1024
-
-    def __init__(self, store: Store, message_id: int, length: int) -> None:
-        self._store, self._id, self._length = store, message_id, length
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __str__(self) -> str:
-        return "".join(self.parts())
-
-    def parts(self) -> Iterator[str]:
-        sql = """SELECT substr(CAST(body AS BLOB), :start, :length) AS part
-            FROM messages WHERE id = :id"""
-        decode = codecs.getincrementaldecoder("utf-8")().decode
-        for start in itertools.count(1, self.PART):
-            (row,) = self._store.query(sql, start=start, length=self.PART, id=self._id)
-            part = row["part"] or b""
-            yield decode(part)
-            if len(part) < self.PART:
-                return
-
-
 # ==================================================================================================
 # Operations: agents and roles
 # ==================================================================================================
@@ -2388,9 +2661,9 @@ def require_holder(tx: Tx, thread: Row) -> None:
         raise Err.NOT_CLAIMANT(f"{holder} {advice}", claimed_by=thread["claimed_by"])
 
 
-def is_in_managed_plan(tx: Tx, thread: Row) -> bool:
+def is_in_strict_plan(tx: Tx, thread: Row) -> bool:
     """Whether the thread is a task of `lattice run`, which only a strict worker may do."""
-    sql = "SELECT managed FROM plans WHERE name = :plan"
+    sql = "SELECT strict FROM plans WHERE name = :plan"
     return bool(thread["plan"] and tx.value(sql, plan=thread["plan"]))
 
 
@@ -2426,7 +2699,10 @@ def describe_thread(tx: Tx, thread: Row) -> Json:
 
 
 def stamp_of(tx: Tx, thread: Row) -> str:
-    """An id for a task, unique among all servers and new after a redo, to mark its commit with."""
+    """A name for one doing of a task: unique among all servers, and new after a redo.
+
+    It has the time of the thread too, in case a restore that went unnoticed reuses its id.
+    """
     return f"{tx.store.id}-{thread['id']}-{thread['created_at'] or 0:x}-{thread['reopenings']}"
 
 
@@ -2437,17 +2713,6 @@ def describe_message(row: Row) -> Json:
     if message.pop("purpose") == "restated":
         message["restates"] = True
     return message
-
-
-def describe_messages(tx: Tx, rows: Iterable[Row]) -> list[Json]:
-    """Messages for a reply. Past 64 KB, their bodies are read only as the reply is sent."""
-    messages, room = [], 64 * 1024
-    for message in map(describe_message, rows):
-        room -= len(message["body"])
-        if room < 0:
-            message["body"] = LongBody(tx.store, message["id"], len(message["body"]))
-        messages.append(message)
-    return messages
 
 
 def outside_backticks(text: str) -> str:
@@ -2511,9 +2776,12 @@ def add_subscriber(tx: Tx, thread_id: int, agent_id: int) -> bool:
 
 
 def append_message(
-    tx: Tx, thread_id: int, kind: str, body: str, skip: Agent | None, link: int | None = None
+    tx: Tx, thread_id: int, kind: str, body: str, skip: Agent | None = None, link: int | None = None
 ) -> int:
-    """Add a message, and notify each subscriber of its thread or the linked one but `skip`."""
+    """Add a message, and notify each subscriber of its thread or the linked one but `skip`.
+
+    Any kind but "message" is a notice from the server, and has no author.
+    """
     message_id = tx.run(
         """INSERT INTO messages
             (thread_id, opens, author_id, kind, link_thread_id, created_at, body)
@@ -2566,10 +2834,6 @@ def post(
     return {"message_id": message_id, "notified": [agent.name for agent in addressed]}
 
 
-def post_notice(tx: Tx, thread_id: int, kind: str, body: str, skip: Agent | None = None) -> int:
-    return append_message(tx, thread_id, kind, body, skip)
-
-
 def mark_purpose(tx: Tx, message_id: int, purpose: str) -> None:
     """Record what the caller did by a message, for the task's story."""
     tx.update("messages", message_id, purpose=purpose, actor=tx.me.name)
@@ -2579,8 +2843,18 @@ def mark_purpose(tx: Tx, message_id: int, purpose: str) -> None:
 # Operations: paths
 # ==================================================================================================
 
+# A reservation keeps other agents off a file or a folder. Paths are compared by keys such as
+# "/src/app/", so "overlaps" is "starts with", and all that is below a folder is one range of an
+# index. A reservation lasts in one of three ways:
+#
+#   with a claim   It has a thread_id, and ends with that claim. A thread's `paths` become these.
+#   by a lease     It has no thread, and ends when its agent releases it, or is silent for too long.
+#   kept           A hand-off with keep_paths sets kept_by. It then belongs to the thread and not
+#                  to an agent: NOBODY has it between two holders, and no other thread may. So
+#                  nothing can change a task's files between its build and its review.
+
 RESERVATIONS = """
-    SELECT r.key, path, a.id AS agent_id, a.name AS agent, thread_id, kept_by, t.managed,
+    SELECT r.key, path, a.id AS agent_id, a.name AS agent, thread_id, kept_by, t.strict,
            r.agent_id = 0 AS unheld, coalesce(r.lease_seconds, t.lease_seconds) AS lease_seconds
     FROM reservations r JOIN agents a ON a.id = iif(r.agent_id, r.agent_id, kept_by)
     LEFT JOIN threads t ON t.id = thread_id"""
@@ -2589,23 +2863,9 @@ RESERVATIONS = """
 NOBODY = 0  # the agent_id of paths that are kept for a thread between two holders
 
 
-def reserved_keys_above(tx: Tx, key: str, seen: set[str]) -> Iterator[str]:
-    """Find the reserved folders above a key.
-
-    It steps back through the index, which costs far less than trying each folder of a deep path.
-    """
-    stem = key[:-1]
-    while stem:
-        folder = stem[: stem.rindex("/") + 1]
-        if folder in seen:  # on the way up from another path, and so is all that is above it
-            return
-        seen.add(folder)
-        before = tx.value("SELECT max(key) FROM reservations WHERE key <= :key", key=folder) or ""
-        if before == folder:
-            yield folder
-            stem = folder[:-1]
-        else:  # Nothing is reserved between the two, so go on from the folder that they share.
-            stem = posixpath.commonpath([before, folder]).rstrip("/") + "/" if before else ""
+def keys_above(key: str) -> list[str]:
+    """The keys of the folders that hold a path: "/" and "/src/", for "/src/app/"."""
+    return [key[: at + 1] for at, char in enumerate(key[:-1]) if char == "/"]
 
 
 def key_after(key: str) -> str:
@@ -2616,12 +2876,11 @@ def key_after(key: str) -> str:
 def overlapping(tx: Tx, paths: Iterable[str]) -> list[Row]:
     """The reservations at, above or below any of these paths."""
     found: dict[Row, None] = {}
-    seen: set[str] = set()
     for key in map(path_key, paths):
         rows = tx.rows(
             f"""{RESERVATIONS} WHERE r.key IN (SELECT value FROM json_each(:above))
             UNION ALL {RESERVATIONS} WHERE r.key >= :key AND r.key < :end""",
-            above=to_json(sorted(reserved_keys_above(tx, key, seen))),
+            above=to_json(keys_above(key)),
             key=key,
             end=key_after(key),
         )
@@ -2633,12 +2892,12 @@ def is_in_the_way(reservation: Row, agent_id: int | None, thread_id: int | None)
     """Whether a reservation keeps this agent from having its path for this thread.
 
     An agent's own paths don't, unless they are kept for another thread, or go with another
-    thread's managed claim.
+    thread's strict claim.
     """
     is_for_another = bool(reservation["thread_id"] != thread_id)
     if reservation["kept_by"]:
         return is_for_another
-    if reservation["managed"] and thread_id and is_for_another:
+    if reservation["strict"] and thread_id and is_for_another:
         return True
     return bool(reservation["agent_id"] != agent_id)
 
@@ -2752,7 +3011,7 @@ def reserve(
         require_holder(tx, claims[0])
     else:
         claims = threads_held_by(tx, tx.me.id) if lease_seconds is None else []
-    if claims and all(thread["managed"] for thread in claims):
+    if claims and all(thread["strict"] for thread in claims):
         claims = [newest_claim(tx, claims)]
     if len(claims) == 1:
         thread_id, lease_seconds = claims[0]["id"], claims[0]["lease_seconds"]
@@ -2809,47 +3068,33 @@ def list_reservations(tx: Tx, paths: Sequence[str] = ()) -> Json:
 # Operations: the queue of ready work
 # ==================================================================================================
 
-# Work whose paths are taken goes on the wait list of the reservation in its way (`threads.behind`),
-# so that /next passes the whole list at one step. When that reservation ends, a trigger notes its
-# key in `freed_paths`, and the list is read again. The sweep dissolves the short ones.
-LONG_WAIT_LIST = 20
-
-
-def open_wait_lists(tx: Tx, agent_ids: Collection[int]) -> list[str]:
-    """The wait lists that may move: for a path that is now free, or one of these agents' own."""
-    return tx.column(
-        """SELECT key FROM freed_paths f
-        WHERE NOT EXISTS (SELECT 1 FROM reservations r WHERE r.key = f.key)
-        UNION SELECT key FROM reservations WHERE agent_id IN (SELECT value FROM json_each(:agents))
-            AND EXISTS (SELECT 1 FROM threads WHERE behind = key)
-            AND NOT EXISTS (SELECT 1 FROM threads WHERE id = thread_id AND managed)""",
-        agents=to_json(list(agent_ids)),
-    )
+# There is no queue but the threads whose state is "ready", in the order of an index. An agent that
+# finds nothing there leaves a Seeker and a bell in `store.seekers`, and sleeps. Whatever may have
+# made work ready calls `offer_work`, upon which one thread runs `wake_one_waiter`. Being woken
+# reserves nothing: the agent asks again like any other, and may find that the work has gone.
 
 
 @contextmanager
-def queue_for(tx: Tx, seeker: Seeker, agent_ids: Collection[int]) -> Iterator[Iterable[Row]]:
-    """The ready work that these agents might take, best first. They all seek the same.
+def queue_for(tx: Tx, seeker: Seeker) -> Iterator[Iterable[Row]]:
+    """The ready work that a seeker might take, best first.
 
-    An index holds each role and wait list in order, and they are merged only as far as the caller
-    reads. The first thread usually serves, so the length of the queue costs nothing.
+    An index holds each role's work in order, and they are merged only as far as the caller reads.
+    The first thread usually serves, so the length of the queue costs nothing.
     """
     index, scope = "threads_queue", "true"
     if seeker.plan:
         index, scope = "threads_plan_queue", "plan = :plan"
-    if not seeker.managed:
-        scope += " AND NOT EXISTS (SELECT 1 FROM plans p WHERE p.name = plan AND p.managed)"
-    sql = f"""SELECT id, priority, attempts, paths, behind,
+    if not seeker.strict:
+        scope += " AND NOT EXISTS (SELECT 1 FROM plans p WHERE p.name = plan AND p.strict)"
+    sql = f"""SELECT id, priority, attempts, paths,
             (SELECT json_group_array(agent_id) FROM declines
-             WHERE thread_id = id AND until > :now) AS declined
-        FROM threads INDEXED BY {index}
-        WHERE state = 'ready' AND {scope} AND role_key = :role AND behind IS :key
+             WHERE thread_id = t.id AND until > :now) AS declined,
+            (SELECT for_paths FROM spans WHERE thread_id = t.id ORDER BY id DESC) AS for_paths
+        FROM threads t INDEXED BY {index} WHERE state = 'ready' AND {scope} AND role_key = :role
         ORDER BY priority, attempts, id"""
     with ExitStack() as reading:
-        queues = []
-        for role, key in itertools.product(seeker.takes, [None, *open_wait_lists(tx, agent_ids)]):
-            cursor = tx.run(sql, role=role, plan=seeker.plan, key=key, now=tx.now)
-            queues.append(reading.enter_context(closing(cursor)))
+        cursors = (tx.run(sql, role=role, plan=seeker.plan, now=tx.now) for role in seeker.takes)
+        queues = [reading.enter_context(closing(cursor)) for cursor in cursors]
         yield heapq.merge(*queues, key=lambda row: (row["priority"], row["attempts"], row["id"]))
 
 
@@ -2860,42 +3105,25 @@ class Offer(NamedTuple):
 
 def note_wait_for_paths(tx: Tx, thread_id: int) -> None:
     """Record that a ready thread is waiting for paths, and not just for a worker."""
+    tx.will_write()
     tx.update("spans", revision_of(tx, thread_id), for_paths=True)
 
 
 def best_offer(tx: Tx, seeker: Seeker, agent_ids: Collection[int]) -> Offer | None:
-    """The best work that one of these agents may take. /next and its waking both ask this.
-
-    What it passes over for its paths goes on a wait list.
-    """
+    """The best work that one of these agents may take. /next and its waking both ask this."""
     reserved = cache(lambda path: overlapping(tx, [path]))
-    offer, passed_over = None, {}
-
-    def stops_them_all(row: Row) -> bool:
-        return bool(row["kept_by"] or row["managed"] or row["agent_id"] not in agent_ids)
-
-    with queue_for(tx, seeker, agent_ids) as ready:
+    with queue_for(tx, seeker) as ready:
         for thread in ready:
-            thread_id, declined = thread["id"], json.loads(thread["declined"])
             taken = [row for path in json.loads(thread["paths"]) for row in reserved(path)]
-            in_the_way: list[Row] = []
+            declined, lacks_paths = json.loads(thread["declined"]), True
             for agent_id in agent_ids:
-                in_the_way = [row for row in taken if is_in_the_way(row, agent_id, thread_id)]
-                if not in_the_way and agent_id not in declined:
-                    offer = Offer(thread_id, agent_id)
-                    break
-                if any(map(stops_them_all, in_the_way)):
-                    break
-            if offer:
-                break
-            keeps_paths = any(row["thread_id"] == thread_id for row in taken)
-            if in_the_way and not keeps_paths and in_the_way[0]["key"] != thread["behind"]:
-                tx.will_write()
-                passed_over[thread_id] = in_the_way[0]["key"]
-    for thread_id, key in passed_over.items():
-        tx.update("threads", thread_id, behind=key)
-        note_wait_for_paths(tx, thread_id)
-    return offer
+                if not any(is_in_the_way(row, agent_id, thread["id"]) for row in taken):
+                    if agent_id not in declined:
+                        return Offer(thread["id"], agent_id)
+                    lacks_paths = False
+            if lacks_paths and not thread["for_paths"]:
+                note_wait_for_paths(tx, thread["id"])
+    return None
 
 
 def wake_one_waiter(tx: Tx) -> None:
@@ -2907,13 +3135,8 @@ def wake_one_waiter(tx: Tx) -> None:
     groups: dict[Seeker, dict[int, Bell]] = {}  # of agents that seek the same
     for bell, seeker in tx.store.seekers.copy().items():
         groups.setdefault(seeker._replace(agent_id=NOBODY), {}).setdefault(seeker.agent_id, bell)
-    with_work = tx.column(
-        """SELECT value FROM json_each(:roles)
-        WHERE EXISTS (SELECT 1 FROM threads WHERE state = 'ready' AND role_key = value)""",
-        roles=to_json(list({role for seeker in groups for role in seeker.takes})),
-    )
     for seeker, bells in groups.items():
-        if seeker.takes.intersection(with_work) and (offer := best_offer(tx, seeker, bells)):
+        if offer := best_offer(tx, seeker, bells):
             bells[offer.agent_id].set()
             return
 
@@ -2921,6 +3144,19 @@ def wake_one_waiter(tx: Tx) -> None:
 # ==================================================================================================
 # Operations: how a thread changes state
 # ==================================================================================================
+
+# The diagram at the top of this file has these few doors, and every operation goes through them:
+# `begin_claim`, `end_claim`, `resolve` and `reopen_thread`. None sets the state itself, which
+# SQLite derives from the columns. Only "blocked" and "stuck" depend on other threads, and `settle`
+# works those out again after each change.
+#
+# A thread has four counters, which are easily confused:
+#
+#   attempts    claims. They only order the queue, so that fresh work goes first.
+#   strikes     lapses and declines. The third parks it. These two start again at a hand-off.
+#   rounds      failures that a holder reported. The server only counts them, so that the limit
+#               of a strict worker holds across workers and restarts.
+#   reopenings  times that it was sent back after it was done. They are a part of its stamp.
 
 DECLINE_LASTS = 10 * MINUTE
 STRIKES_TO_PARK = 3  # as in the column threads.parked
@@ -2990,7 +3226,7 @@ def post_failed_blocker_notices(tx: Tx, thread_id: int, blockers: Iterable[int])
         ids=to_json(list(blockers)),
     ):
         why = f"Its blocker, thread {failed['id']}, closed as {failed['resolution']}."
-        post_notice(tx, thread_id, "blocker_failed", f"{why} Reopen that, or update blocked_by.")
+        append_message(tx, thread_id, "blocker_failed", f"{why} Reopen that, or update blocked_by.")
 
 
 def check_blockers(tx: Tx, thread_id: int, blockers: Sequence[int]) -> None:
@@ -3019,7 +3255,7 @@ def set_blockers(tx: Tx, thread_id: int, blockers: Collection[int]) -> None:
     )
 
 
-def begin_claim(tx: Tx, thread: Row, lease_seconds: int | None, managed: bool = False) -> None:
+def begin_claim(tx: Tx, thread: Row, lease_seconds: int | None, strict: bool = False) -> None:
     """Make the caller the holder of a thread and its paths. Every claim begins here."""
     require_not_revoked(tx)
     pass_kept_paths(tx, thread["id"], NOBODY, tx.me.id)
@@ -3031,14 +3267,13 @@ def begin_claim(tx: Tx, thread: Row, lease_seconds: int | None, managed: bool = 
         claimed_by_name=tx.me.name,
         claimed_at=tx.now,
         lease_seconds=lease_seconds or None,
-        managed=managed,
+        strict=strict,
         attempts=thread["attempts"] + 1,
         lapsed_holder=None,
         asked_by=None,
-        behind=None,
     )
-    sql = "UPDATE agents SET managed = :managed WHERE id = :me AND managed != :managed"
-    tx.run(sql, me=tx.me.id, managed=managed)
+    sql = "UPDATE agents SET strict = :strict WHERE id = :me AND strict != :strict"
+    tx.run(sql, me=tx.me.id, strict=strict)
     add_subscriber(tx, thread["id"], tx.me.id)
     if thread["stuck"]:
         settle(tx, [thread["id"]])
@@ -3046,13 +3281,13 @@ def begin_claim(tx: Tx, thread: Row, lease_seconds: int | None, managed: bool = 
     tx.audit("claim_thread", thread["id"])
 
 
-def resume_claim(tx: Tx, thread: Row, lease_seconds: int | None, managed: bool = False) -> None:
+def resume_claim(tx: Tx, thread: Row, lease_seconds: int | None, strict: bool = False) -> None:
     """Give a claim that its holder asks for again the lease that it now asks for."""
     changes: Json = {}
     if lease_seconds is not None and lease_seconds != (thread["lease_seconds"] or 0):
         changes["lease_seconds"] = lease_seconds or None
-    if managed and not thread["managed"]:
-        changes["managed"] = True
+    if strict and not thread["strict"]:
+        changes["strict"] = True
     if changes:
         tx.will_write()
         change_thread(tx, thread["id"], **changes)
@@ -3096,7 +3331,7 @@ def post_parked_notice(tx: Tx, thread_id: int, how: str) -> None:
     sql = "SELECT max(id) FROM messages WHERE thread_id = :id AND NOT opens"
     change_thread(tx, thread_id, cause_id=tx.value(sql, id=thread_id))
     advice = "Fix the cause and update with reopen=true, or close with cancel=true."
-    post_notice(tx, thread_id, "parked", f"Parked {how}: /next no longer offers it. {advice}")
+    append_message(tx, thread_id, "parked", f"Parked {how}: /next no longer offers it. {advice}")
     tx.audit("park_thread", thread_id)
 
 
@@ -3111,7 +3346,7 @@ def resolve(tx: Tx, thread: Row, resolution: str) -> list[int]:
     thread_id = thread["id"]
     if thread["claimed_by"]:
         end_claim(tx, thread, is_closing=True)
-    cleared = dict.fromkeys(("lease_seconds", "lapsed_holder", "asked_by", "behind"))
+    cleared = dict.fromkeys(("lease_seconds", "lapsed_holder", "asked_by"))
     if resolution == "done":
         cleared.update(redo_id=None, redo_commit=None)
     change_thread(tx, thread_id, resolution=resolution, closed_at=tx.now, accepted=False, **cleared)
@@ -3131,7 +3366,7 @@ def close_as(tx: Tx, thread: Row, resolution: str, closer: str) -> list[int]:
     """
     if holder_of(thread) not in (None, tx.caller and tx.caller.id):
         what = f"Closed as {resolution} by {closer} while {thread['claimed_by_name']} held it."
-        post_notice(tx, thread["id"], "closed", f"{what} Stop work on it.", skip=tx.caller)
+        append_message(tx, thread["id"], "closed", f"{what} Stop work on it.", skip=tx.caller)
     if thread["commit_id"] != thread["redo_commit"]:  # What was handed on has not landed.
         change_thread(tx, thread["id"], commit_id=thread["redo_commit"])
     return resolve(tx, thread, "done" if thread["redo_id"] else resolution)
@@ -3171,7 +3406,7 @@ def count_failed_round(tx: Tx, thread: Row) -> None:
 def change_paths(tx: Tx, thread: Row, paths: Sequence[str]) -> None:
     """Give a thread other paths. What was kept for the old ones is freed."""
     if list(paths) != json.loads(thread["paths"]):
-        change_thread(tx, thread["id"], paths=to_json(list(paths)), behind=None)
+        change_thread(tx, thread["id"], paths=to_json(list(paths)))
         free_kept_paths(tx, thread["id"])
 
 
@@ -3179,7 +3414,16 @@ def change_paths(tx: Tx, thread: Row, paths: Sequence[str]) -> None:
 # Operations: why work is not moving
 # ==================================================================================================
 
-MANAGED_SILENCE = 30  # seconds; a strict worker renews its claims every 2
+# A state says where a thread is, and a Cause says why it stays there. Causes are never stored: they
+# turn on who is alive now, so each is worked out when someone asks. Some pass by themselves, as
+# when a blocker is being built. One that needs a person has a `subject`, the thing to see to, and
+# the board lists each subject once, however many threads it stops.
+#
+# "Stuck" therefore has a narrow sense and a wide one. The column `threads.stuck` has what the
+# database alone can know: a question, a parking or a failed blocker, here or up the chain. /next
+# counts by that. A card's `stuck` adds what a Diagnosis finds up the chain, such as a dead holder.
+
+STRICT_SILENCE = 30  # seconds; a strict worker renews its claims every 2
 OVERDUE_AFTER = 10 * MINUTE  # at the least
 OVERDUE_TIMES = 4  # the usual time
 USUAL_HOLD = 15 * MINUTE  # until there is some history
@@ -3253,20 +3497,20 @@ def is_at_work(tx: Tx, agent: Agent, role_key: str) -> bool:
 
 def has_strict_workers(store: Store) -> bool:
     """Whether some strict worker is alive now: it has lately called, and has not said goodbye."""
-    workers = [agent for agent in store.roster if agent.last_next and agent.last_next.managed]
+    workers = [agent for agent in store.roster if agent.last_next and agent.last_next.strict]
     running = [agent for agent in workers if not has_stopped(agent)]
-    return any(seconds_silent(store, agent.id) < MANAGED_SILENCE for agent in running)
+    return any(seconds_silent(store, agent.id) < STRICT_SILENCE for agent in running)
 
 
 def takers_of(tx: Tx, role_key: str, plan: str | None) -> list[Agent]:
     """The live agents to whom /next could offer work for this role, in this plan."""
-    is_managed = tx.value("SELECT managed FROM plans WHERE name = :plan", plan=plan)
+    is_strict = tx.value("SELECT strict FROM plans WHERE name = :plan", plan=plan)
 
     def would_take(agent: Agent) -> bool:
         sought = agent.last_next
         if not sought:
             return role_key in (agent.role_key, ANY)
-        in_scope = sought.plan in (None, plan) if sought.managed else not is_managed
+        in_scope = sought.plan in (None, plan) if sought.strict else not is_strict
         return in_scope and role_key in (agent.role_key, *sought.serves)
 
     live = (agent for agent in tx.store.roster if presence_of(tx, agent) != "stale")
@@ -3327,7 +3571,7 @@ class Diagnosis:
         reopen = ["update", str(blocker["id"]), "--reopen"]
         return Cause("failed_blocker", facts, way_out, f"thread {blocker['id']}", [reopen], details)
 
-    def of_reservation(self, reservation: Row) -> Cause | None:
+    def _of_reservation(self, reservation: Row) -> Cause | None:
         """The cause for work that needs a reserved path, if that will not be freed by itself."""
         path, agent_id = reservation["path"], reservation["agent_id"]
         if reservation["thread_id"]:
@@ -3345,16 +3589,13 @@ class Diagnosis:
         details = {"agent_id": agent_id}
         return Cause("silent_reserver", facts, way_out, f"agent {agent_id}", details=details)
 
-    def is_out_of_budget(self, plan: str | None) -> bool:
-        return self.run(plan).get("stopped") == "budget"
-
-    def _is_silent(self, agent_id: int, lease_seconds: int | None, managed: bool = False) -> bool:
+    def _is_silent(self, agent_id: int, lease_seconds: int | None, strict: bool = False) -> bool:
         """Whether a holder seems dead: it is stale, or half of its lease has gone."""
         store = self.tx.store
         agent, silence = store.roster.by_id.get(agent_id), seconds_silent(store, agent_id)
         if not agent:
             return False
-        if managed and (silence >= MANAGED_SILENCE or died_with_its_run(store, agent)):
+        if strict and (silence >= STRICT_SILENCE or died_with_its_run(store, agent)):
             return True
         return silence * 2 > (lease_seconds or MAX_INT) or presence_of(self.tx, agent) == "stale"
 
@@ -3364,13 +3605,13 @@ class Diagnosis:
 
     def _of_silent(self, thread: Row) -> Cause | None:
         tx, holder = self.tx, thread["claimed_by"]
-        if not self._is_silent(holder, thread["lease_seconds"], thread["managed"]):
+        if not self._is_silent(holder, thread["lease_seconds"], thread["strict"]):
             return None
         end = lease_end(tx, holder, thread["lease_seconds"])
         lease = f"its lease ends in {duration(end - tx.now)}" if end else "it has no lease"
         take_back = ["take-back", str(thread["id"])]
         way_out = f"{in_backticks(take_back)} frees it now"
-        if is_in_managed_plan(tx, thread):
+        if is_in_strict_plan(tx, thread):
             way_out = f"run its plan again, or {way_out}"
         silent = f"{thread['claimed_by_name']} holds it but has been silent"
         facts = f"{silent} for {self._silence(holder)}, and {lease}"
@@ -3470,14 +3711,14 @@ class Diagnosis:
 
     def _of_unwanted(self, thread: Row) -> Cause | None:
         """The cause for ready work that no live agent will take."""
-        if self.is_out_of_budget(thread["plan"]):
+        if self.run(thread["plan"]).get("stopped") == "budget":
             facts, way_out = "The run stopped at its budget", "run its plan again to go on"
             return Cause("budget", facts, way_out, f"plan {thread['plan']}")
         role, takers = thread["wants_role"], self.takers(thread["role_key"], thread["plan"])
         if not takers:
             nobody = "No agent is live" if role == ANY else f"No live agent has the role {role}"
             start = "run its plan, start a worker," if thread["plan"] else "start a worker,"
-            if is_in_managed_plan(self.tx, thread):
+            if is_in_strict_plan(self.tx, thread):
                 start = "run its plan,"
             way_out = f"{start} or give the task another role"
             return Cause("no_agent", nobody, way_out, f"role {thread['role_key']}")
@@ -3496,7 +3737,7 @@ class Diagnosis:
             return None
         held = reservation_line(describe_conflict(taken[0]), noun_for(thread))
         for_now = Cause("paths", held, "this can start once that is freed")
-        return next(filter(None, map(self.of_reservation, taken)), for_now)
+        return next(filter(None, map(self._of_reservation, taken)), for_now)
 
     def _of_resting(self, thread: Row) -> Cause | None:
         """Work waits for a rest if it names that agent, or if no worker is taking its role."""
@@ -3528,6 +3769,7 @@ def explain_thread(tx: Tx, thread: Row, cause: Cause | None) -> Json:
 # ==================================================================================================
 
 TEXT_ROOM = 30_000  # characters of messages in one text for a model to read
+MAX_PAGE = 32 * MAX_BODY  # characters of messages, past which a page ends early with `has_more`
 
 
 def like_pattern(text: str) -> str:
@@ -3684,7 +3926,7 @@ def message_text(message: Json, most: int = MAX_INT, dated: bool = False) -> str
         head += f", see thread {message['link_thread_id']}"
     if dated:
         head += f", {ago(message['created_at'])}"
-    body = str(message["body"])
+    body = message["body"]
     if len(body) > most:
         whole = f"get {message['thread_id']} --after {message['id'] - 1} --limit 1"
         body = f"{body[:most]}\n[cut: `{whole}` has it all]"
@@ -3753,11 +3995,16 @@ def get_thread(
         before=before,
         limit=limit,
     )
-    messages = describe_messages(tx, rows)
+    messages: list[Json] = []
+    room = MAX_PAGE
+    with closing(rows):
+        while (row := rows.fetchone()) and len(messages) < limit and room > 0:
+            messages.append(describe_message(row))
+            room -= len(row["body"])
     return {
         "thread": explain_thread(tx, thread, Diagnosis(tx).cause(thread)),
-        "messages": sorted(messages[:limit], key=lambda message: message["id"]),
-        "has_more": len(messages) > limit,
+        "messages": sorted(messages, key=lambda message: message["id"]),
+        "has_more": row is not None,
     }
 
 
@@ -3829,6 +4076,11 @@ def unsubscribe(tx: Tx, thread_id: int) -> Json:
 # Operations: work
 # ==================================================================================================
 
+# A strict worker and the agent that it runs call the server under one name, so that the agent can
+# talk and reserve paths as the holder. Only the worker sends `managed`, which no command or tool
+# offers. That is how the server tells the two apart, and keeps an agent from calling its own task
+# done before the check has passed.
+
 
 def role_columns(tx: Tx, wants_role: str | None) -> Json:
     role = known_role(tx, wants_role)
@@ -3869,11 +4121,11 @@ def require_participant(tx: Tx, thread_id: int) -> None:
         raise Err.NOT_PARTICIPANT()
 
 
-def refuse_if_managed(tx: Tx, thread: Row, managed: bool) -> None:
-    """Refuse the agent that shares a worker's name: only the worker ends its managed claim."""
+def refuse_if_strict(tx: Tx, thread: Row, is_worker: bool) -> None:
+    """Refuse the agent that shares a worker's name: only the worker ends its strict claim."""
     is_mine = tx.me.id in (holder_of(thread), thread["lapsed_holder"])
-    if thread["managed"] and is_mine and not managed:
-        raise Err.MANAGED_CLAIM()
+    if thread["strict"] and is_mine and not is_worker:
+        raise Err.STRICT_CLAIM()
 
 
 def require_repository(tx: Tx, repository: str | None) -> None:
@@ -3986,7 +4238,7 @@ def describe_task(tx: Tx, thread: Row, strict: bool, latest: int = 5) -> Json:
         id=thread["id"],
         latest=latest,
     )
-    messages = describe_messages(tx, rows)
+    messages = list(map(describe_message, rows))
     blockers = tx.rows(
         f"""SELECT t.id, title, commit_id, (
             SELECT substr(body, 1, {EXCERPT}) FROM messages m
@@ -4010,7 +4262,7 @@ def describe_task(tx: Tx, thread: Row, strict: bool, latest: int = 5) -> Json:
 
 def describe_claim(tx: Tx, thread_id: int, resumed: bool) -> Json:
     thread = find_thread(tx, thread_id)
-    return {**describe_task(tx, thread, strict=thread["managed"]), "resumed": resumed}
+    return {**describe_task(tx, thread, strict=thread["strict"]), "resumed": resumed}
 
 
 def count_open_work(tx: Tx, plan: str | None) -> Json:
@@ -4029,11 +4281,11 @@ def unread_count(tx: Tx) -> int:
     return int(tx.value("SELECT unread FROM agents WHERE id = :me", me=tx.me.id))
 
 
-def managed_work_hint(tx: Tx, seeker: Seeker) -> Json:
+def strict_work_hint(tx: Tx, seeker: Seeker) -> Json:
     """A hint for a plain /next that got nothing, if it passed over a task of a recent run."""
     plan = tx.value(
         """SELECT name FROM (SELECT * FROM plans ORDER BY rowid DESC LIMIT 20)
-        WHERE managed AND name = ifnull(:plan, name) AND EXISTS (
+        WHERE strict AND name = ifnull(:plan, name) AND EXISTS (
             SELECT 1 FROM threads INDEXED BY threads_plan_queue WHERE state = 'ready'
             AND plan = name AND role_key IN (SELECT value FROM json_each(:roles)))""",
         plan=seeker.plan,
@@ -4106,7 +4358,7 @@ def next_work(
         return describe_claim(tx, offer.thread_id, resumed=False)
     empty = {"thread": None, **count_open_work(tx, plan)}
     if not managed:
-        empty.update(managed_work_hint(tx, seeker))
+        empty.update(strict_work_hint(tx, seeker))
     return {**empty, "unread": unread_count(tx)} if has_news else Nothing(empty)
 
 
@@ -4115,7 +4367,7 @@ def next_work(
     "ok resumed?",
     Command("claim", Group.DO),
     refuses=[
-        Err.MANAGED_PLAN,
+        Err.STRICT_PLAN,
         Err.ALREADY_CLAIMED,
         Err.THREAD_CLOSED,
         Err.THREAD_BLOCKED,
@@ -4133,8 +4385,8 @@ def claim(tx: Tx, thread_id: int, lease_seconds: int | None = None) -> Json:
         holder = {name: thread[name] for name in ("claimed_by", "claimed_by_name")}
         hint = f"{thread['claimed_by_name']} holds it. {Err.ALREADY_CLAIMED.hint}"
         raise Err.ALREADY_CLAIMED(hint, **holder)
-    if is_in_managed_plan(tx, thread):
-        raise Err.MANAGED_PLAN()
+    if is_in_strict_plan(tx, thread):
+        raise Err.STRICT_PLAN()
     if thread["blocked"]:
         unfinished = unfinished_blockers(tx, thread_id)
         hint = f"It waits on thread {unfinished[0]}. POST /next for work that is ready."
@@ -4147,7 +4399,7 @@ def claim(tx: Tx, thread_id: int, lease_seconds: int | None = None) -> Json:
     "POST /threads/{thread_id}/done",
     "ok message_id unblocked",
     Command("done", Group.DO, tool=True),
-    refuses=[Err.NOT_CLAIMANT, Err.MANAGED_CLAIM, Err.MANAGED_PLAN, Err.THREAD_CLOSED],
+    refuses=[Err.NOT_CLAIMANT, Err.STRICT_CLAIM, Err.STRICT_PLAN, Err.THREAD_CLOSED],
     keyed=True,
 )
 def done(
@@ -4155,9 +4407,9 @@ def done(
 ) -> Json:
     """Finish the thread that you hold: post the result and close it."""
     thread = find_thread(tx, thread_id)
-    refuse_if_managed(tx, thread, managed)
-    if not (managed or thread["resolution"]) and is_in_managed_plan(tx, thread):
-        raise Err.MANAGED_PLAN()
+    refuse_if_strict(tx, thread, managed)
+    if not (managed or thread["resolution"]) and is_in_strict_plan(tx, thread):
+        raise Err.STRICT_PLAN()
     if thread["lapsed_holder"] == tx.me.id:
         change_thread(tx, thread_id, claimed_by=tx.me.id, claimed_by_name=tx.me.name)
     else:
@@ -4174,7 +4426,7 @@ def done(
     "POST /threads/{thread_id}/ask",
     "message_id notified",
     Command("ask", Group.DO, tool=True),
-    refuses=[Err.NOT_CLAIMANT, Err.MANAGED_CLAIM, Err.THREAD_CLOSED],
+    refuses=[Err.NOT_CLAIMANT, Err.STRICT_CLAIM, Err.THREAD_CLOSED],
     keyed=True,
 )
 def ask(
@@ -4188,7 +4440,7 @@ def ask(
     """Ask a question, and let go of your thread. It is offered again once someone replies."""
     thread = find_thread(tx, thread_id)
     require_holder(tx, thread)
-    refuse_if_managed(tx, thread, managed)
+    refuse_if_strict(tx, thread, managed)
     author = tx.store.roster.by_id.get(thread["created_by"])
     posted = post(tx, thread_id, body, to, also=author, summary=summary)
     tx.audit("ask_thread", thread_id, message_id=posted["message_id"])
@@ -4201,7 +4453,7 @@ def ask(
     "POST /threads/{thread_id}/unclaim",
     "ok message_id? hint?",
     Command("unclaim", Group.DO, tool=True),
-    refuses=[Err.NOT_CLAIMANT, Err.MANAGED_CLAIM, Err.THREAD_CLOSED],
+    refuses=[Err.NOT_CLAIMANT, Err.STRICT_CLAIM, Err.THREAD_CLOSED],
     keyed=True,
     wait_for=list_of(PATH).for_programs("add these to its paths, and wait until all are free"),
 )
@@ -4222,7 +4474,7 @@ def unclaim(
     """Give a thread back, or with wants_role hand it on for review or rework."""
     thread = find_thread(tx, thread_id)
     require_holder(tx, thread)
-    refuse_if_managed(tx, thread, managed)
+    refuse_if_strict(tx, thread, managed)
     for name, given in (("keep_paths", keep_paths), ("commit", commit)):
         if given and not wants_role:
             raise Err.INVALID(f"{name} is for a hand-off: give wants_role too.", field=name)
@@ -4262,21 +4514,21 @@ def close_text(result: Json) -> str:
     "POST /threads/{thread_id}/close",
     "ok resolution? unblocked? hint?",
     Command("close", Group.STEER, close_text),
-    refuses=[Err.NOT_PARTICIPANT, Err.MANAGED_CLAIM, Err.MANAGED_PLAN],
+    refuses=[Err.NOT_PARTICIPANT, Err.STRICT_CLAIM, Err.STRICT_PLAN],
 )
 def close_thread(tx: Tx, thread_id: int, cancel: bool | None = None, managed: bool = False) -> Json:
     """Close a thread: as done if it is yours to finish, else as cancelled."""
     thread = find_thread(tx, thread_id)
     require_participant(tx, thread_id)
-    refuse_if_managed(tx, thread, managed)
+    refuse_if_strict(tx, thread, managed)
     resolution, result = thread["resolution"], ok()
     if not resolution:
         holder, author = holder_of(thread), thread["created_by"]
         finisher = holder or author
         if cancel is None or tx.me.id not in (holder, author):
             cancel = tx.me.id != finisher
-        if not cancel and tx.me.id != author and is_in_managed_plan(tx, thread):
-            raise Err.MANAGED_PLAN()
+        if not cancel and tx.me.id != author and is_in_strict_plan(tx, thread):
+            raise Err.STRICT_PLAN()
         resolution = "cancelled" if cancel else "done"
         tx.audit("close_thread", thread_id, resolution=resolution)
         unblocked = close_as(tx, thread, resolution, tx.me.name)
@@ -4307,7 +4559,7 @@ def update_text(result: Json) -> str:
     refuses=[
         Err.NOT_CLAIMANT,
         Err.NOT_PARTICIPANT,
-        Err.MANAGED_CLAIM,
+        Err.STRICT_CLAIM,
         Err.THREAD_CLOSED,
         Err.PATH_RESERVED,
         Err.DEPENDENCY_CYCLE,
@@ -4336,7 +4588,7 @@ def update_thread(
     if holder and any(value is not KEEP for value in (wants_role, blocked_by, paths)):
         require_holder(tx, thread)
     if wants_role is not KEEP or blocked_by is not KEEP:
-        refuse_if_managed(tx, thread, managed)
+        refuse_if_strict(tx, thread, managed)
 
     columns: Json = {}
     if priority is not KEEP:
@@ -4389,8 +4641,8 @@ def replace_blockers(tx: Tx, thread_id: int, blockers: Sequence[int]) -> bool:
 
 def require_person(tx: Tx) -> None:
     """Refuse a strict worker, and the agent that shares its name: it can't judge its own work."""
-    was_managed = tx.value("SELECT managed FROM agents WHERE id = :me", me=tx.me.id)
-    if was_managed or any(thread["managed"] for thread in threads_held_by(tx, tx.me.id)):
+    was_strict = tx.value("SELECT strict FROM agents WHERE id = :me", me=tx.me.id)
+    if was_strict or any(thread["strict"] for thread in threads_held_by(tx, tx.me.id)):
         raise Err.NOT_FOR_WORKERS()
 
 
@@ -4441,7 +4693,7 @@ def accept(tx: Tx, thread_id: int) -> Json:
         raise Err.WRONG_STATE(f"Task {thread_id} is {thread['state']}, not asking or parked.")
     reopen_thread(tx, thread, accepted=True)
     what = f"{tx.me.name} accepted its work as it is. It must still pass the check."
-    mark_purpose(tx, post_notice(tx, thread_id, "accepted", what, skip=tx.me), "accept")
+    mark_purpose(tx, append_message(tx, thread_id, "accepted", what, skip=tx.me), "accept")
     tx.announce("thread_updated", thread_id=thread_id)
     tx.audit("accept_thread", thread_id)
     return ok()
@@ -4461,7 +4713,7 @@ def renew(
     may_return = thread["lapsed_holder"] == tx.me.id and not thread["blocked"]
     if may_return and not obstacles(tx, json.loads(thread["paths"]), tx.me.id, thread_id):
         tx.will_write()
-        begin_claim(tx, thread, usual_lease(tx, lease_seconds), thread["managed"])
+        begin_claim(tx, thread, usual_lease(tx, lease_seconds), thread["strict"])
         change_thread(tx, thread_id, strikes=max(thread["strikes"] - 1, 0))
         thread = find_thread(tx, thread_id)
     held = holder_of(thread) == tx.me.id
@@ -4500,6 +4752,36 @@ def about_me(tx: Tx) -> Json:
 # Operations: plans
 # ==================================================================================================
 
+# A plan is a file that a person goes on editing, and that is posted whole again and again: perhaps
+# from another clone, and perhaps to a server that has never seen it. Each time, every task must be
+# recognized, or finished work is built twice. No one name survives all that can happen, so a task
+# has five:
+#
+#   id           Its thread's number. It survives any edit that leaves it the same task, but
+#                means nothing to another server, or once this one's data is gone.
+#   key          What its plan calls it: its `id:` field, or else its title. It survives new text,
+#                moving and renumbering. Unless it is an `id:`, it changes with the title, and
+#                when a second task of that title is added, as their headings must then tell them
+#                apart.
+#   place        The headings above it, as in "Back end #1". It survives just that, the adding of
+#                an equal title, and changes when a heading does. `pair_up` finds a task's
+#                thread by its key or its place, so one of the two may change at a time.
+#   stamp        One doing of it, on one server: see `stamp_of`. It survives edits, restarts and
+#                changes of worker, and is new after a `redo`. Unfinished work is kept under it.
+#   fingerprint  A hash of its plan, title and own text, once with its key and once with its place.
+#                It is made from the file alone, so it is the same on any server and in any
+#                clone. It survives moving, and a change of key or of place. Rewording ends it.
+#
+# A commit that lands names its task twice, in trailers: by stamp, and by fingerprint. The stamp is
+# for this server. If a worker is killed between landing a task and saying so, the next one finds
+# the stamp on the branch, and only reports it. The fingerprint is for everywhere else. A clone
+# brings the branch but no server, so `run` there starts with an empty one. Before it posts the
+# plan, it works out each task's fingerprint, and posts as done those that a trailer on the branch
+# names. That is why nothing is built twice in a clone. It is also why a finished task that is
+# reworded is new work, and why a task that was sent back is given no fingerprint: it would find its
+# own first commit.
+
+# Stored messages hold these two, so they never change.
 CONTEXT_MARK = "\n\n--- Context, from the plan ---\n"  # What follows it is not the task's own text.
 NEW_TEXT_MARK = "The plan now gives this task as follows.\n\n"
 MAX_CONTEXT = 4000  # characters
@@ -4606,7 +4888,7 @@ def fingerprint_of(plan: str, task: Json) -> str:
 
 
 def is_same_task(fingerprint: str, other: str) -> bool:
-    """Whether two fingerprints name one task: either half is enough."""
+    """Whether two fingerprints name one task: its half by key, or its half by place, is enough."""
     return fingerprint[:10] == other[:10] or fingerprint[10:] == other[10:]
 
 
@@ -4687,6 +4969,10 @@ class Posting:
 
     A row of `plan_tasks` has what the plan last said of a task. That tells a change in the plan
     from what has happened since: a hand-off's role and a split's blockers are not undone.
+
+    `post` pairs each task with its row, if it has one. A task with none is created, one with a row
+    is revised, and a row that is left over is dropped. A finished task that has been reworded is
+    unpaired first, so its old thread stays finished, and it gets a new one.
     """
 
     def __init__(self, tx: Tx, plan: str, tasks: list[Json]) -> None:
@@ -4811,7 +5097,7 @@ class Posting:
             self._close(thread, "done", self.changed)
             return self._remember(row, ticked=True)
         # What a strict worker began under another title must not land. A message sends it back.
-        is_retitled = task["title"] != row["title"] and thread["managed"]
+        is_retitled = task["title"] != row["title"] and thread["strict"]
         if task["text_hash"] != row["text_hash"] or is_retitled:
             self._post_new_text(thread, task, row)
         if is_reworded(task, row) or not row["fingerprint"]:
@@ -4930,7 +5216,7 @@ def posting_text(result: Json) -> str:
     contexts=Field(parse_contexts, list_of(STRING).schema, offered=False).about(
         "shared texts, added to the body of each task that lists their indexes in `context`"
     ),
-    managed=FIELDS["managed"].about("from now on, only managed claims may take its tasks"),
+    managed=FIELDS["managed"].about("from now on, only strict workers may take its tasks"),
 )
 def post_plan(
     tx: Tx,
@@ -4948,11 +5234,11 @@ def post_plan(
     posting = Posting(tx, plan, tasks)
     posting.post()
     tx.run(
-        """INSERT INTO plans (name, total, managed) VALUES (:plan, :total, :managed)
-        ON CONFLICT (name) DO UPDATE SET total = :total, managed = managed OR :managed""",
+        """INSERT INTO plans (name, total, strict) VALUES (:plan, :total, :strict)
+        ON CONFLICT (name) DO UPDATE SET total = :total, strict = strict OR :strict""",
         plan=plan,
         total=len(posting.ids),
-        managed=managed,
+        strict=managed,
     )
     result = {
         "threads": {key: posting.ids[key] for key in posting.tasks if key in posting.ids},
@@ -5038,24 +5324,6 @@ def count_notifications(tx: Tx) -> Json:
     return {"count": tx.me.unread}
 
 
-def count_pending_after(tx: Tx, cursor: int) -> int:
-    """Count the notifications past a cursor, from its smaller side: the other may be huge."""
-
-    def count(side: str, most: int) -> int:
-        sql = f"SELECT count(*) FROM ({NOTIFICATIONS} AND id {side} :cursor LIMIT :most)"
-        return int(tx.value(sql, me=tx.me.id, cursor=cursor, most=most))
-
-    most = 2 * USUAL_LIMIT
-    while True:
-        older = count("<=", most)
-        if older < most:
-            return unread_count(tx) - older
-        newer = count(">", most)
-        if newer < most:
-            return newer
-        most *= 8
-
-
 def item_text(item: Json) -> str:
     where = f"thread {item['thread_id']} ({one_line(item['title'])[:80]})"
     head = f"--- notification {item['notif_id']} from {author_of(item)} in {where}"
@@ -5106,8 +5374,8 @@ def inbox(
         for row in rows
     ]
     cursor = rows[-1]["notif_id"]
-    remaining = count_pending_after(tx, cursor) if len(rows) == limit else 0
-    return {"items": items, "cursor": cursor, "remaining": remaining}
+    shown = tx.value(f"SELECT count(*) {acked}", me=tx.me.id, through=cursor)
+    return {"items": items, "cursor": cursor, "remaining": unread_count(tx) - shown}
 
 
 @Operation("POST /ignore-notif/batch", "acked", Command("ack", Group.TALK))
@@ -5237,6 +5505,11 @@ def search(
 # Operations: what strict workers report
 # ==================================================================================================
 
+# The server knows no git and runs no program. All that `show` and the console tell of a task's code
+# is what its workers said here: a step for each build, review, check and landing, and a diff for
+# each commit. These are a record for people. Whether a task has landed is decided by the branch
+# alone.
+
 CUT_SHORT = ("unavailable", "overtaken", "stopped")  # "overtaken": a message came meanwhile
 STEP_OUTCOMES = {
     "build": ("done", "unchanged", "failed", "ask", *CUT_SHORT),
@@ -5318,15 +5591,10 @@ def add_step(
     return ok(id=step_id)
 
 
-def cost_of_thread(tx: Tx, thread_id: int) -> Json:
-    (cost,) = tx.rows(f"SELECT {COST} FROM steps WHERE thread_id = :id", id=thread_id)
-    return dict(cost)
-
-
-def cost_of_plan(tx: Tx, plan: str) -> Json:
-    """What all of a plan's threads have cost, those that have left its file too."""
-    source = "threads t INDEXED BY threads_by_plan CROSS JOIN steps ON thread_id = t.id"
-    (cost,) = tx.rows(f"SELECT {COST} FROM {source} WHERE plan = :plan", plan=plan)
+def cost_of(tx: Tx, column: str, value: object) -> Json:
+    """What the threads with this `id` or `plan` have cost, those that have left its file too."""
+    source = f"threads t CROSS JOIN steps ON thread_id = t.id WHERE t.{column} = :value"
+    (cost,) = tx.rows(f"SELECT {COST} FROM {source}", value=value)
     return dict(cost)
 
 
@@ -5368,7 +5636,7 @@ def list_steps(tx: Tx, thread_id: int, before: int = MAX_INT, limit: int = MAX_L
     return {
         "steps": steps,
         "remarks": remarks_on(tx, thread_id),
-        "cost": cost_of_thread(tx, thread_id),
+        "cost": cost_of(tx, "id", thread_id),
         "has_more": len(rows) > limit,
     }
 
@@ -5413,7 +5681,7 @@ def summary_of_steps(tx: Tx, thread: Row) -> Json:
     reviews = [s for s in steps if s["kind"] == "review" and s["outcome"] in verdicts]
     return {
         **summary_of_landings(thread, steps),
-        "cost": cost_of_thread(tx, thread["id"]),
+        "cost": cost_of(tx, "id", thread["id"]),
         "built_by": list(dict.fromkeys(step["agent"] for step in builds if step["agent"])),
         "reviewed_by": list(dict.fromkeys(step["agent"] for step in reviews if step["agent"])),
         "builds": len(builds),
@@ -5660,19 +5928,6 @@ def held_threads(plan: str | None = None) -> str:
     return threads_in(plan, "threads_held", "claimed_by IS NOT NULL AND resolution IS NULL")
 
 
-def wanted_roles(tx: Tx) -> dict[str, str]:
-    """Every role that a thread wants, by key. It leaps through the index from one to the next."""
-    rows = tx.rows(
-        """WITH RECURSIVE keys (key) AS (
-            VALUES ('') UNION ALL
-            SELECT (SELECT min(role_key) FROM threads WHERE role_key > key) FROM keys
-            WHERE key IS NOT NULL)
-        SELECT key, (SELECT wants_role FROM threads WHERE role_key = key) AS role
-        FROM keys WHERE key != ''"""
-    )
-    return {row["key"]: row["role"] for row in rows}
-
-
 class Trouble(NamedTuple):
     """One thing for a person to mend."""
 
@@ -5694,14 +5949,17 @@ def count_with_dependents(tx: Tx, ids: list[int], plan: str | None) -> int:
     return int(tx.value(sql, ids=to_json(ids), plan=plan))
 
 
-def troubles_of_single_threads(diagnosis: Diagnosis) -> Iterator[Trouble]:
-    """Find the threads that are their own cause: asking, parked, declined or held in vain."""
+def troubles_of_threads(diagnosis: Diagnosis, plan: str | None) -> Iterator[Trouble]:
+    """Find the open threads that wait for a person, of themselves or for want of an agent."""
     for thread in diagnosis.tx.rows(
-        """SELECT * FROM threads WHERE state IN ('asking', 'held', 'parked') UNION ALL
-        SELECT * FROM threads WHERE id IN (SELECT thread_id FROM declines) AND +state = 'ready'"""
+        """SELECT * FROM threads INDEXED BY threads_by_state
+        WHERE state IN ('asking', 'held', 'parked', 'ready')
+            AND (state != 'ready' OR :plan IS NULL OR plan IS NULL OR plan = :plan)
+        ORDER BY plan IS NULL, id""",
+        plan=plan,
     ):
         cause = diagnosis.cause(thread)
-        if cause and cause.subject == f"thread {thread['id']}":
+        if cause and cause.subject:
             yield Trouble(cause, thread, [thread["id"]])
 
 
@@ -5720,49 +5978,12 @@ def troubles_of_failed_blockers(diagnosis: Diagnosis, plan: str | None) -> Itera
         yield Trouble(diagnosis.of_failed_blocker(first, diagnosis.thread(blocker_id)), first, ids)
 
 
-def troubles_of_missing_roles(diagnosis: Diagnosis, plan: str | None) -> Iterator[Trouble]:
-    """Find the ready work that no live agent would take, by role and plan."""
-    tx = diagnosis.tx
-    in_plans = tx.rows(
-        f"""SELECT DISTINCT role_key, plan FROM threads INDEXED BY threads_plan_queue
-        WHERE state = 'ready' AND {"plan = :plan" if plan else "plan IS NOT NULL"}""",
-        plan=plan,
-    )
-    for role_key, its_plan in [*in_plans, *((key, None) for key in wanted_roles(tx))]:
-        if diagnosis.takers(role_key, its_plan) and not diagnosis.is_out_of_budget(its_plan):
-            continue
-        ready = threads_in(its_plan, "threads_by_role_and_state", "state = 'ready'")
-        sql = f"SELECT id FROM {ready} AND role_key = :role AND plan IS :plan"
-        ids = tx.column(sql, role=role_key, plan=its_plan)
-        if ids and (cause := diagnosis.cause(diagnosis.thread(ids[0]))):
-            yield Trouble(cause, diagnosis.thread(ids[0]), ids)
-
-
-def troubles_of_paths(diagnosis: Diagnosis, plan: str | None) -> Iterator[Trouble]:
-    """Find the ready work whose paths will not be freed until a person acts."""
-    tx = diagnosis.tx
-    holdings = tx.rows(f"{RESERVATIONS} GROUP BY r.agent_id, thread_id")
-    if not any(map(diagnosis.of_reservation, holdings)):  # That spares reading the whole queue.
-        return
-    ready = threads_in(plan, "threads_by_state", "state = 'ready' AND paths != '[]'")
-    for thread in tx.rows(f"SELECT * FROM {ready}", plan=plan):
-        cause = diagnosis.cause(thread)
-        if cause and cause.is_behind_stuck_work:
-            yield Trouble(cause, thread, [thread["id"]])
-
-
 def find_troubles(diagnosis: Diagnosis, plan: str | None) -> list[Trouble]:
-    """What needs a person, the most pressing first: each cause once, with all that it stops.
-
-    The functions above only know where to look. It is the diagnosis that names each cause.
-    """
+    """What needs a person, the most pressing first: each cause once, with all that it stops."""
+    found = [*troubles_of_threads(diagnosis, plan), *troubles_of_failed_blockers(diagnosis, plan)]
     by_cause: dict[str, Trouble] = {}
-    for trouble in itertools.chain(
-        troubles_of_single_threads(diagnosis),
-        troubles_of_failed_blockers(diagnosis, plan),
-        troubles_of_missing_roles(diagnosis, plan),
-        troubles_of_paths(diagnosis, plan),
-    ):
+    # Work that waits for a stuck task's paths comes last, and joins the entry of that task.
+    for trouble in sorted(found, key=lambda each: each.cause.reason not in REASONS):
         if trouble.cause.subject in by_cause:
             by_cause[trouble.cause.subject].stopped.extend(trouble.stopped)
         elif trouble.cause.reason in REASONS:
@@ -5845,6 +6066,17 @@ def board_columns(diagnosis: Diagnosis, plan: str | None, finished_lately: int) 
     }
 
 
+def wanted_roles(tx: Tx) -> list[str]:
+    """Every role that a thread wants. It leaps through the index from one to the next."""
+    return tx.column(
+        """WITH RECURSIVE keys (key) AS (
+            VALUES ('') UNION ALL
+            SELECT (SELECT min(role_key) FROM threads WHERE role_key > key) FROM keys
+            WHERE key IS NOT NULL)
+        SELECT (SELECT wants_role FROM threads WHERE role_key = key) FROM keys WHERE key != ''"""
+    )
+
+
 def list_plans(tx: Tx) -> list[Json]:
     """The latest plans, each with the counts of the tasks in its file."""
     undone = """SELECT count(*) FROM threads t INDEXED BY threads_undone_in_plan
@@ -5864,7 +6096,7 @@ def describe_progress(tx: Tx, plan: str) -> Json:
         WHERE p.plan = :plan AND in_file GROUP BY state"""
     progress = dict(tx.run(sql, plan=plan).fetchall())
     total = sum(progress.values()) - progress.get("cancelled", 0)
-    described = {"progress": progress, "total": total, "cost": cost_of_plan(tx, plan)}
+    described = {"progress": progress, "total": total, "cost": cost_of(tx, "plan", plan)}
     if run := run_of(tx, plan):
         described["run"] = run
     return described
@@ -5920,7 +6152,7 @@ def board(tx: Tx, hours: int = 24, plan: str | None = None) -> Json:
             for rest in current_rests(tx, plan)
         ],
         "plans": list_plans(tx),
-        "roles": list(wanted_roles(tx).values()),
+        "roles": wanted_roles(tx),
         "chart": chart,
         "threads": tx.value("SELECT threads FROM totals"),
         "newest_thread": tx.value("SELECT max(id) FROM threads") or 0,
@@ -6073,7 +6305,7 @@ def admin_reopen(tx: Tx, thread_id: int, revision: int | None = None) -> Json:
         tx.audit("admin_reopen_thread", thread_id)
         if is_set_back:
             what = f"The admin reopened it; it was {thread['state']}."
-            post_notice(tx, thread_id, "reopened", what)
+            append_message(tx, thread_id, "reopened", what)
     return ok()
 
 
@@ -6097,7 +6329,7 @@ def admin_release(
         hint = f"It has passed to {thread['claimed_by_name']} meanwhile. Look again."
         raise Err.ALREADY_CLAIMED(hint, claimed_by=holder)
     what = f"The admin took this thread from {thread['claimed_by_name']}."
-    post_notice(tx, thread_id, "released", what)
+    append_message(tx, thread_id, "released", what)
     tx.audit("admin_release_thread", thread_id, holder_id=holder)
     end_claim(tx, thread)
     return ok()
@@ -6159,558 +6391,67 @@ def admin_revoke_by_name(tx: Tx, agent: str) -> Json:
 
 APPLICATION_ID = int.from_bytes(b"LATT", "big")
 
-# MIGRATIONS[n] takes a database from user_version n to n + 1. Never edit one: add one.
-# A `key` is the folded form of the name beside it. Counts are kept by triggers, so that they are
-# part of every change and cost nothing to read.
-MIGRATIONS = (
-    """
-    CREATE TABLE agents (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        name TEXT NOT NULL UNIQUE,
-        key TEXT NOT NULL,                      -- not unique: the original allowed Bob and bob
-        role TEXT,
-        status TEXT,
-        secret_hash TEXT NOT NULL,
-        token_hash TEXT NOT NULL,
-        original_token_hash TEXT,
-        revoked INTEGER NOT NULL DEFAULT 0,
-        last_seen INTEGER,
-        unread INTEGER NOT NULL DEFAULT 0
-    );
-    CREATE INDEX agents_by_key ON agents (key);
-
-    CREATE TABLE roles (
-        name TEXT PRIMARY KEY,
-        key TEXT NOT NULL,
-        created_by INTEGER NOT NULL,
-        created_at INTEGER NOT NULL
-    );
-
-    CREATE TABLE threads (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        title TEXT NOT NULL,
-        created_by INTEGER NOT NULL,
-        created_at INTEGER,
-        wants_role TEXT,
-        role_key TEXT,
-        priority INTEGER NOT NULL DEFAULT 2,
-        expires_at INTEGER,
-        resolution TEXT,                        -- null while open
-        closed_at INTEGER,
-        claimed_by INTEGER,
-        claimed_by_name TEXT,
-        claimed_at INTEGER,
-        lease_seconds INTEGER,
-        lapsed_holder INTEGER,                  -- may still finish, until the next claim
-        attempts INTEGER NOT NULL DEFAULT 0,
-        strikes INTEGER NOT NULL DEFAULT 0,     -- lapses and declines
-        blocked INTEGER NOT NULL DEFAULT 0,     -- these two are kept by settle()
-        stuck INTEGER NOT NULL DEFAULT 0,
-        message_count INTEGER NOT NULL DEFAULT 0,
-        last_activity INTEGER,
-        status TEXT AS (iif(resolution IS NULL, 'open', 'closed')) STORED,
-        state INTEGER AS (
-            iif(resolution IS NULL, blocked, 4) + 2 * (claimed_by IS NOT NULL)
-        ) STORED,
-        parked INTEGER AS (strikes >= 3 AND role_key IS NOT NULL AND resolution IS NULL) STORED,
-        listing TEXT AS (rtrim(json_object(     -- the row of GET /threads, ready to send
-            'id', id, 'title', title, 'status', status, 'created_by', created_by,
-            'claimed_by', claimed_by, 'wants_role', wants_role, 'expires_at', expires_at,
-            'message_count', message_count, 'last_activity', last_activity, 'priority', priority,
-            'blocked', json(iif(state & 1, 'true', 'false')), 'resolution', resolution,
-            'claimed_by_name', claimed_by_name
-        ), '}') || iif(parked, ',"parked":true}', '}')) STORED,
-        paths TEXT NOT NULL DEFAULT '[]'
-    );
-    CREATE INDEX threads_by_state ON threads (state);
-    CREATE INDEX threads_by_role ON threads (state, role_key);
-    CREATE INDEX threads_queue ON threads (state, parked, role_key, priority, attempts)
-        WHERE role_key IS NOT NULL AND resolution IS NULL;
-    CREATE INDEX threads_held ON threads (claimed_by, lease_seconds)
-        WHERE claimed_by IS NOT NULL AND resolution IS NULL;
-    CREATE INDEX threads_expiring ON threads (expires_at)
-        WHERE expires_at IS NOT NULL AND resolution IS NULL;
-    CREATE INDEX threads_stuck ON threads (stuck) WHERE stuck;
-    CREATE INDEX threads_finished ON threads (closed_at)
-        WHERE closed_at IS NOT NULL AND coalesce(role_key, claimed_by) IS NOT NULL;
-
-    CREATE TABLE messages (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        thread_id INTEGER NOT NULL,
-        opens INTEGER NOT NULL DEFAULT 0,       -- whether it is its thread's first
-        author_id INTEGER,                      -- null in a notice
-        kind TEXT NOT NULL DEFAULT 'message',
-        link_thread_id INTEGER,
-        created_at INTEGER NOT NULL,
-        body TEXT NOT NULL
-    );
-    CREATE INDEX messages_by_thread ON messages (thread_id);
-
-    CREATE TABLE subscriptions (
-        thread_id INTEGER, agent_id INTEGER, PRIMARY KEY (thread_id, agent_id)
-    ) WITHOUT ROWID;
-
-    CREATE TABLE notifications (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        agent_id INTEGER NOT NULL,
-        thread_id INTEGER NOT NULL,
-        message_id INTEGER NOT NULL
-    );
-    CREATE INDEX notifications_by_agent ON notifications (agent_id);
-
-    CREATE TABLE dependencies (
-        thread_id INTEGER, blocker_id INTEGER, PRIMARY KEY (thread_id, blocker_id)
-    ) WITHOUT ROWID;
-    CREATE INDEX dependencies_by_blocker ON dependencies (blocker_id);
-
-    CREATE TABLE declines (
-        thread_id INTEGER, agent_id INTEGER, until INTEGER, PRIMARY KEY (thread_id, agent_id)
-    ) WITHOUT ROWID;
-    CREATE INDEX declines_by_end ON declines (until);
-
-    CREATE TABLE reservations (
-        key TEXT NOT NULL,
-        path TEXT NOT NULL,
-        agent_id INTEGER NOT NULL,
-        thread_id INTEGER,                      -- it lasts as long as this claim,
-        lease_seconds INTEGER                   -- or else by a lease of its own
-    );
-    CREATE UNIQUE INDEX reservations_by_key ON reservations (key, agent_id, ifnull(thread_id, 0));
-    CREATE INDEX reservations_by_agent ON reservations (agent_id, thread_id);
-    CREATE INDEX reservations_leased ON reservations (agent_id, lease_seconds)
-        WHERE lease_seconds IS NOT NULL;
-
-    CREATE TABLE retries (
-        agent_id INTEGER NOT NULL,
-        key TEXT NOT NULL,
-        request_hash TEXT NOT NULL,
-        reply TEXT NOT NULL,
-        created_at INTEGER NOT NULL,
-        UNIQUE (agent_id, key)
-    );
-    CREATE INDEX retries_by_age ON retries (created_at);
-
-    CREATE TABLE totals (threads INTEGER, messages INTEGER, open INTEGER, stuck INTEGER);
-    INSERT INTO totals VALUES (0, 0, 0, 0);
-
-    CREATE TABLE activity (minute INTEGER PRIMARY KEY, posted INTEGER, finished INTEGER);
-
-    CREATE TRIGGER thread_added AFTER INSERT ON threads BEGIN
-        UPDATE totals SET threads = threads + 1, open = open + (new.role_key IS NOT NULL);
-        INSERT INTO activity SELECT new.created_at / 60000, 1, 0
-            WHERE new.role_key IS NOT NULL AND new.created_at IS NOT NULL
-            ON CONFLICT (minute) DO UPDATE SET posted = posted + 1;
-    END;
-    CREATE TRIGGER thread_changed AFTER UPDATE OF role_key, resolution, stuck ON threads BEGIN
-        UPDATE totals SET
-            open = open + (new.role_key IS NOT NULL AND new.resolution IS NULL)
-                        - (old.role_key IS NOT NULL AND old.resolution IS NULL),
-            stuck = stuck + (new.role_key IS NOT NULL AND new.stuck)
-                          - (old.role_key IS NOT NULL AND old.stuck);
-        INSERT INTO activity SELECT new.closed_at / 60000, 0, 1
-            WHERE new.role_key IS NOT NULL AND new.closed_at IS NOT NULL
-                AND new.resolution = 'done' AND old.resolution IS NULL
-            ON CONFLICT (minute) DO UPDATE SET finished = finished + 1;
-    END;
-    CREATE TRIGGER message_added AFTER INSERT ON messages BEGIN
-        UPDATE totals SET messages = messages + 1;
-        UPDATE threads SET message_count = message_count + 1, last_activity = new.created_at
-            WHERE id = new.thread_id;
-        INSERT OR IGNORE INTO subscriptions SELECT new.thread_id, new.author_id
-            WHERE new.author_id IS NOT NULL;
-    END;
-    CREATE TRIGGER notification_added AFTER INSERT ON notifications BEGIN
-        UPDATE agents SET unread = unread + 1 WHERE id = new.agent_id;
-    END;
-    CREATE TRIGGER notification_acked AFTER DELETE ON notifications BEGIN
-        UPDATE agents SET unread = unread - 1 WHERE id = old.agent_id;
-    END;
-    """,
-    """
-    DROP TRIGGER message_added;
-    ALTER TABLE threads RENAME TO old_threads;  -- SQLite can't change a generated column.
-    CREATE TABLE threads (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        title TEXT NOT NULL,
-        created_by INTEGER NOT NULL,
-        created_at INTEGER,
-        changed_at INTEGER,                     -- the time that the triggers give to spans
-        plan TEXT,
-        wants_role TEXT,
-        role_key TEXT,
-        priority INTEGER NOT NULL DEFAULT 2,
-        expires_at INTEGER,
-        resolution TEXT,                        -- null while open
-        closed_at INTEGER,
-        claimed_by INTEGER,
-        claimed_by_name TEXT,
-        claimed_at INTEGER,
-        lease_seconds INTEGER,
-        managed INTEGER NOT NULL DEFAULT 0,     -- of its latest claim
-        lapsed_holder INTEGER,                  -- may still finish, until the next claim
-        asked_by INTEGER,                       -- while it waits for an answer
-        cause_id INTEGER,                       -- the message with its question, or last failure
-        commit_id TEXT,                         -- what was handed on, or what landed
-        attempts INTEGER NOT NULL DEFAULT 0,
-        strikes INTEGER NOT NULL DEFAULT 0,     -- lapses and declines
-        rounds INTEGER NOT NULL DEFAULT 0,      -- failed ones
-        reopenings INTEGER NOT NULL DEFAULT 0,  -- after it was done
-        blocked INTEGER NOT NULL DEFAULT 0,     -- these two are kept by settle()
-        stuck INTEGER NOT NULL DEFAULT 0,
-        behind TEXT,                            -- the key of a reservation that was in its way
-        message_count INTEGER NOT NULL DEFAULT 0,
-        last_activity INTEGER,
-        status TEXT AS (iif(resolution IS NULL, 'open', 'closed')) STORED,
-        parked INTEGER AS (strikes >= 3 AND role_key IS NOT NULL AND resolution IS NULL) STORED,
-        state TEXT AS (CASE
-            WHEN resolution IS NOT NULL THEN resolution
-            WHEN claimed_by IS NOT NULL THEN 'held'
-            WHEN asked_by IS NOT NULL THEN 'asking'
-            WHEN parked THEN 'parked'
-            WHEN blocked THEN 'blocked'
-            WHEN role_key IS NOT NULL THEN 'ready'
-            ELSE 'open' END) STORED,
-        shelf INTEGER AS (
-            iif(resolution IS NULL, blocked + 8 * (state = 'asking'), 4)
-            + 2 * (claimed_by IS NOT NULL)
-        ) STORED,
-        listing TEXT AS (rtrim(json_object(     -- the row of GET /threads, ready to send
-            'id', id, 'title', title, 'status', status, 'created_by', created_by,
-            'claimed_by', claimed_by, 'wants_role', wants_role, 'expires_at', expires_at,
-            'message_count', message_count, 'last_activity', last_activity, 'priority', priority,
-            'blocked', json(iif(shelf & 1, 'true', 'false')), 'resolution', resolution,
-            'claimed_by_name', claimed_by_name, 'state', state
-        ), '}') || iif(plan IS NULL, '', ',' || ltrim(rtrim(json_object('plan', plan), '}'), '{'))
-                || iif(parked, ',"parked":true}', '}')) STORED,
-        paths TEXT NOT NULL DEFAULT '[]'
-    );
-    INSERT INTO threads (
-        id, title, created_by, created_at, wants_role, role_key, priority, expires_at, resolution,
-        closed_at, claimed_by, claimed_by_name, claimed_at, lease_seconds, lapsed_holder, attempts,
-        strikes, blocked, stuck, message_count, last_activity, paths, cause_id)
-    SELECT
-        id, title, created_by, created_at, wants_role, role_key, priority, expires_at, resolution,
-        closed_at, claimed_by, claimed_by_name, claimed_at, lease_seconds, lapsed_holder, attempts,
-        strikes, blocked, stuck, message_count, last_activity, paths,
-        iif(parked, (SELECT max(m.id) FROM messages m
-                     WHERE thread_id = t.id AND NOT opens AND kind != 'parked'), NULL)
-    FROM old_threads t;
-    DELETE FROM sqlite_sequence WHERE name = 'threads';
-    UPDATE sqlite_sequence SET name = 'threads' WHERE name = 'old_threads';
-    DROP TABLE old_threads;
-
-    CREATE INDEX threads_by_shelf ON threads (shelf);
-    CREATE INDEX threads_by_shelf_and_role ON threads (shelf, role_key);
-    CREATE INDEX threads_by_state ON threads (state, shelf);
-    CREATE INDEX threads_by_role_and_state ON threads (role_key, state, shelf);
-    CREATE INDEX threads_by_plan ON threads (plan) WHERE plan IS NOT NULL;
-    CREATE INDEX threads_open_in_plan ON threads (plan, stuck)
-        WHERE plan IS NOT NULL AND role_key IS NOT NULL AND resolution IS NULL;
-    CREATE INDEX threads_queue ON threads (role_key, behind, priority, attempts)
-        WHERE state = 'ready';
-    CREATE INDEX threads_plan_queue ON threads (plan, role_key, behind, priority, attempts)
-        WHERE state = 'ready' AND plan IS NOT NULL;
-    CREATE INDEX threads_behind ON threads (behind) WHERE behind IS NOT NULL;
-    CREATE INDEX threads_waiting ON threads (blocked, parked, priority, attempts)
-        WHERE role_key IS NOT NULL AND resolution IS NULL AND claimed_by IS NULL;
-    CREATE INDEX threads_held ON threads (claimed_by, lease_seconds)
-        WHERE claimed_by IS NOT NULL AND resolution IS NULL;
-    CREATE INDEX threads_expiring ON threads (expires_at)
-        WHERE expires_at IS NOT NULL AND resolution IS NULL;
-    CREATE INDEX threads_stuck ON threads (stuck) WHERE stuck;
-    CREATE INDEX threads_finished ON threads (closed_at)
-        WHERE closed_at IS NOT NULL AND coalesce(role_key, claimed_by) IS NOT NULL;
-
-    ALTER TABLE reservations ADD kept_by INTEGER;  -- who handed them on with the thread
-    CREATE INDEX reservations_by_agent_and_key ON reservations (agent_id, key);
-    CREATE TABLE lines (key TEXT PRIMARY KEY) WITHOUT ROWID;
-
-    CREATE TABLE plans (name TEXT PRIMARY KEY, total INTEGER);
-    CREATE TABLE plan_tasks (
-        thread_id INTEGER PRIMARY KEY,
-        plan TEXT NOT NULL,
-        key TEXT NOT NULL,
-        position INTEGER NOT NULL,
-        role_key TEXT NOT NULL,
-        text_hash TEXT NOT NULL,
-        text_id INTEGER,                        -- the reply with its newest text, if that changed
-        blockers TEXT NOT NULL DEFAULT '[]',
-        dropped INTEGER NOT NULL DEFAULT 0,     -- whether it was cancelled for leaving the plan
-        UNIQUE (plan, key)
-    );
-
-    CREATE TABLE spans (
-        id INTEGER PRIMARY KEY,
-        thread_id INTEGER NOT NULL,
-        state TEXT NOT NULL,
-        role TEXT,
-        role_key TEXT,
-        agent TEXT,                             -- its holder's name
-        since INTEGER NOT NULL,
-        until INTEGER
-    );
-    INSERT INTO spans (thread_id, state, role, role_key, agent, since, until)
+# A database says which format it is in: 1 is release 1.0.0's, 2 is 1.1.0's and 3 is 1.2.0's. The
+# original Lattice, which this one replaces, counts as 0. There is no chain of migrations. Any of
+# them is brought to FORMAT in one step, by `rebuild`: today's tables are made beside the old ones,
+# and each takes the columns that it shares with its namesake.
+#
+# FILL_INS[n] then works out what format n did not store, and so do all the later ones. They are
+# written against today's tables, and no trigger fires for them.
+RENAMED_COLUMNS = {"managed": "strict"}
+OLD_OUTPUT_MARK = "'\n\nIts output:\n'"  # SQL for what parted a text from a program's output
+FILL_INS = {
+    0: """
+        UPDATE threads SET (message_count, last_activity) = (
+            SELECT count(*), (SELECT created_at FROM messages WHERE thread_id = threads.id
+                              ORDER BY id DESC LIMIT 1)
+            FROM messages WHERE thread_id = threads.id);
+        UPDATE threads SET closed_at = last_activity WHERE resolution IS NOT NULL;
+        UPDATE agents SET unread = (SELECT count(*) FROM notifications WHERE agent_id = agents.id);
+        INSERT INTO activity SELECT at / 60000, sum(posted), 0 FROM (
+            SELECT created_at AS at, 1 AS posted FROM threads WHERE role_key IS NOT NULL
+            UNION ALL SELECT closed_at, 0 FROM threads WHERE role_key IS NOT NULL)
+        WHERE at IS NOT NULL GROUP BY 1;""",
+    1: """
+        UPDATE threads SET cause_id = (SELECT max(id) FROM messages
+            WHERE thread_id = threads.id AND NOT opens AND kind != 'parked') WHERE parked;
+        INSERT INTO spans (thread_id, state, role, role_key, agent, since, until)
         SELECT id, iif(claimed_by, 'held', state), wants_role, role_key, claimed_by_name,
                coalesce(claimed_at, last_activity, 0), closed_at
         FROM threads WHERE resolution IS NULL OR claimed_by IS NOT NULL AND closed_at IS NOT NULL;
-    CREATE INDEX spans_by_thread ON spans (thread_id);
-    CREATE INDEX spans_held ON spans (role_key, until) WHERE state = 'held' AND until IS NOT NULL;
-
-    CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID;
-    INSERT INTO facts VALUES ('server', lower(hex(randomblob(6))));
-
-    UPDATE activity SET finished = (            -- Format 1 went on counting reopened work.
-        SELECT count(*) FROM threads INDEXED BY threads_finished
-        WHERE closed_at >= minute * 60000 AND closed_at < (minute + 1) * 60000
-            AND coalesce(role_key, claimed_by) IS NOT NULL
-            AND role_key IS NOT NULL AND resolution = 'done');
-
-    CREATE TRIGGER thread_added AFTER INSERT ON threads BEGIN
-        UPDATE totals SET threads = threads + 1, open = open + (new.role_key IS NOT NULL);
-        INSERT INTO activity SELECT new.created_at / 60000, 1, 0 WHERE new.role_key IS NOT NULL
-            ON CONFLICT (minute) DO UPDATE SET posted = posted + 1;
-        INSERT INTO spans (thread_id, state, role, role_key, since)
-            VALUES (new.id, new.state, new.wants_role, new.role_key, new.created_at);
-    END;
-    CREATE TRIGGER thread_changed AFTER UPDATE OF role_key, resolution, stuck ON threads BEGIN
-        UPDATE totals SET
-            open = open + (new.role_key IS NOT NULL AND new.resolution IS NULL)
-                        - (old.role_key IS NOT NULL AND old.resolution IS NULL),
-            stuck = stuck + (new.role_key IS NOT NULL AND new.stuck)
-                          - (old.role_key IS NOT NULL AND old.stuck);
-        INSERT INTO activity SELECT new.closed_at / 60000, 0, 1
-            WHERE new.role_key IS NOT NULL AND new.resolution = 'done' AND old.resolution IS NULL
-            ON CONFLICT (minute) DO UPDATE SET finished = finished + 1;
-        UPDATE activity SET finished = finished - 1 WHERE minute = old.closed_at / 60000
-            AND old.role_key IS NOT NULL AND old.resolution = 'done' AND new.resolution IS NULL;
-    END;
-    CREATE TRIGGER thread_moved AFTER UPDATE OF changed_at ON threads
-    WHEN new.state != old.state OR new.state = 'ready' AND new.role_key != old.role_key BEGIN
-        UPDATE spans SET until = new.changed_at
-            WHERE id = (SELECT max(id) FROM spans WHERE thread_id = new.id) AND until IS NULL;
-        INSERT INTO spans (thread_id, state, role, role_key, agent, since) VALUES (
-            new.id, new.state, new.wants_role, new.role_key,
-            iif(new.state = 'held', new.claimed_by_name, NULL), new.changed_at);
-    END;
-    CREATE TRIGGER message_added AFTER INSERT ON messages BEGIN
-        UPDATE totals SET messages = messages + 1;
-        UPDATE threads SET message_count = message_count + 1, last_activity = new.created_at
-            WHERE id = new.thread_id;
-        INSERT OR IGNORE INTO subscriptions SELECT new.thread_id, new.author_id
-            WHERE new.author_id IS NOT NULL;
-    END;
-    CREATE TRIGGER path_freed AFTER DELETE ON reservations
-    WHEN EXISTS (SELECT 1 FROM threads WHERE behind = old.key) BEGIN
-        INSERT OR IGNORE INTO lines VALUES (old.key);
-    END;
-    """,
-    """
-    PRAGMA legacy_alter_table = ON;             -- Other tables' triggers go on naming `threads`.
-    ALTER TABLE threads RENAME TO old_threads;  -- SQLite 3.34 can't drop a column.
-    PRAGMA legacy_alter_table = OFF;
-    CREATE TABLE threads (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        title TEXT NOT NULL,
-        created_by INTEGER NOT NULL,
-        created_at INTEGER,
-        changed_at INTEGER,                     -- the time that the triggers give to spans
-        plan TEXT,
-        wants_role TEXT,
-        role_key TEXT,
-        priority INTEGER NOT NULL DEFAULT 2,
-        expires_at INTEGER,
-        resolution TEXT,                        -- null while open
-        closed_at INTEGER,
-        claimed_by INTEGER,
-        claimed_by_name TEXT,
-        claimed_at INTEGER,
-        lease_seconds INTEGER,
-        managed INTEGER NOT NULL DEFAULT 0,     -- of its latest claim
-        lapsed_holder INTEGER,                  -- may still finish, until the next claim
-        asked_by INTEGER,                       -- while it waits for an answer
-        cause_id INTEGER,                       -- the message with its question, or last failure
-        commit_id TEXT,                         -- what was handed on, or what landed
-        merges TEXT,                            -- the commit that this task is to merge
-        redo_id INTEGER,                        -- the objection with which it was sent back,
-        redo_commit TEXT,                       -- and what had landed by then
-        accepted INTEGER NOT NULL DEFAULT 0,    -- by a person, so that it needs no review
-        attempts INTEGER NOT NULL DEFAULT 0,
-        strikes INTEGER NOT NULL DEFAULT 0,     -- lapses and declines
-        rounds INTEGER NOT NULL DEFAULT 0,      -- failed ones
-        reopenings INTEGER NOT NULL DEFAULT 0,  -- after it was done
-        blocked INTEGER NOT NULL DEFAULT 0,     -- these two are kept by settle()
-        stuck INTEGER NOT NULL DEFAULT 0,
-        behind TEXT,                            -- the key of a reservation that was in its way
-        message_count INTEGER NOT NULL DEFAULT 0,
-        last_activity INTEGER,
-        status TEXT AS (iif(resolution IS NULL, 'open', 'closed')) STORED,
-        parked INTEGER AS (strikes >= 3 AND role_key IS NOT NULL AND resolution IS NULL) STORED,
-        state TEXT AS (CASE
-            WHEN resolution IS NOT NULL THEN resolution
-            WHEN claimed_by IS NOT NULL THEN 'held'
-            WHEN asked_by IS NOT NULL THEN 'asking'
-            WHEN parked THEN 'parked'
-            WHEN blocked THEN 'blocked'
-            WHEN role_key IS NOT NULL THEN 'ready'
-            ELSE 'open' END) STORED,
-        listing TEXT AS (rtrim(json_object(     -- the row of GET /threads, ready to send
-            'id', id, 'title', title, 'status', status, 'created_by', created_by,
-            'claimed_by', claimed_by, 'wants_role', wants_role, 'expires_at', expires_at,
-            'message_count', message_count, 'last_activity', last_activity, 'priority', priority,
-            'blocked', json(iif(blocked, 'true', 'false')), 'resolution', resolution,
-            'claimed_by_name', claimed_by_name, 'state', state
-        ), '}') || iif(plan IS NULL, '', ',' || ltrim(rtrim(json_object('plan', plan), '}'), '{'))
-                || iif(parked, ',"parked":true}', '}')) STORED,
-        paths TEXT NOT NULL DEFAULT '[]'
-    );
-    INSERT INTO threads (
-        id, title, created_by, created_at, changed_at, plan, wants_role, role_key, priority,
-        expires_at, resolution, closed_at, claimed_by, claimed_by_name, claimed_at, lease_seconds,
-        managed, lapsed_holder, asked_by, cause_id, commit_id, attempts, strikes, rounds,
-        reopenings, blocked, stuck, behind, message_count, last_activity, paths)
-    SELECT
-        id, title, created_by, created_at, changed_at, plan, wants_role, role_key, priority,
-        expires_at, resolution, closed_at, claimed_by, claimed_by_name, claimed_at, lease_seconds,
-        managed, lapsed_holder, asked_by, cause_id, commit_id, attempts, strikes, rounds,
-        reopenings, blocked, stuck, behind, message_count, last_activity, paths
-    FROM old_threads;
-    DELETE FROM sqlite_sequence WHERE name = 'threads';
-    UPDATE sqlite_sequence SET name = 'threads' WHERE name = 'old_threads';
-    DROP TABLE old_threads;
-
-    CREATE INDEX threads_by_state ON threads (state, claimed_by IS NOT NULL);
-    CREATE INDEX threads_by_role_and_state ON threads (role_key, state, claimed_by IS NOT NULL);
-    CREATE INDEX threads_by_plan ON threads (plan) WHERE plan IS NOT NULL;
-    CREATE INDEX threads_undone_in_plan ON threads (plan, resolution, stuck)
-        WHERE plan IS NOT NULL AND role_key IS NOT NULL AND resolution IS NOT 'done';
-    CREATE INDEX threads_queue ON threads (role_key, behind, priority, attempts)
-        WHERE state = 'ready';
-    CREATE INDEX threads_plan_queue ON threads (plan, role_key, behind, priority, attempts)
-        WHERE state = 'ready' AND plan IS NOT NULL;
-    CREATE INDEX threads_behind ON threads (behind) WHERE behind IS NOT NULL;
-    CREATE INDEX threads_waiting ON threads (state, priority, attempts)
-        WHERE role_key IS NOT NULL AND resolution IS NULL AND claimed_by IS NULL;
-    CREATE INDEX threads_held ON threads (claimed_by, lease_seconds)
-        WHERE claimed_by IS NOT NULL AND resolution IS NULL;
-    CREATE INDEX threads_expiring ON threads (expires_at)
-        WHERE expires_at IS NOT NULL AND resolution IS NULL;
-    CREATE INDEX threads_stuck ON threads (stuck) WHERE stuck;
-    CREATE INDEX threads_finished ON threads (closed_at)
-        WHERE closed_at IS NOT NULL AND coalesce(role_key, claimed_by) IS NOT NULL;
-
-    CREATE TRIGGER thread_added AFTER INSERT ON threads BEGIN
-        UPDATE totals SET threads = threads + 1, open = open + (new.role_key IS NOT NULL);
-        INSERT INTO activity SELECT new.created_at / 60000, 1, 0 WHERE new.role_key IS NOT NULL
-            ON CONFLICT (minute) DO UPDATE SET posted = posted + 1;
-        INSERT INTO spans (thread_id, state, role, role_key, since)
-            VALUES (new.id, new.state, new.wants_role, new.role_key, new.created_at);
-    END;
-    CREATE TRIGGER thread_changed AFTER UPDATE OF role_key, resolution, stuck ON threads BEGIN
-        UPDATE totals SET
-            open = open + (new.role_key IS NOT NULL AND new.resolution IS NULL)
-                        - (old.role_key IS NOT NULL AND old.resolution IS NULL),
-            stuck = stuck + (new.role_key IS NOT NULL AND new.stuck)
-                          - (old.role_key IS NOT NULL AND old.stuck);
-        INSERT INTO activity SELECT new.closed_at / 60000, 0, 1
-            WHERE new.role_key IS NOT NULL AND new.resolution = 'done' AND old.resolution IS NULL
-            ON CONFLICT (minute) DO UPDATE SET finished = finished + 1;
-        UPDATE activity SET finished = finished - 1 WHERE minute = old.closed_at / 60000
-            AND old.role_key IS NOT NULL AND old.resolution = 'done' AND new.resolution IS NULL;
-    END;
-    CREATE TRIGGER thread_moved AFTER UPDATE OF changed_at ON threads
-    WHEN new.state != old.state OR new.state = 'ready' AND new.role_key != old.role_key BEGIN
-        UPDATE spans SET until = new.changed_at
-            WHERE id = (SELECT max(id) FROM spans WHERE thread_id = new.id) AND until IS NULL;
-        INSERT INTO spans (thread_id, state, role, role_key, agent, since) VALUES (
-            new.id, new.state, new.wants_role, new.role_key,
-            iif(new.state = 'held', new.claimed_by_name, NULL), new.changed_at);
-    END;
-
-    CREATE TABLE steps (
-        id INTEGER PRIMARY KEY,
-        thread_id INTEGER NOT NULL,
-        span_id INTEGER NOT NULL,               -- during which it was reported
-        kind TEXT NOT NULL,                     -- with its outcome, one of STEP_OUTCOMES
-        outcome TEXT NOT NULL,
-        agent TEXT,                             -- the program, such as claude
-        worker TEXT NOT NULL,                   -- who reported it
-        at INTEGER NOT NULL,
-        ms INTEGER,
-        tokens INTEGER,                         -- these two are null where unknown
-        dollars REAL,
-        change TEXT,                            -- the next two, summed up
-        files TEXT,
-        old_tests TEXT NOT NULL,
-        note TEXT NOT NULL
-    );
-    CREATE INDEX steps_by_thread ON steps (thread_id);
-
-    ALTER TABLE lines RENAME TO freed_paths;
-    ALTER TABLE spans ADD for_paths INTEGER NOT NULL DEFAULT 0;  -- ready, but its paths were taken
-    ALTER TABLE agents ADD managed INTEGER NOT NULL DEFAULT 0;   -- of its latest claim
-    UPDATE agents SET managed = 1 WHERE id IN (SELECT claimed_by FROM threads WHERE managed);
-
-
-    ALTER TABLE plans ADD managed INTEGER NOT NULL DEFAULT 0;   -- whether it is a run's
-
-    ALTER TABLE plan_tasks RENAME TO old_plan_tasks;  -- SQLite can't drop a NOT NULL.
-    CREATE TABLE plan_tasks (
-        thread_id INTEGER PRIMARY KEY,
-        plan TEXT NOT NULL,
-        key TEXT,                               -- null once another thread has taken it
-        place TEXT,                             -- null for a task that is known by its key alone
-        position INTEGER NOT NULL,
-        title TEXT NOT NULL,
-        role_key TEXT NOT NULL,
-        text_hash TEXT NOT NULL,
-        text_id INTEGER,                        -- the reply with its newest text, if that changed
-        fingerprint TEXT,                       -- null in a row from format 2
-        blockers TEXT NOT NULL DEFAULT '[]',
-        in_file INTEGER NOT NULL DEFAULT 1,     -- whether the latest posting had it
-        dropped INTEGER NOT NULL DEFAULT 0,     -- whether it was cancelled for leaving the plan
-        ticked INTEGER NOT NULL DEFAULT 0,      -- whether only its tick closed it
-        UNIQUE (plan, key)
-    );
-    INSERT INTO plan_tasks (thread_id, plan, key, position, title, role_key, text_hash, text_id,
-                            blockers, in_file, dropped)
-        SELECT id, p.plan, key, position, title, p.role_key, text_hash, text_id,
-               blockers, NOT dropped, dropped AND resolution IS 'cancelled'
-        FROM old_plan_tasks p JOIN threads ON id = thread_id;
-    DROP TABLE old_plan_tasks;
-    CREATE TRIGGER plan_task_reopened AFTER UPDATE OF resolution ON threads
-    WHEN new.plan IS NOT NULL AND new.resolution IS NULL BEGIN
-        UPDATE plan_tasks SET dropped = 0, ticked = 0 WHERE thread_id = new.id;
-    END;
-    """,
-    """
-    ALTER TABLE threads ADD carries TEXT;
-    ALTER TABLE threads ADD mends TEXT;
-    ALTER TABLE messages ADD summary TEXT;
-    ALTER TABLE messages ADD purpose TEXT;
-    ALTER TABLE messages ADD actor TEXT;
-    ALTER TABLE steps ADD output TEXT NOT NULL DEFAULT '';
-    ALTER TABLE plans ADD run TEXT;
-    CREATE TABLE diffs (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        thread_id INTEGER NOT NULL,
-        commit_id TEXT,
-        more_files INTEGER NOT NULL,
-        files TEXT NOT NULL
-    );
-    CREATE INDEX diffs_by_thread ON diffs (thread_id, commit_id);
-    CREATE TRIGGER thread_closed AFTER UPDATE OF resolution ON threads
-    WHEN new.resolution IS NOT NULL BEGIN
-        DELETE FROM diffs WHERE thread_id = new.id AND commit_id IS NULL;
-    END;
-    UPDATE messages SET summary = substr(body, 1, instr(body, '\n\nIts output:\n') - 1)
-        WHERE instr(body, '\n\nIts output:\n') > 1;
-    UPDATE steps SET note = substr(note, 1, instr(note, '\n\nIts output:\n') - 1),
-                     output = substr(note, instr(note, '\n\nIts output:\n') + 14)
-        WHERE instr(note, '\n\nIts output:\n');
-    UPDATE messages SET purpose = 'restated' WHERE id IN (SELECT text_id FROM plan_tasks)
-        OR body GLOB 'The plan now gives this task as follows.\n\n*';
-    """,
-)
+        UPDATE activity SET finished = (        -- It went on counting reopened work.
+            SELECT count(*) FROM threads INDEXED BY threads_finished
+            WHERE closed_at >= minute * 60000 AND closed_at < (minute + 1) * 60000
+                AND coalesce(role_key, claimed_by) IS NOT NULL
+                AND role_key IS NOT NULL AND resolution = 'done');""",
+    2: """
+        DROP TABLE IF EXISTS lines;
+        UPDATE agents SET strict = 1 WHERE id IN (SELECT claimed_by FROM threads WHERE strict);
+        UPDATE plan_tasks SET (title, in_file, dropped) = (
+            SELECT t.title, NOT dropped, dropped AND resolution IS 'cancelled'
+            FROM threads t WHERE id = thread_id);""",
+    3: f"""
+        DROP TABLE IF EXISTS freed_paths;
+        UPDATE messages SET summary = substr(body, 1, instr(body, {OLD_OUTPUT_MARK}) - 1)
+            WHERE instr(body, {OLD_OUTPUT_MARK}) > 1;
+        UPDATE steps SET note = substr(note, 1, instr(note, {OLD_OUTPUT_MARK}) - 1),
+            output = substr(note, instr(note, {OLD_OUTPUT_MARK}) + length({OLD_OUTPUT_MARK}))
+            WHERE instr(note, {OLD_OUTPUT_MARK});
+        UPDATE messages SET purpose = iif(state = 'done', 'redo', 'answer') FROM spans
+            WHERE spans.thread_id = messages.thread_id AND state IN ('done', 'asking')
+                AND created_at = until AND since < until AND kind = 'message';
+        UPDATE messages SET purpose = 'restated' WHERE body GLOB '{NEW_TEXT_MARK}*'
+            AND thread_id IN (SELECT thread_id FROM plan_tasks WHERE text_id IS NOT NULL);
+        UPDATE messages SET purpose = 'accept',
+            actor = substr(body, 1, instr(body, ' accepted its') - 1) WHERE kind = 'accepted';""",
+}
+# For every format, and for a new database.
+LAST_FILL_IN = """
+    INSERT OR IGNORE INTO facts VALUES ('server', lower(hex(randomblob(6))));
+    DELETE FROM totals;
+    INSERT INTO totals SELECT count(*), (SELECT count(*) FROM messages),
+        total(role_key IS NOT NULL AND resolution IS NULL), total(role_key IS NOT NULL AND stuck)
+    FROM threads;"""
 
 # The original's tables, with the columns that all of its versions have.
 ORIGINAL_TABLES = {
@@ -6735,36 +6476,95 @@ ORIGINAL_FREE_TEXT = (
     ("roles", "name"),
 )
 
-# Fills version 1 from the original's tables, renamed old_*. Triggers work out the counts.
+# The original's columns are not ours, so these take the place of a plain copy.
 ORIGINAL_IMPORT = {
     "agents": """
         INSERT INTO agents (id, name, key, role, status, last_seen,
                             secret_hash, token_hash, original_token_hash)
         SELECT id, name, fold(trim(name)), nullif(role, ''), status, last_seen, digest(secret),
                digest(derive_token(id, secret)), digest(nullif(token, '')) FROM old_agents;
-        INSERT INTO roles SELECT name, fold(trim(name)), created_by, created_at FROM old_roles""",
+        INSERT INTO roles SELECT name, fold(trim(name)), created_by, created_at FROM old_roles;""",
     "threads": """
         INSERT INTO threads (id, title, created_by, created_at, wants_role, role_key, expires_at,
-                             claimed_by, claimed_by_name, attempts)
+                             claimed_by, claimed_by_name, attempts, resolution)
         SELECT t.id, title, created_by, first.created_at, wants_role,
                fold(nullif(trim(wants_role), '')), expires_at,
-               claimed_by, a.name, claimed_by IS NOT NULL
+               claimed_by, a.name, claimed_by IS NOT NULL, iif(t.status = 'closed', 'done', NULL)
         FROM old_threads t LEFT JOIN agents a ON a.id = claimed_by
         LEFT JOIN (SELECT thread_id, min(id), created_at FROM old_messages GROUP BY thread_id) first
-            ON first.thread_id = t.id""",
+            ON first.thread_id = t.id;""",
     "messages": """
         INSERT INTO messages (id, thread_id, opens, author_id, link_thread_id, created_at, body)
         SELECT id, thread_id, id IN (SELECT min(id) FROM old_messages GROUP BY thread_id),
-               author_id, link_thread_id, created_at, body FROM old_messages ORDER BY id;
-        UPDATE threads SET resolution = 'done', closed_at = last_activity
-            WHERE id IN (SELECT id FROM old_threads WHERE status = 'closed')""",
+               author_id, link_thread_id, created_at, body FROM old_messages ORDER BY id;""",
     "subscriptions": """
-        DELETE FROM subscriptions;
-        INSERT OR IGNORE INTO subscriptions SELECT thread_id, agent_id FROM old_subscriptions""",
+        INSERT OR IGNORE INTO subscriptions SELECT thread_id, agent_id FROM old_subscriptions;""",
     "notifications": """
         INSERT INTO notifications SELECT id, agent_id, thread_id, message_id
-            FROM old_notifications WHERE NOT acked""",
+            FROM old_notifications WHERE NOT acked;""",
 }
+
+
+def columns_of(db: sqlite3.Connection, table: str) -> set[str]:
+    """The columns that a table stores and does not derive. Empty if there is no such table."""
+    rows = db.execute("SELECT name FROM pragma_table_info(:table)", {"table": table})
+    return {row["name"] for row in rows}
+
+
+def run_script(db: sqlite3.Connection, script: str) -> None:
+    """Run SQL inside the transaction that is open, which `executescript` would commit first."""
+    statement = ""
+    for line in script.split("\n"):
+        statement += f"{line}\n"
+        if sqlite3.complete_statement(statement):
+            db.execute(statement)
+            statement = ""
+    assert not statement.strip(), "each statement ends with a semicolon"
+
+
+def copy_shared_columns(db: sqlite3.Connection, table: str) -> None:
+    todays = {old: RENAMED_COLUMNS.get(old, old) for old in columns_of(db, f"old_{table}")}
+    shared = {old: new for old, new in todays.items() if new in columns_of(db, table)}
+    source = f"SELECT {', '.join(shared)} FROM old_{table}"
+    db.execute(f"INSERT INTO {table} ({', '.join(shared.values())}) {source}")
+
+
+def import_original(db: sqlite3.Connection, report: Callable[[str], None]) -> None:
+    for step, (table, script) in enumerate(ORIGINAL_IMPORT.items(), 1):
+        (rows,) = db.execute(f"SELECT count(*) FROM old_{table}").fetchone()
+        report(f"upgrading, step {step} of {len(ORIGINAL_IMPORT)}: {rows:,} {table}")
+        run_script(db, script)
+
+
+def rebuild(db: sqlite3.Connection, version: int, report: Callable[[str], None]) -> None:
+    """Bring a database, which may be empty, to FORMAT, and commit the transaction that is open.
+
+    Until that commit it is as it was, so a kill or a full disk costs nothing but the time.
+    """
+    names = [line.split()[2] for line in TABLES.split("\n") if "CREATE TABLE" in line]
+    tables = [table for table in names if columns_of(db, table)]
+    db.execute("PRAGMA legacy_alter_table = ON")  # Others' views go on naming what they named.
+    for table in tables:
+        sql = (
+            "SELECT * FROM sqlite_master WHERE tbl_name = :table AND type != 'table' AND sql != ''"
+        )
+        for attached in db.execute(sql, {"table": table}).fetchall():
+            db.execute(f'DROP {attached["type"]} "{attached["name"]}"')
+        db.execute(f"ALTER TABLE {table} RENAME TO old_{table}")
+    run_script(db, TABLES)
+    for table in tables:  # Ids are never reused, so each table inherits its sequence.
+        db.execute(f"UPDATE sqlite_sequence SET name = '{table}' WHERE name = 'old_{table}'")
+        if version > 0:
+            copy_shared_columns(db, table)
+    if version == 0:
+        import_original(db, report)
+    for table in tables:
+        db.execute(f"DROP TABLE old_{table}")
+    for script in [*(FILL_INS[older] for older in range(version, FORMAT)), LAST_FILL_IN, TRIGGERS]:
+        run_script(db, script)
+    db.execute(f"PRAGMA user_version = {FORMAT}")
+    db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+    db.commit()
 
 
 # ==================================================================================================
@@ -6778,11 +6578,6 @@ def connect_read_only(path: Path) -> sqlite3.Connection:
     """Open a database only to read it. Apple's SQLite needs telling when it has no WAL."""
     at_rest = not any(os.path.exists(f"{path}{end}") for end in ("-wal", "-journal"))
     return connect(path, "ro&immutable=1" if at_rest else "ro")
-
-
-def columns_of(db: sqlite3.Connection, table: str) -> set[str]:
-    rows = db.execute("SELECT name FROM pragma_table_info(:table)", {"table": table})
-    return {row["name"] for row in rows}
 
 
 def checked_format(path: Path, check: str = "quick_check") -> int | None:
@@ -6804,7 +6599,7 @@ def checked_format(path: Path, check: str = "quick_check") -> int | None:
             )
         if not is_known:
             raise Fatal(f"{path} is not a Lattice database, or is one from a newer Lattice")
-        if version > len(MIGRATIONS):
+        if version > FORMAT:
             raise Fatal(f"{path} is from a newer Lattice (format {version}); upgrade lattice.py")
         (verdict,) = db.execute(f"PRAGMA {check}(1)").fetchone()
         if verdict != "ok":
@@ -6846,20 +6641,8 @@ def file_stamp(seconds: float | None = None) -> str:
     return time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(seconds))
 
 
-def migration(version: int) -> str:
-    """The SQL that takes a database from this format to the next."""
-    stamps = f"PRAGMA user_version = {version + 1}; PRAGMA application_id = {APPLICATION_ID};"
-    return MIGRATIONS[version] + stamps
-
-
-def set_last_id(db: sqlite3.Connection, table: str, last: int) -> None:
-    values = {"table": table, "last": last}
-    db.execute("DELETE FROM sqlite_sequence WHERE name = :table", values)
-    db.execute("INSERT INTO sqlite_sequence (name, seq) VALUES (:table, :last)", values)
-
-
 def adopt_original(config: Config, report: Callable[[str], None]) -> None:
-    """Turn the original's database into version 1, in one transaction that a kill undoes."""
+    """Turn the original's database into ours, in one transaction that a kill undoes."""
     with closing(connect_exclusively(config.db_path)) as db:
         # Named after its newest message, so that one failed try after another leaves one copy.
         (newest,) = db.execute("SELECT ifnull(max(created_at), 0) / 1000 FROM messages").fetchone()
@@ -6871,27 +6654,15 @@ def adopt_original(config: Config, report: Callable[[str], None]) -> None:
         db.create_function("decoded", 1, lambda raw: (raw or b"").decode("utf-8", "replace"))
         # VACUUM clears old secrets from free pages; secure_delete, those in the dropped table.
         db.executescript("VACUUM; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
-        tables = [*ORIGINAL_TABLES, "roles"]
-        script = ["BEGIN", "CREATE TABLE IF NOT EXISTS roles (name, created_by, created_at)"]
+        db.execute("BEGIN")
+        db.execute("CREATE TABLE IF NOT EXISTS roles (name, created_by, created_at)")
         for table, later in ORIGINAL_LATER_COLUMNS.items():
-            script += [f"ALTER TABLE {table} ADD {name}" for name in later - columns_of(db, table)]
+            for column in later - columns_of(db, table):
+                db.execute(f"ALTER TABLE {table} ADD {column}")
         for table, column in ORIGINAL_FREE_TEXT:
             repaired = f"decoded(CAST({column} AS BLOB))"
-            script += [f"UPDATE {table} SET {column} = {repaired} WHERE {column} != {repaired}"]
-        script += [f"ALTER TABLE {table} RENAME TO old_{table}" for table in tables]
-        db.executescript(";".join([*script, migration(0)]))
-        for step, (table, statements) in enumerate(ORIGINAL_IMPORT.items(), 1):
-            (rows,) = db.execute(f"SELECT count(*) FROM old_{table}").fetchone()
-            report(f"upgrading, step {step} of {len(ORIGINAL_IMPORT)}: {rows:,} {table}")
-            for statement in statements.split(";"):
-                db.execute(statement)
-        used = ids_used(db)
-        for table in tables:  # Ids are never reused, so each table inherits its sequence.
-            last = max(used.get(table, 0), used.get(f"old_{table}", 0))
-            if last:
-                set_last_id(db, table, last)
-            db.execute(f"DROP TABLE old_{table}")
-        db.commit()
+            db.execute(f"UPDATE {table} SET {column} = {repaired} WHERE {column} != {repaired}")
+        rebuild(db, 0, report)
     report("upgrade complete")
 
 
@@ -6956,24 +6727,24 @@ def open_database(config: Config, report: Callable[[str], None]) -> sqlite3.Conn
         report(f"warning: the database is new, though {config.backup_folder} has backups")
     if version == 0:
         adopt_original(config, report)
-        version = 1
     db = connect(config.db_path, "rw")
     db.executescript(
         """PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
         PRAGMA journal_size_limit = 4194304"""
     )
     # Format 1 kept no record of its ids, so with none beside it, it is simply being upgraded.
-    may_be_restored = version and (version >= 2 or ids_file(config.db_path).exists())
-    for step in range(version or 0, len(MIGRATIONS)):
+    may_be_restored = version is not None and (version >= 2 or ids_file(config.db_path).exists())
+    if version not in (0, FORMAT):
         if version:
-            report(f"upgrading the database to format {step + 1}")
-        db.executescript(f"BEGIN IMMEDIATE; {migration(step)} COMMIT")
+            report(f"upgrading the database to format {FORMAT}")
+        db.execute("BEGIN IMMEDIATE")
+        rebuild(db, version or FORMAT, report)
     if may_be_restored:
         skip_ids_if_restored(db, config.db_path, report)
     with suppress(sqlite3.OperationalError):  # A full disk must not stop the start.
-        db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")  # counts as a change
+        db.execute(f"PRAGMA user_version = {FORMAT}")  # counts as a change
     db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-    db.execute("PRAGMA temp_store = MEMORY")  # only now, as a migration sorts whole tables
+    db.execute("PRAGMA temp_store = MEMORY")  # only now, as an upgrade sorts whole tables
     return db
 
 
@@ -7007,7 +6778,9 @@ def skip_ids(db: sqlite3.Connection, used: Json) -> None:
         last = max(own.get(table, 0), used.get(table, 0))
         if table == "notifications":
             last = max(last + leap, Clock().now())
-        set_last_id(db, table, last if used else last + leap)
+        values = {"table": table, "last": last if used else last + leap}
+        db.execute("DELETE FROM sqlite_sequence WHERE name = :table", values)
+        db.execute("INSERT INTO sqlite_sequence (name, seq) VALUES (:table, :last)", values)
     db.commit()
 
 
@@ -7075,7 +6848,7 @@ BACKUP_RETRY = 5 * MINUTE
 
 def expire(tx: Tx, thread: Row) -> None:
     if thread["role_key"] or thread["claimed_by"]:
-        post_notice(tx, thread["id"], "expired", "This thread expired before it was done.")
+        append_message(tx, thread["id"], "expired", "This thread expired before it was done.")
     tx.audit("expire_thread", thread["id"])
     resolve(tx, thread, "expired")
 
@@ -7083,7 +6856,7 @@ def expire(tx: Tx, thread: Row) -> None:
 def lapse(tx: Tx, thread: Row) -> None:
     """Take a thread from a holder whose lease has run out."""
     what = f"{thread['claimed_by_name']} was silent for {thread['lease_seconds']} s"
-    post_notice(tx, thread["id"], "lease_lapsed", f"{what} and no longer holds this thread.")
+    append_message(tx, thread["id"], "lease_lapsed", f"{what} and no longer holds this thread.")
     tx.audit("lease_lapsed", thread["id"], holder_id=thread["claimed_by"])
     end_claim_with_a_strike(tx, thread, lapsed_holder=thread["claimed_by"])
 
@@ -7107,12 +6880,7 @@ def sweep(tx: Tx) -> bool:
     )
     declines = due("SELECT until FROM declines WHERE until <= :time", tx.now)
     keys = due("SELECT rowid FROM retries WHERE created_at < :time", tx.now - RETRY_KEYS_LAST)
-    short_lists = tx.column(
-        f"""SELECT key FROM freed_paths WHERE
-        (SELECT 1 FROM threads WHERE behind = key LIMIT 1 OFFSET {LONG_WAIT_LIST - 1}) IS NULL
-        LIMIT {SWEEP_BATCH}"""
-    )
-    if not (expired or claims or reservations or declines or keys or short_lists):
+    if not (expired or claims or reservations or declines or keys):
         return False
     tx.will_write()
     for thread_id in expired:
@@ -7130,9 +6898,6 @@ def sweep(tx: Tx) -> bool:
         tx.effects.append(offer_work)
     sql = "DELETE FROM retries WHERE rowid IN (SELECT value FROM json_each(:keys))"
     tx.run(sql, keys=to_json(keys))
-    for key in short_lists:
-        tx.run("UPDATE threads SET behind = NULL WHERE behind = :key", key=key)
-        tx.run("DELETE FROM freed_paths WHERE key = :key", key=key)
     return True
 
 
@@ -7313,7 +7078,8 @@ class Spool:
     ) -> None:
         self._items: deque[Any] = deque(maxlen=self.SIZE)
         self._bell, self._closing = threading.Event(), threading.Event()
-        self._thread = start_thread(name, partial(self._drain, name, sink, pause, warn))
+        self._name, self._sink, self._pause, self._warn = name, sink, pause, warn
+        self._thread = start_thread(name, self._drain)
 
     def put(self, item: object) -> None:
         self._items.append(item)
@@ -7325,24 +7091,18 @@ class Spool:
         self._bell.set()
         self._thread.join(0.3)
 
-    def _drain(
-        self,
-        name: str,
-        sink: Callable[[list[Any]], None],
-        pause: float,
-        warn: Callable[[str], None],
-    ) -> None:
+    def _drain(self) -> None:
         while self._items or not self._closing.is_set():
             self._bell.wait()
-            self._closing.wait(pause)
+            self._closing.wait(self._pause)
             self._bell.clear()
             while count := len(self._items):
                 if count == self.SIZE:
-                    warn(f"the {name} can't keep up, and lines were dropped")
+                    self._warn(f"the {self._name} can't keep up, and lines were dropped")
                 try:
-                    sink([self._items.popleft() for _ in range(min(count, self.BATCH))])
+                    self._sink([self._items.popleft() for _ in range(min(count, self.BATCH))])
                 except Exception as error:
-                    warn(f"can't write the {name}: {error}")
+                    self._warn(f"can't write the {self._name}: {error}")
                 if count <= self.BATCH and not self._closing.is_set():
                     break
 
@@ -7491,6 +7251,13 @@ def otlp_record(entry: Json) -> Json:
     }
 
 
+def request_line(entry: Json) -> str:
+    """A request as JSON. Encoding the whole entry would be a tenth of a short poll's cost."""
+    start = f'"ts":"{iso_time(entry["ts"])}","method":"{entry["method"]}"'
+    end = f'"status":{entry["status"]},"ms":{entry["ms"]}'
+    return f'{{{start},"url":{to_json(entry["url"])},{end}}}'
+
+
 class Logs:
     """Requests on stdout, changes in audit.jsonl, both to a collector, and warnings on stderr."""
 
@@ -7538,20 +7305,22 @@ class Logs:
             spool.close()
 
     def _write_requests(self, batch: list[Json]) -> None:
+        without_secrets = cache(partial(self._secret_in_url.sub, r"\1***"))  # Polls repeat.
         for entry in batch:
-            entry["url"] = self._secret_in_url.sub(r"\1***", entry["url"])
-        write_lines(self._out, self._export_and_format(batch))
+            entry["url"] = without_secrets(entry["url"])
+        self._export_all(batch)
+        write_lines(self._out, map(request_line, batch))
 
     def _write_audits(self, batch: list[Json]) -> None:
-        lines = self._export_and_format(batch)
+        self._export_all(batch)
+        lines = [to_json({**entry, "ts": iso_time(entry["ts"])}) for entry in batch]
         with open(self._audit_path, "ab", opener=open_private) as file:  # anew, so it can rotate
             write_lines(file, lines)
 
-    def _export_and_format(self, batch: list[Json]) -> list[str]:
+    def _export_all(self, batch: list[Json]) -> None:
         if self._export:
             for entry in batch:
                 self._export.put(entry)
-        return [to_json({**entry, "ts": iso_time(entry["ts"])}) for entry in batch]
 
 
 # ==================================================================================================
@@ -7793,24 +7562,20 @@ class Gate:
         """A stream's chunks. It ends when the caller or its right to listen does."""
         bell, cursor, events = call.peer.bell(), feed.cursor, self.store.events
         mine = call.agent.bells if call.agent else set()
-        rung_by, crowd = (events.bells, events.followers) if feed.of_events else (set(), set())
         quiet_until = self.clock.steady() + KEEPALIVE_EVERY
         yield b": connected\nid: %d\n\n" % cursor  # so that even a first reconnect has a cursor
-        with listening(bell, mine, crowd):
+        with listening(bell, mine, events.followers if feed.of_events else set()):
             while True:
-                with listening(bell, rung_by):
-                    bell.clear()
-                    if self.stopping or call.peer.has_hung_up():
-                        return
-                    self._authorize(call)
-                    cursor, frames = feed.read(cursor)
-                    if not frames and self.clock.steady() < quiet_until:
-                        self.clock.wait(bell, quiet_until)
-                        continue
-                yield frames or b": keepalive\n\n"
-                quiet_until = self.clock.steady() + KEEPALIVE_EVERY
-                if len(crowd) > 1:  # A crowd takes events in batches, or it would slow each write.
-                    time.sleep(min(len(crowd) * 0.003, 1))
+                bell.clear()
+                if self.stopping or call.peer.has_hung_up():
+                    return
+                self._authorize(call)
+                cursor, frames = feed.read(cursor)
+                if frames or self.clock.steady() >= quiet_until:
+                    yield frames or b": keepalive\n\n"
+                    quiet_until = self.clock.steady() + KEEPALIVE_EVERY
+                else:
+                    self.clock.wait(bell, quiet_until)
 
 
 # ==================================================================================================
@@ -7839,7 +7604,6 @@ class Response(NamedTuple):
     content_type: str = JSON_TYPE
     status: int = 200
     headers: str = ""  # whole lines, never of a caller's making
-    rest: Callable[[], Iterable[bytes]] = lambda: ()  # more of the body, too long to hold in memory
 
 
 def refusal(error: ApiError) -> Response:
@@ -7852,27 +7616,6 @@ def refusal(error: ApiError) -> Response:
     elif error.status == 405:
         headers = f"Allow: {', '.join(error.reply['allow'])}\r\n"
     return Response(utf8(to_json(error.reply)), JSON_TYPE, error.status, headers)
-
-
-def json_pieces(around: list[bytes], bodies: list[LongBody]) -> Iterator[bytes]:
-    """A reply's JSON, with each of its long bodies read only as its turn comes."""
-    for before, body in zip(around, bodies):
-        yield before
-        for part in body.parts():
-            yield utf8(to_json(part)[1:-1])
-    yield around[-1]
-
-
-def json_response(reply: Json) -> Response:
-    messages = reply.get("messages")
-    if not isinstance(messages, list):
-        return Response(utf8(to_json(reply)))
-    mark = new_secret_text()  # stands for each long body
-    text = json.dumps(reply, ensure_ascii=False, separators=(",", ":"), default=lambda _: mark)
-    bodies = [message["body"] for message in messages if isinstance(message["body"], LongBody)]
-    if not bodies:
-        return Response(utf8(text))
-    return Response(b"", rest=partial(json_pieces, utf8(text).split(utf8(mark)), bodies))
 
 
 @lru_cache(1)
@@ -7892,8 +7635,7 @@ def response_head(response: Response, framing: str) -> bytes:
 
 def response_bytes(response: Response, keep_open: bool, head_only: bool = False) -> bytes:
     closing_line = "" if keep_open else "Connection: close\r\n"
-    length = len(response.body) + sum(map(len, response.rest()))
-    head = response_head(response, f"Content-Length: {length}\r\n{closing_line}")
+    head = response_head(response, f"Content-Length: {len(response.body)}\r\n{closing_line}")
     return head if head_only else head + response.body
 
 
@@ -8135,9 +7877,6 @@ class Connection(socketserver.BaseRequestHandler):
             self.stream(() if head_only else result, chunked=head.is_http11 and not head_only)
             return False
         self.send(response_bytes(result, keep_open and not server.gate.stopping, head_only))
-        if not head_only:
-            for piece in result.rest():
-                self.send(piece)
         if not whole:
             self.discard_the_rest()
         return keep_open
@@ -8162,7 +7901,7 @@ class Connection(socketserver.BaseRequestHandler):
         call = Call(op, given, headers, address, self, body)
         result: Json | bytes | Response | Iterator[bytes] = server.gate.answer(call)
         if isinstance(result, dict):
-            return json_response(result)
+            return Response(utf8(to_json(result)))
         return Response(result) if isinstance(result, bytes) else result
 
     def receive(self) -> None:
@@ -19538,6 +19277,45 @@ def move_out_of_working_tree() -> Path:
     return usual_database()
 
 
+# Its arguments: the descriptor of the code, this file's path, and then the first `sys.argv`.
+LOADER = """import marshal, sys
+sys.path = list(filter(None, sys.path))
+_, descriptor, __file__, *sys.argv = sys.argv
+with open(int(descriptor), "rb") as file: code = marshal.load(file)
+exec(code)"""
+
+
+def nameless_file() -> IO[bytes]:
+    import tempfile
+
+    if hasattr(os, "memfd_create"):  # This needs no folder that can be written.
+        return open(os.memfd_create("lattice"), "rb+")
+    return tempfile.TemporaryFile()
+
+
+def shed_compiler_memory(script: FrameType) -> None:
+    """Start this process again, on the code that it has compiled. If it can't, just go on.
+
+    Python never gives back the 45 MB with which it compiled this file, and keeps no bytecode for
+    a script. So a server hands its code to a fresh interpreter, in a file that has no name. That
+    keeps the pid, the streams and the flags, so whoever started it notices nothing.
+    """
+    import marshal
+    import subprocess
+
+    # Windows would give it another pid. Under a debugger, or LOADER, ours is not the first frame.
+    if os.name != "posix" or script.f_back:
+        return
+    with suppress(OSError, ValueError), nameless_file() as file:
+        if file.fileno() > 2:  # Else a standard stream is closed, and this would pass for it.
+            marshal.dump(script.f_code, file)
+            file.seek(0)
+            os.set_inheritable(file.fileno(), True)
+            flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+            words = ["-c", LOADER, str(file.fileno()), __file__, *sys.argv]
+            os.execv(sys.executable, [sys.executable, *flags, *words])
+
+
 @Command("serve", Group.SERVER, arguments=list(map(setting_argument, SETTINGS)), online=False)
 def run_serve(options: argparse.Namespace) -> int:
     """Run the server. This is what happens with no command."""
@@ -22251,4 +22029,6 @@ navigate();
 
 
 if __name__ == "__main__":
+    if split_verb(sys.argv[1:])[0] == "serve":
+        shed_compiler_memory(sys._getframe())
     sys.exit(main())

@@ -1,0 +1,250 @@
+-- An empty database of format 3, as release 1.2.0 made it. The tests of upgrades start from it.
+
+CREATE TABLE agents (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    name TEXT NOT NULL UNIQUE,
+    key TEXT NOT NULL,
+    role TEXT,
+    status TEXT,
+    secret_hash TEXT NOT NULL,
+    token_hash TEXT NOT NULL,
+    original_token_hash TEXT,
+    revoked INTEGER NOT NULL DEFAULT 0,
+    last_seen INTEGER,
+    unread INTEGER NOT NULL DEFAULT 0
+, managed INTEGER NOT NULL DEFAULT 0);
+CREATE TABLE roles (
+    name TEXT PRIMARY KEY,
+    key TEXT NOT NULL,
+    created_by INTEGER NOT NULL,
+    created_at INTEGER NOT NULL
+);
+CREATE TABLE messages (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    thread_id INTEGER NOT NULL,
+    opens INTEGER NOT NULL DEFAULT 0,
+    author_id INTEGER,
+    kind TEXT NOT NULL DEFAULT 'message',
+    link_thread_id INTEGER,
+    created_at INTEGER NOT NULL,
+    body TEXT NOT NULL
+);
+CREATE TABLE subscriptions (
+    thread_id INTEGER, agent_id INTEGER, PRIMARY KEY (thread_id, agent_id)
+) WITHOUT ROWID;
+CREATE TABLE notifications (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    agent_id INTEGER NOT NULL,
+    thread_id INTEGER NOT NULL,
+    message_id INTEGER NOT NULL
+);
+CREATE TABLE dependencies (
+    thread_id INTEGER, blocker_id INTEGER, PRIMARY KEY (thread_id, blocker_id)
+) WITHOUT ROWID;
+CREATE TABLE declines (
+    thread_id INTEGER, agent_id INTEGER, until INTEGER, PRIMARY KEY (thread_id, agent_id)
+) WITHOUT ROWID;
+CREATE TABLE reservations (
+    key TEXT NOT NULL,
+    path TEXT NOT NULL,
+    agent_id INTEGER NOT NULL,
+    thread_id INTEGER,
+    lease_seconds INTEGER
+, kept_by INTEGER);
+CREATE TABLE retries (
+    agent_id INTEGER NOT NULL,
+    key TEXT NOT NULL,
+    request_hash TEXT NOT NULL,
+    reply TEXT NOT NULL,
+    created_at INTEGER NOT NULL,
+    UNIQUE (agent_id, key)
+);
+CREATE TABLE totals (threads INTEGER, messages INTEGER, open INTEGER, stuck INTEGER);
+CREATE TABLE activity (minute INTEGER PRIMARY KEY, posted INTEGER, finished INTEGER);
+CREATE TABLE "freed_paths" (key TEXT PRIMARY KEY) WITHOUT ROWID;
+CREATE TABLE plans (name TEXT PRIMARY KEY, total INTEGER, managed INTEGER NOT NULL DEFAULT 0);
+CREATE TABLE spans (
+    id INTEGER PRIMARY KEY,
+    thread_id INTEGER NOT NULL,
+    state TEXT NOT NULL,
+    role TEXT,
+    role_key TEXT,
+    agent TEXT,
+    since INTEGER NOT NULL,
+    until INTEGER
+, for_paths INTEGER NOT NULL DEFAULT 0);
+CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID;
+CREATE TABLE threads (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    title TEXT NOT NULL,
+    created_by INTEGER NOT NULL,
+    created_at INTEGER,
+    changed_at INTEGER,
+    plan TEXT,
+    wants_role TEXT,
+    role_key TEXT,
+    priority INTEGER NOT NULL DEFAULT 2,
+    expires_at INTEGER,
+    resolution TEXT,
+    closed_at INTEGER,
+    claimed_by INTEGER,
+    claimed_by_name TEXT,
+    claimed_at INTEGER,
+    lease_seconds INTEGER,
+    managed INTEGER NOT NULL DEFAULT 0,
+    lapsed_holder INTEGER,
+    asked_by INTEGER,
+    cause_id INTEGER,
+    commit_id TEXT,
+    merges TEXT,
+    redo_id INTEGER,
+    redo_commit TEXT,
+    accepted INTEGER NOT NULL DEFAULT 0,
+    attempts INTEGER NOT NULL DEFAULT 0,
+    strikes INTEGER NOT NULL DEFAULT 0,
+    rounds INTEGER NOT NULL DEFAULT 0,
+    reopenings INTEGER NOT NULL DEFAULT 0,
+    blocked INTEGER NOT NULL DEFAULT 0,
+    stuck INTEGER NOT NULL DEFAULT 0,
+    behind TEXT,
+    message_count INTEGER NOT NULL DEFAULT 0,
+    last_activity INTEGER,
+    status TEXT AS (iif(resolution IS NULL, 'open', 'closed')) STORED,
+    parked INTEGER AS (strikes >= 3 AND role_key IS NOT NULL AND resolution IS NULL) STORED,
+    state TEXT AS (CASE
+        WHEN resolution IS NOT NULL THEN resolution
+        WHEN claimed_by IS NOT NULL THEN 'held'
+        WHEN asked_by IS NOT NULL THEN 'asking'
+        WHEN parked THEN 'parked'
+        WHEN blocked THEN 'blocked'
+        WHEN role_key IS NOT NULL THEN 'ready'
+        ELSE 'open' END) STORED,
+    listing TEXT AS (rtrim(json_object(
+        'id', id, 'title', title, 'status', status, 'created_by', created_by,
+        'claimed_by', claimed_by, 'wants_role', wants_role, 'expires_at', expires_at,
+        'message_count', message_count, 'last_activity', last_activity, 'priority', priority,
+        'blocked', json(iif(blocked, 'true', 'false')), 'resolution', resolution,
+        'claimed_by_name', claimed_by_name, 'state', state
+    ), '}') || iif(plan IS NULL, '', ',' || ltrim(rtrim(json_object('plan', plan), '}'), '{'))
+            || iif(parked, ',"parked":true}', '}')) STORED,
+    paths TEXT NOT NULL DEFAULT '[]'
+);
+CREATE TABLE steps (
+    id INTEGER PRIMARY KEY,
+    thread_id INTEGER NOT NULL,
+    span_id INTEGER NOT NULL,
+    kind TEXT NOT NULL,
+    outcome TEXT NOT NULL,
+    agent TEXT,
+    worker TEXT NOT NULL,
+    at INTEGER NOT NULL,
+    ms INTEGER,
+    tokens INTEGER,
+    dollars REAL,
+    change TEXT,
+    files TEXT,
+    old_tests TEXT NOT NULL,
+    note TEXT NOT NULL
+);
+CREATE TABLE plan_tasks (
+    thread_id INTEGER PRIMARY KEY,
+    plan TEXT NOT NULL,
+    key TEXT,
+    place TEXT,
+    position INTEGER NOT NULL,
+    title TEXT NOT NULL,
+    role_key TEXT NOT NULL,
+    text_hash TEXT NOT NULL,
+    text_id INTEGER,
+    fingerprint TEXT,
+    blockers TEXT NOT NULL DEFAULT '[]',
+    in_file INTEGER NOT NULL DEFAULT 1,
+    dropped INTEGER NOT NULL DEFAULT 0,
+    ticked INTEGER NOT NULL DEFAULT 0,
+    UNIQUE (plan, key)
+);
+CREATE INDEX agents_by_key ON agents (key);
+CREATE INDEX messages_by_thread ON messages (thread_id);
+CREATE INDEX notifications_by_agent ON notifications (agent_id);
+CREATE INDEX dependencies_by_blocker ON dependencies (blocker_id);
+CREATE INDEX declines_by_end ON declines (until);
+CREATE UNIQUE INDEX reservations_by_key ON reservations (key, agent_id, ifnull(thread_id, 0));
+CREATE INDEX reservations_by_agent ON reservations (agent_id, thread_id);
+CREATE INDEX reservations_leased ON reservations (agent_id, lease_seconds)
+    WHERE lease_seconds IS NOT NULL;
+CREATE INDEX retries_by_age ON retries (created_at);
+CREATE INDEX reservations_by_agent_and_key ON reservations (agent_id, key);
+CREATE INDEX spans_by_thread ON spans (thread_id);
+CREATE INDEX spans_held ON spans (role_key, until) WHERE state = 'held' AND until IS NOT NULL;
+CREATE INDEX threads_by_state ON threads (state, claimed_by IS NOT NULL);
+CREATE INDEX threads_by_role_and_state ON threads (role_key, state, claimed_by IS NOT NULL);
+CREATE INDEX threads_by_plan ON threads (plan) WHERE plan IS NOT NULL;
+CREATE INDEX threads_undone_in_plan ON threads (plan, resolution, stuck)
+    WHERE plan IS NOT NULL AND role_key IS NOT NULL AND resolution IS NOT 'done';
+CREATE INDEX threads_queue ON threads (role_key, behind, priority, attempts)
+    WHERE state = 'ready';
+CREATE INDEX threads_plan_queue ON threads (plan, role_key, behind, priority, attempts)
+    WHERE state = 'ready' AND plan IS NOT NULL;
+CREATE INDEX threads_behind ON threads (behind) WHERE behind IS NOT NULL;
+CREATE INDEX threads_waiting ON threads (state, priority, attempts)
+    WHERE role_key IS NOT NULL AND resolution IS NULL AND claimed_by IS NULL;
+CREATE INDEX threads_held ON threads (claimed_by, lease_seconds)
+    WHERE claimed_by IS NOT NULL AND resolution IS NULL;
+CREATE INDEX threads_expiring ON threads (expires_at)
+    WHERE expires_at IS NOT NULL AND resolution IS NULL;
+CREATE INDEX threads_stuck ON threads (stuck) WHERE stuck;
+CREATE INDEX threads_finished ON threads (closed_at)
+    WHERE closed_at IS NOT NULL AND coalesce(role_key, claimed_by) IS NOT NULL;
+CREATE INDEX steps_by_thread ON steps (thread_id);
+CREATE TRIGGER notification_added AFTER INSERT ON notifications BEGIN
+    UPDATE agents SET unread = unread + 1 WHERE id = new.agent_id;
+END;
+CREATE TRIGGER notification_acked AFTER DELETE ON notifications BEGIN
+    UPDATE agents SET unread = unread - 1 WHERE id = old.agent_id;
+END;
+CREATE TRIGGER message_added AFTER INSERT ON messages BEGIN
+    UPDATE totals SET messages = messages + 1;
+    UPDATE threads SET message_count = message_count + 1, last_activity = new.created_at
+        WHERE id = new.thread_id;
+    INSERT OR IGNORE INTO subscriptions SELECT new.thread_id, new.author_id
+        WHERE new.author_id IS NOT NULL;
+END;
+CREATE TRIGGER path_freed AFTER DELETE ON reservations
+WHEN EXISTS (SELECT 1 FROM threads WHERE behind = old.key) BEGIN
+    INSERT OR IGNORE INTO "freed_paths" VALUES (old.key);
+END;
+CREATE TRIGGER thread_added AFTER INSERT ON threads BEGIN
+    UPDATE totals SET threads = threads + 1, open = open + (new.role_key IS NOT NULL);
+    INSERT INTO activity SELECT new.created_at / 60000, 1, 0 WHERE new.role_key IS NOT NULL
+        ON CONFLICT (minute) DO UPDATE SET posted = posted + 1;
+    INSERT INTO spans (thread_id, state, role, role_key, since)
+        VALUES (new.id, new.state, new.wants_role, new.role_key, new.created_at);
+END;
+CREATE TRIGGER thread_changed AFTER UPDATE OF role_key, resolution, stuck ON threads BEGIN
+    UPDATE totals SET
+        open = open + (new.role_key IS NOT NULL AND new.resolution IS NULL)
+                    - (old.role_key IS NOT NULL AND old.resolution IS NULL),
+        stuck = stuck + (new.role_key IS NOT NULL AND new.stuck)
+                      - (old.role_key IS NOT NULL AND old.stuck);
+    INSERT INTO activity SELECT new.closed_at / 60000, 0, 1
+        WHERE new.role_key IS NOT NULL AND new.resolution = 'done' AND old.resolution IS NULL
+        ON CONFLICT (minute) DO UPDATE SET finished = finished + 1;
+    UPDATE activity SET finished = finished - 1 WHERE minute = old.closed_at / 60000
+        AND old.role_key IS NOT NULL AND old.resolution = 'done' AND new.resolution IS NULL;
+END;
+CREATE TRIGGER thread_moved AFTER UPDATE OF changed_at ON threads
+WHEN new.state != old.state OR new.state = 'ready' AND new.role_key != old.role_key BEGIN
+    UPDATE spans SET until = new.changed_at
+        WHERE id = (SELECT max(id) FROM spans WHERE thread_id = new.id) AND until IS NULL;
+    INSERT INTO spans (thread_id, state, role, role_key, agent, since) VALUES (
+        new.id, new.state, new.wants_role, new.role_key,
+        iif(new.state = 'held', new.claimed_by_name, NULL), new.changed_at);
+END;
+CREATE TRIGGER plan_task_reopened AFTER UPDATE OF resolution ON threads
+WHEN new.plan IS NOT NULL AND new.resolution IS NULL BEGIN
+    UPDATE plan_tasks SET dropped = 0, ticked = 0 WHERE thread_id = new.id;
+END;
+INSERT INTO totals VALUES (0, 0, 0, 0);
+INSERT INTO facts VALUES ('server', '0123456789ab');
+PRAGMA user_version = 3;
+PRAGMA application_id = 1279349844;
