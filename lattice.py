@@ -10252,6 +10252,7 @@ class GeminiCli(AgentProgram):
         "An unexpected critical error occurred: API key *",
         "API Error: *credits are depleted*",
         "API Error: API key *",
+        "When using Gemini API, you must specify *",
     )
     # It exits with 41 if it can't log in, and with JSON output with the HTTP status modulo 256.
     status_by_exit_code: Mapping[int, int] = {41: 401} | {
@@ -11783,6 +11784,8 @@ class AgentCommand:
             flags += [program.budget_flag, f"{max(dollars, 0.01):.2f}"]
         if program.policy and not self.has_whole_shell:
             policy = log.file_beside("log.toml")
+            if "," in str(policy):  # It would take that for two files, and go on with neither.
+                raise Fatal(f"{program.name} can't read {policy}; give a --dir with no comma")
             policy.write_text(program.policy)
             flags.append(f"{program.policy_flag}={policy}")
         return unattended(program, self.command, flags), stdin
@@ -12266,8 +12269,9 @@ class Branch:
         return self.repository.lacking(history, [each for each in commits if each not in abandoned])
 
     def is_abandoned(self, copy: str, ours: str) -> bool:
-        """Whether a copy of the branch is from before a fresh start, which `ours` is after."""
-        abandoned = set(self.record().get("abandoned", ()))
+        """Whether a copy of the branch is from before a fresh start, or the person's own rebase."""
+        earlier = self.git.attempt("rev-list", "--walk-reflogs", self.ref, "--").out.split()[1:]
+        abandoned = {*self.record().get("abandoned", ()), *{copy}.intersection(earlier)}
         return bool(abandoned and abandoned.intersection(self.repository.commits(copy, f"^{ours}")))
 
     def advance(self, old: str | None, new: str, lock: FileLock | None = None) -> bool:
@@ -18374,7 +18378,10 @@ class Run:
             say(f"{theirs} that your {branch.name} lacks, and the run builds on those.")
             branch.catch_up(tip)
         made_by_format_2 = self.client.data / "locks" / f"made-{file_name(branch.name)}"
-        is_a_runs = made_by_format_2.exists() or not (options.into or options.remote)
+        # A machine that joins a run may be on any branch. It follows only the remote's usual one.
+        usual = branch.git.maybe("symbolic-ref", "--short", f"refs/remotes/{branch.remote}/HEAD")
+        is_astray = branch.remote and usual != f"{branch.remote}/{self.repository.checked_out()}"
+        is_a_runs = made_by_format_2.exists() or not (options.into or is_astray)
         if is_a_runs and "seen" not in branch.record():
             self.base.adopt_head()
         if "vouched" not in branch.record():
