@@ -1,4 +1,4 @@
-"""Each program under `lattice run`: at work, as a reviewer, and in every kind of trouble."""
+"""Each program under `lattice run`: in every kind of trouble, and what it reports."""
 
 import json
 import os
@@ -13,54 +13,8 @@ import pytest
 from harness import eventually
 
 from .account import KEYS, write_file
-from .scripted_model import RESET_TIME, TOKENS_IN, TOKENS_OUT, Say, ScriptedModel
-from .user import BRANCH, EDIT_FLAGS, TASK, UNATTENDED, User, finish
-
-DONE = Say("Wrote hello.txt.\n\nVERDICT: done")
-# As real tests may, it opens a port, and needs the slot's Python, where editable installs are led.
-CHECK = """\
-import socket, sys
-socket.create_server(("127.0.0.1", 0))
-print("the check has passed, in", sys.prefix)
-"""
-
-
-def greet(conversation):
-    return conversation.in_turn(conversation.write("hello.txt", "Hello"), DONE)
-
-
-def is_review(conversation):
-    return '"VERDICT: rework"' in conversation.text  # Only a reviewer's briefing offers it.
-
-
-def test_it_runs_the_check_moves_and_deletes_and_as_a_reviewer_only_reads(user, model, make):
-    reviewers_files = []
-
-    def script(conversation):
-        if is_review(conversation):
-            reviewers_files.extend(user.project.parent.rglob("reviewers-*"))
-            edits = conversation.write("reviewers-1", "x"), conversation.shell("touch reviewers-2")
-            return conversation.in_turn(*edits, Say("Good.\n\n**VERDICT: approve**"))
-        lines = ["python3 check.py", "mv src/app.py src/main.py", "rm src/property.py"]
-        commands = map(conversation.shell, lines)
-        return conversation.in_turn(conversation.write("hello.txt", "Hello"), *commands, DONE)
-
-    model.script = script
-    write_file(user.project / "check.py", CHECK)
-    write_file(user.project / "pyproject.toml", "")
-    user.commit()
-    user.run_plan(f"--check 'test -d src && python3 check.py' --agent {make} --reviewer {make}")
-
-    built, reviewed = model.conversations[4], model.conversations[-1]
-    assert f"passed, in {user.account.home}/.cache/lattice/slots/" in built.results[1]
-    assert (len(reviewed.results), "+Hello" in reviewed.text, reviewers_files) == (2, True, [])
-    assert TASK in built.text and TASK in reviewed.text
-    assert "not to be attached" not in built.text
-    assert user.landed() == ["Greet callers"]
-    assert user.landed_files() == ["hello.txt", "src/app.py", "src/main.py", "src/property.py"]
-    message = user.shell(f"git log -1 --format=%b {BRANCH}")
-    assert "Wrote hello.txt." in message and not re.search("VERDICT|[{}]", message)
-    assert user.shell("git status --porcelain") == ""
+from .scripted_model import RESET_TIME, TOKENS_IN, TOKENS_OUT, Say, ScriptedModel, Use
+from .user import APPROVE, DONE, EDIT_FLAGS, TASK, UNATTENDED, User, finish, greet, is_review
 
 
 def trouble_after_an_edit(conversation, trouble):
@@ -69,15 +23,18 @@ def trouble_after_an_edit(conversation, trouble):
 
 def test_at_a_limit_it_rests_until_the_time_that_it_names(user, model, tmp_path, make):
     model.script = lambda conversation: trouble_after_an_edit(conversation, "limit")
-    look = f"{user.lattice} board --json > {tmp_path}/board.json; echo VERDICT: done"
+    board = Path(user.environment["TMPDIR"], "board.json")
+    look = f"{user.lattice} board --json > {board}; echo VERDICT: done"
     write_file(tmp_path / "spare.sh", look)
     user.run_plan(f"--agent {make} --agent 'spare=sh {tmp_path}/spare.sh'")
 
-    (rest,) = json.loads((tmp_path / "board.json").read_text())["resting"]
+    (rest,) = json.loads(board.read_text())["resting"]
     until = time.time() + (22 * 60 + 54) * 60 if make == "gemini" else RESET_TIME
-    assert (rest["agent"], rest["until"] / 1000) == (make, pytest.approx(until, abs=600))
+    assert rest["agent"] == make
+    assert rest["until"] / 1000 == pytest.approx(until, abs=600)
     assert re.search("limit|quota", rest["why"])
-    assert (user.landed_files(), len(model.conversations)) == (["half.txt"], 2)
+    assert user.landed_files() == ["half.txt"]
+    assert len(model.conversations) == 2
 
 
 def test_after_a_500_it_goes_on_from_its_work_at_no_round(user, model, make):
@@ -89,7 +46,8 @@ def test_after_a_500_it_goes_on_from_its_work_at_no_round(user, model, make):
     model.script = script
     user.run_plan(f"--agent {make}")
 
-    assert (user.landed_files(), user.standing()) == (["half.txt", "hello.txt"], ("done", 0))
+    assert user.landed_files() == ["half.txt", "hello.txt"]
+    assert user.standing() == ("done", 0)
 
 
 def test_a_time_with_no_network_costs_no_round(tmp_path, make):
@@ -105,7 +63,8 @@ def test_a_time_with_no_network_costs_no_round(tmp_path, make):
                 run.terminate()
 
     assert re.search("Connection refused|waiting for network|fetch failed", output), output
-    assert (user.landed_files(), user.standing()) == (["hello.txt"], ("done", 0))
+    assert user.landed_files() == ["hello.txt"]
+    assert user.standing() == ("done", 0)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +83,8 @@ def test_with_no_login_credit_or_key_the_run_stops_and_quotes_it(user, model, ma
     output = user.run_plan(f"--agent {make}", code=1)
 
     assert re.search(words, output.rpartition("lattice: ")[2]), output
-    assert (user.landed(), user.standing()) == ([], ("ready", 0))
+    assert not user.landed()
+    assert user.standing() == ("ready", 0)
     assert user.log().count("it exited with") == 1
 
 
@@ -162,7 +122,7 @@ def test_a_run_falls_back_to_another_make_and_adds_up_what_they_report(user, mod
     def script(conversation):
         if conversation.make == "claude":
             return trouble_after_an_edit(conversation, "limit")
-        return Say("VERDICT: approve") if is_review(conversation) else greet(conversation)
+        return APPROVE if is_review(conversation) else greet(conversation)
 
     model.script = script
     output = user.run_plan("--agent claude --agent codex --reviewer gemini --budget 20")
@@ -177,7 +137,45 @@ def test_a_run_falls_back_to_another_make_and_adds_up_what_they_report(user, mod
         "dollars": pytest.approx(dollars),
         "unpriced": 2,
     }
-    assert dollars > 0.01 and f"${dollars:.2f}" in output, output
+    assert dollars > 0.01
+    assert f"${dollars:.2f}" in output, output
+
+
+def test_the_tokens_of_claudes_subagents_are_counted(user, model):
+    def script(conversation):
+        if TASK not in conversation.text:
+            return Say("There are two.")
+        errand = {"description": "Count", "prompt": "Count the files.", "run_in_background": False}
+        hello = conversation.write("hello.txt", "Hello")
+        return conversation.in_turn(Use("Agent", errand), hello, DONE)
+
+    model.script = script
+    user.run_plan("--agent claude")
+
+    assert "There are two." in model.conversations[-1].results[0]
+    tokens = user.ask_lattice("board --plan TASKS.md")["cost"]["tokens"]
+    assert tokens == len(model.conversations) * (TOKENS_IN + TOKENS_OUT)
+
+
+def test_a_background_task_of_claudes_cannot_replace_its_verdict(user, model):
+    """When such a task ends, Claude wakes the model, and gives its answer as a second result."""
+
+    def script(conversation):
+        if DONE.text in conversation.text:
+            return Say("The job has ended.")
+        if TASK not in conversation.text:
+            with suppress(TimeoutError):  # In the foreground, the verdict waits for this.
+                eventually(lambda: "Wrote hello.txt." in user.log(), 2)
+            return Say("There are two.")
+        errand = {"description": "Count", "prompt": "Count the files.", "run_in_background": True}
+        hello = conversation.write("hello.txt", "Hello")
+        return conversation.in_turn(hello, Use("Agent", errand), DONE)
+
+    model.script = script
+    user.run_plan("--agent claude")
+
+    assert user.landed_files() == ["hello.txt"]
+    assert not [each for each in model.conversations if DONE.text in each.text]
 
 
 def test_a_command_as_typed_is_told_of_its_missing_right_to_edit(user, model, make):
@@ -186,7 +184,8 @@ def test_a_command_as_typed_is_told_of_its_missing_right_to_edit(user, model, ma
     output = user.run_plan(f"-- {UNATTENDED[make]}", code=6)
 
     assert EDIT_FLAGS[make] in output
-    assert model.conversations[-1].results and not user.landed()
+    assert model.conversations[-1].results
+    assert not user.landed()
     assert TASK in model.conversations[0].text.replace("\\@", "@")
 
 
@@ -205,7 +204,7 @@ def test_hooks_guard_a_strict_workers_command_and_say_nothing_else(user, model, 
 
     model.script = script
     make = user.add_hooks(hooks, server)
-    user.account.trust(make, user.account.home / ".cache/lattice/slots")
+    user.account.trust(make, user.account.slots)
     user.environment.pop("LATTICE_URL", None)  # The run has a server of its own.
     user.commit()  # A slot has only what is committed.
     user.run_plan(f"--agent {make}")
