@@ -35,6 +35,7 @@ from checks.windows.wine import (
     wine_environment,
 )
 from harness import PROGRAM, Lattice, call, eventually
+from releases import RELEASES
 
 CANDIDATE = Path(os.environ.get("LATTICE_CANDIDATE") or PROGRAM)
 SLOTS = PREFIX / "drive_c/users" / getpass.getuser() / "AppData/Local/lattice/slots"
@@ -487,6 +488,32 @@ def test_a_plan_is_built_checked_reviewed_and_landed(windows):
     repository.assert_tidy()
 
 
+# It stands in for Claude Code, and keeps what it was given and what its setup left beside the slot.
+WITNESS = """
+import json, os, sys
+seen = {"flags": sys.argv[1:], "folder": os.getcwd(), "beside": os.listdir("../shared")}
+json.dump(seen, open(f"seen-{os.environ['LATTICE_THREAD']}.json", "w"))
+print("VERDICT: done")
+"""
+
+
+def test_with_no_sandbox_rights_are_narrow_and_each_slot_has_its_own_parent(windows):
+    repository = Repository(windows, "- [ ] First\n- [ ] Second\n")
+    windows.add_agent("claude", WITNESS)
+    setup = r"mkdir ..\shared && echo yes>..\shared\made"  # It fails if the folder is there.
+    run = repository.start_run("--setup", setup, "--check", "dir", "--agent", "claude")
+    assert run.finish() == 0, run.out + run.err
+
+    assert len([line for line in run.out.splitlines() if "no sandbox" in line.lower()]) == 1
+    for task in (1, 2):
+        seen = json.loads(repository.git("show", f"lattice/tasks:seen-{task}.json"))
+        assert "--allowedTools=Bash(dir *)" in seen["flags"]
+        assert "--allowedTools=Bash" not in seen["flags"]
+        assert r"AppData\Local\lattice" in seen["folder"]
+        assert seen["beside"] == ["made"]
+    repository.assert_tidy()
+
+
 def install_editable(windows):
     """Make a venv in the project, as `pip install -e .` leaves it, with a command `greet`."""
     venv = windows.project / ".venv"
@@ -525,24 +552,27 @@ def test_slots_are_not_made_on_a_share(share, windows):
     """cmd.exe can't start in one, and would run the check in the Windows folder instead."""
     repository = Repository(windows, "- [ ] Only\n")
     windows.add_agent("agent", "")
-    run = repository.start_run("--", "agent", first=SHARES_STAY_SHARES, XDG_CACHE_HOME=share[1])
+    run = repository.start_run("--", "agent", first=SHARES_STAY_SHARES, XDG_STATE_HOME=share[1])
     assert run.finish() == 1
-    assert "XDG_CACHE_HOME" in run.err
+    assert "XDG_STATE_HOME" in run.err
 
 
-@pytest.mark.parametrize("how", ["kill", "interrupt"])
+@pytest.mark.parametrize("how", ["kill", "interrupt", "kill and upgrade"])
 def test_a_stopped_run_goes_on_with_the_work_it_had(windows, how):
     repository = Repository(windows, "- [ ] Only\n")
+    if how == "kill and upgrade":  # Here, unlike elsewhere, its slots lie where today's do.
+        (windows.programs / "lattice.py").write_text(RELEASES[2].source(), "utf-8")
     beats = windows.add_agent("slow", "open('first.txt', 'w').close()" + ENDLESS)
     run = repository.start_run("--workers", "1", "--", "slow")
     run.runs_until(beats.exists)
     assert repository.slots()
     assert "being run already" in repository.start_run("--", "slow").says("lattice: .*")[0]
-    if how == "kill":
-        run.kill()
-    else:
+    if how == "interrupt":
         assert run.interrupt() == 130, run.out + run.err
+    else:
+        run.kill()
     assert eventually(lambda: has_stopped(beats))
+    shutil.copy(CANDIDATE, windows.programs / "lattice.py")
 
     # This one leaves a child running in the slot, which Windows could then not delete.
     windows.add_agent("quick", "open('second.txt', 'w').close()" + ENDLESS)
