@@ -12667,6 +12667,8 @@ class SourceRepository:
         settings = {
             "core.repositoryformatversion": "1",
             "core.longpaths": "true",
+            "commit.gpgsign": "false",  # No key can be used here. We sign what lands.
+            "tag.gpgsign": "false",
             "extensions.objectformat": self.settings.get("extensions.objectformat", "sha1"),
             **{
                 key: value
@@ -13072,6 +13074,8 @@ class Taking:
         wanted = filter(self._has_no_secret, edited + self._without_strays(new))
         if refused := self._add(list(wanted)):
             self.problems.append(f"Git can't add these, so they were left out: {listed(refused)}.")
+        if has_used_git:
+            self._look_for_stranded_work()
         taken = TakenFiles(self.git("write-tree"), utf8(" ".join(self.problems)).decode())
         return self._with_commits(taken, str(head)) if has_used_git else taken
 
@@ -13091,6 +13095,18 @@ class Taking:
                 )
             if worktree.is_relative_to(self.folder):
                 remove_path(worktree)
+
+    def _look_for_stranded_work(self) -> None:
+        """A branch or a stash that it left behind may have changes that the folder lacks."""
+        own = ["--branches", "--glob=refs/stash*", "--not", "HEAD", "--remotes", "--tags", "--"]
+        listing = self.theirs.attempt("log", "-m", "-z", "--format=", "--name-only", *own).out
+        stranded = {name.strip("\n") for name in listing.split("\0")} - {"", *self._others}
+        stranded -= set(self.git.entries("diff-index", "--cached", "--name-only", self.tree))
+        if stranded and not self.problems:
+            self.problems.append(
+                f"Changes to {listed(sorted(stranded))} were left in a stash or on another branch, "
+                "and are not kept. If the task needs them, make them in the current folder."
+            )
 
     def _edits(self) -> tuple[list[str], list[str]]:
         """The tracked files that it has deleted, and those that it may have changed."""
@@ -13756,7 +13772,8 @@ def failure_of(kind: str, command: str, runner: Runner, **variables: str) -> Fai
     ran = runner.run(command, "", None, **variables)
     if ran.code == 0:
         return None
-    what, output = f"The {kind} `{gist(command, 60)}` {ran.ending}.", ran.excerpt(12_000)
+    what = f"The {kind} `{gist(runner.mask(command), 60)}` {ran.ending}."
+    output = ran.excerpt(12_000)
     denied = DENIED_WRITE.search(output)
     if denied and runner.sandbox and ran.code != NOT_EXECUTABLE:
         what += f" {advice_on_denied_write(denied[0], runner.sandbox)}"
@@ -13887,7 +13904,8 @@ class Check:
         command = self.command or ""
         if self.is_none or self.is_trusted:
             return None
-        what, sources = f"The check `{gist(command, 60)}`", self._sources(commit)
+        what = f"The check `{gist(self.slots.secrets.mask(command), 60)}`"
+        sources = self._sources(commit)
         or_trust = "Mend it or, if it is right as it is, give --trust-check."
         pipe = FORGIVING_PIPE.search(SUBSTITUTION.sub("", command).replace(">&", ">"))
         if pipe and "pipefail" not in command and (sources or self.may_be_red):
@@ -15164,7 +15182,7 @@ def build_step(attempt: Attempt) -> Outcome | None:
     if outcome := attempt.without_judgement(run, has_written or bool(problem) or not unfinished):
         return outcome
     if not unfinished:  # Whatever follows, the work has a new account, and no conflict.
-        is_news = has_written and not before.conflicts  # Else it would tell only of this round.
+        is_news = has_written and answer.summary and not before.conflicts  # not just "Resolved."
         result = clip(answer.summary, 20_000) if is_news or not work.result else work.result
         attempt.work = work._replace(
             phase=Phase.RETURNED, result=result, conflicts="", why="", output=""
@@ -18384,7 +18402,7 @@ class Run:
         is_a_runs = made_by_format_2.exists() or not (options.into or is_astray)
         if is_a_runs and "seen" not in branch.record():
             self.base.adopt_head()
-        if "vouched" not in branch.record():
+        if "vouched" not in branch.record() and not options.start_red:  # It is about to be checked.
             branch.remember(vouched=tip)
         self.base.tell_of_base_copies(tip)
         why_to_merge = self.base.follow()
@@ -18884,7 +18902,8 @@ def run_report(client: Client, options: argparse.Namespace) -> int:
     plan = options.plan or load_json(last_run_path(client)).get("plan") or USUAL_PLAN
     has_server = bool(client.own) or uses_a_named_server(client, options)
     client.patience = 0  # A server that is down only makes it shorter.
-    text = Report(client, plan, has_server).text()
+    report = Report(client, plan, has_server)
+    text = Secrets(report.repository).mask(report.text())
     show(options, {"report": text}, text)
     return 0
 
