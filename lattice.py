@@ -13906,10 +13906,9 @@ class Check:
             return None
         what = f"The check `{gist(self.slots.secrets.mask(command), 60)}`"
         sources = self._sources(commit)
-        or_trust = "Mend it or, if it is right as it is, give --trust-check."
         pipe = FORGIVING_PIPE.search(SUBSTITUTION.sub("", command).replace(">&", ">"))
         if pipe and "pipefail" not in command and (sources or self.may_be_red):
-            return Failure(f"{what} is piped into {pipe[1]}, which hides its failure. {or_trust}")
+            return Failure(f"{what} is piped into {pipe[1]}, which hides its failure.")
         if not sources:
             return None
         log.heading("The source files are now broken on purpose, to see that the check fails.")
@@ -13927,7 +13926,7 @@ class Check:
         blind = (
             f"{what} passes with every source file broken on purpose ({listed(sources, 3)}), so "
             "it tests none of this code: it forgives its own failure, finds no tests, or reads "
-            f"another copy. {or_trust}"
+            "another copy."
         )
         return Failure(utf8(blind).decode(), ran.excerpt(6000))
 
@@ -16954,7 +16953,7 @@ def plan_doubts(tasks: list[PlanItem], sections: list[PlanItem]) -> Iterator[str
     if hidden:
         yield hidden[0].says("boxes like this one are indented as code, so they are not tasks")
     open_tasks = [task for task in tasks if task.state == "open"]
-    unnumbered = [task for task in open_tasks if not task.ordinal]
+    unnumbered = [task for task in open_tasks if not (task.ordinal or task.after_lines)]
     if unnumbered and any(task.ordinal and task.is_numbered for task in tasks):
         yield unnumbered[0].line.says("boxes like this one, with no number, are tasks too")
     for task in tasks:
@@ -17199,8 +17198,10 @@ def read_plan(client: Client, options: argparse.Namespace) -> PlanFile:
         raise Fatal(f"{file}: {error}. {way_out}", error.code) from None
     except Fatal as error:
         raise Fatal(f"{file}: {error}", error.code) from None
-    if remarks:
-        note("\nlattice: ".join(f"{file}: {remark}" for remark in remarks))
+    is_brief = len(remarks) > 50 and not options.dry_run
+    rest = f"and {len(remarks) - 50:,} more remarks, which --dry-run shows"
+    for remark in [*remarks[:50], rest] if is_brief else remarks:
+        note(f"{file}: {remark}")
     return plan
 
 
@@ -18023,6 +18024,7 @@ def why_not_done(task: Json, was_stopped: bool) -> str:
 # A run has steps of its own: it merges the base, carries work to a fresh branch, and checks the
 # check. All have one shape: try it, and make a task of a failure. Such a task is a chore.
 
+OR_TRUST = "If the check is right as it is, run with --trust-check."
 HOW_TO_CARRY = "This was done once. The folder has it on top of newer code: make it work there."
 HOW_TO_MEND = {
     "cold": (
@@ -18122,6 +18124,8 @@ class Chores:
                 check.run(tip, self.base.log).failure for _ in range(2)
             )  # Once may be chance.
             kind, self.flaw = "cold", next(results) and next(results)
+        else:
+            self.flaw = self.flaw._replace(summary=f"{self.flaw.summary} {OR_TRUST}")
         trial = {"tip": tip, "passed": not self.flaw, "setup": check.setup, "check": check.command}
         if not self.flaw:
             self.branch.remember(vouched=tip, cold=trial)
@@ -18446,7 +18450,7 @@ class Run:
             what = f"in a fresh clone, before any task: {failure.summary}"
             raise Fatal(f"{what}\n{output} {' '.join(advice)}")
         if failure := check.why_blind(commit, self.log):
-            raise Fatal(f"{failure.summary}\n{output}" if failure.output else failure.summary)
+            raise Fatal(f"{failure.summary} {OR_TRUST}\n{output if failure.output else ''}".strip())
         self._checked = commit
 
     def _clear_earlier_run(self) -> None:
@@ -18879,7 +18883,7 @@ class Report:
         stories = [self._task(stamp, commits, room) for stamp, commits in tasks.items()]
         for task in self.timeline["tasks"]:
             if task["state"] != "done" and (task["in_file"] or not task["resolution"]):
-                self.concerns.append(f"{gist(task['title'], 80)}: not done, but {task['state']}")
+                self.concerns.append(f"Not done ({task['state']}): {gist(task['title'], 80)}")
         cost = (self.timeline["cost"] and cost_text(self.timeline["cost"])) or "unknown"
         start = [inert(self.run.get("goal", ""))[:8000] or f"# {inert(self.plan)}"]
         if self.concerns:
@@ -19019,7 +19023,7 @@ class Source(NamedTuple):
                     room -= len(files[str(name)])
                     if room < 0:
                         raise Fatal(f"{words} is over 1 MiB; give the part that matters", USAGE)
-            source = Source(files, None if path.is_fifo() else path.absolute())
+            source = Source(files, None if path.is_fifo() else path.resolve())
         if not any(map(bytes.strip, source.files.values())):
             raise Fatal("there is nothing to draft from; give a goal, a file or a folder", USAGE)
         return source
@@ -19198,7 +19202,7 @@ class Draft:
         settings, text = split_front_matter(self.text)
         name = unused_name(self.slots.repository, title_of(goal_in(text), "plan"))
         path = source.path
-        if not source.quotation and path in (None, out.absolute()):  # It would not outlast us.
+        if not source.quotation and path in (None, out.resolve()):  # It would not outlast us.
             path = self.client.data / "sources" / name
             source.copy_to(path)
         text = with_last_task(text, source.quotation or f"It is in {path}")
