@@ -94,12 +94,16 @@ import posixpath
 import queue
 import re
 import selectors
+import shlex
 import shutil
 import signal
 import socket
 import socketserver
 import sqlite3
+import struct
+import subprocess
 import sys
+import tempfile
 import threading
 import time
 import unicodedata
@@ -115,6 +119,7 @@ from contextlib import (
 )
 from datetime import datetime, timezone
 from enum import Enum
+from fnmatch import fnmatchcase
 from functools import cache, cached_property, lru_cache, partial
 from http.server import ThreadingHTTPServer
 from pathlib import Path
@@ -122,7 +127,7 @@ from types import FrameType
 from typing import IO, Any, NamedTuple, NoReturn, Protocol, TypeVar
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
-# Hooks load this file at every tool call, so modules that few paths need (difflib, subprocess,
+# Hooks load this file at every tool call, so modules that few paths need (difflib, ctypes,
 # urllib.request and the like) are imported where they are used.
 
 __all__ = ["__version__", "main"]
@@ -328,8 +333,6 @@ def fair_share(lengths: Collection[int], room: int) -> int:
 
 def shell_line(words: Sequence[str]) -> str:
     """A command as this system's shell would take it."""
-    import shlex
-
     return " ".join(map(quoted_for_cmd if os.name == "nt" else shlex.quote, words))
 
 
@@ -8919,8 +8922,6 @@ def data_folder_for(home: Path) -> Path:
 
 def came_with_the_clone(home: Path) -> bool:
     """Whether git tracks the own server in a .lattice folder, or a link that leads to one."""
-    import subprocess
-
     command = ["git", "ls-files", "-z", "--", ":(icase).lattice"]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("GIT_")}
     ran = subprocess.run(command, cwd=home.parent, env=environment, capture_output=True)
@@ -9584,7 +9585,6 @@ def run_watch(client: Client, options: argparse.Namespace) -> int:
 
 def staged_paths(checkout: Checkout) -> list[str]:
     """What a commit would change. In a merge, what merely comes from the other side is not ours."""
-    import subprocess
 
     def differing_from(*commit: str) -> set[str] | None:
         command = ["git", "diff", "--cached", "--name-only", "--no-renames", "-z", *commit, "--"]
@@ -10427,8 +10427,6 @@ def introduction(client: Client, session: Json) -> str:
 
 def at_session_start(client: Client, program: AgentProgram, event: Json, session: Json) -> str:
     """Give the instance's shell its name, and introduce it."""
-    import shlex
-
     if env_file := variable(program.exports_variable):
         exports = {"AGENT": client.name, "INSTANCE": client.name, "DIR": str(client.home)}
         with open(env_file, "a", encoding="utf-8") as file:
@@ -10741,8 +10739,6 @@ class Sandbox(NamedTuple):
 
     def start(self, words: Sequence[str], **how: Any) -> Any:
         """Start a process that is confined, with all that it starts. It returns a Popen."""
-        import subprocess
-
         if sys.platform == "darwin":
             return subprocess.Popen([*sandbox_exec(self), *words], **how)
         from concurrent.futures import ThreadPoolExecutor
@@ -10782,7 +10778,6 @@ def around(path: str, guarded: Sequence[str]) -> Iterator[str]:
 def restrict_this_thread(sandbox: Sandbox) -> None:
     """Confine the calling thread and its later children with Landlock, or raise OSError."""
     import ctypes
-    import struct
 
     libc = ctypes.CDLL(None, use_errno=True)
 
@@ -10815,9 +10810,6 @@ def restrict_this_thread(sandbox: Sandbox) -> None:
 
 def why_no_sandbox() -> str:
     """Try it: a write inside must work, and one outside must fail. Empty if it does."""
-    import subprocess
-    import tempfile
-
     if sys.platform not in ("linux", "darwin"):
         return "this system has none"
     with tempfile.TemporaryDirectory() as name:
@@ -10924,8 +10916,6 @@ def is_batch_file(program: str) -> bool:
 
 def split_command(line: str) -> list[str]:
     """The words of a command that was given as one argument."""
-    import shlex
-
     words = shlex.shlex(line, posix=True)
     words.whitespace_split, words.commenters = True, ""
     if os.name == "nt":  # where a backslash is part of a path
@@ -10991,8 +10981,6 @@ class ProcessGroup:
     def __init__(
         self, command: Sequence[str] | str, sandbox: Sandbox | None, lock: int | None, **how: Any
     ) -> None:
-        import subprocess
-
         how.update(stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         if sys.platform == "win32":
             if not isinstance(command, str) and is_batch_file(command[0]):
@@ -11325,8 +11313,6 @@ def reset_time_in(text: str, now: float) -> float | None:
 
 def is_notice(line: str, patterns: Iterable[str]) -> bool:
     """Whether a line is one of these notices of an AgentProgram."""
-    from fnmatch import fnmatchcase
-
     line = line.lower().replace("’", "'").strip(" []").removeprefix("error: ")
     return any(fnmatchcase(line, pattern.lower()) for pattern in patterns if pattern)
 
@@ -11549,7 +11535,6 @@ def without_flags(words: Sequence[str], flags: Collection[str]) -> list[str]:
 
 def commands_in(script: str) -> Iterator[str]:
     """The plain words that start each command of a shell script: "cd a && make $X" gives two."""
-    import shlex
 
     def is_plain(word: str) -> bool:  # Other signs would mean something in a rule that allows it.
         return all(letter.isalnum() or letter in "-_./:=@+%" for letter in word)
@@ -11883,8 +11868,6 @@ class Git(NamedTuple):
     sandbox: Sandbox | None = None  # for a .git that an agent could write to
 
     def attempt(self, *words: str, stdin: str = "") -> GitResult:
-        import subprocess
-
         settings = list(self.settings)
         if not self.hooks:
             settings.append(f"core.hooksPath={os.devnull}")
@@ -12098,8 +12081,6 @@ class Repository:
 
     def _cherry_pick(self, onto: str, snapshot: str) -> Merge:
         """Merge as git before 2.38 must: in an empty folder, with a HEAD and index of its own."""
-        import tempfile
-
         with tempfile.TemporaryDirectory() as name:
             git_dir, folder = Path(name), Path(name, "files")
             folder.mkdir()
@@ -12819,8 +12800,6 @@ class PythonOverlay:
     @staticmethod
     def find(repository: Repository, cwd: Path, setup: str, template: Path) -> PythonOverlay | None:
         """The overlay for a Python project, or for any that has an active venv; else None."""
-        import subprocess
-
         python = shutil.which("python" if os.name == "nt" else "python3")
         if not python:
             return None
@@ -13242,8 +13221,6 @@ class Slot:
 
     def prepare(self, head: str, tree: str, start: str | None = None) -> None:
         """Leave what a fresh clone would have. With `start`, every branch names that commit."""
-        import tempfile
-
         slots, self._head = self.slots, head
         with slots.blaming_the_files():
             try:
@@ -13443,8 +13420,6 @@ class Slots:
         self._held.close()
 
     def look_for_python(self, setup: str) -> None:
-        import tempfile
-
         template = self._held.enter_context(tempfile.TemporaryDirectory(prefix="lattice-venv-"))
         self.python = PythonOverlay.find(self.repository, self.cwd, setup, Path(template))
 
@@ -13553,8 +13528,6 @@ def free_of_older_workers(lock_path: Path, folder: Path) -> Iterator[None]:
 def adopt_edits(
     slots: Slots, folder: Path, stamp: str, work: Work, before: Baseline, named: Sequence[str] = ()
 ) -> None:
-    import tempfile
-
     def take() -> TakenFiles:
         with tempfile.TemporaryDirectory() as private, slots.blaming_the_files():
             clone = Clone(slots.source, folder, Path(private), Path(private))
@@ -13709,8 +13682,6 @@ def altered_tests(slots: Slots, work: Work, check: str) -> list[FileChange]:
 
 def with_old_files(repository: Repository, work: Work, paths: Iterable[str]) -> str:
     """The tree of this work, but with these files as they were before it."""
-    import tempfile
-
     with tempfile.TemporaryDirectory() as name:
         git = repository.git.elsewhere(repository.git_dir, Path(name), Path(name, "index"))
         git("read-tree", work.tree)
@@ -17654,7 +17625,10 @@ def added_lines(repository: Repository, old: str, new: str) -> dict[str, set[str
 
 
 def have_alike_changes(repository: Repository, since: str, tip: str, base: str) -> bool:
-    """Whether, in some file, most of the lines that one side has added are the other's too."""
+    """Whether both made some file the same, or most lines that one added to it are the other's."""
+    differing = {change.path for change in repository.changes(tip, base)}
+    if any(change.path not in differing for change in repository.changes(since, tip)):
+        return True
     theirs = added_lines(repository, since, base)
     for path, ours in added_lines(repository, since, tip).items():
         shared = len(ours & theirs.get(path, set()))
@@ -17708,7 +17682,7 @@ class Base:
         why = None
         if was_rewritten or not repository.contains(tip, base):
             shipping = self.shipping(base, tip, followed if was_rewritten else None)
-            if followed and was_rewritten and shipping.lacking:
+            if followed and was_rewritten and not shipping.has_some:
                 raise self._refusal_to_merge_rewritten(followed, tip)
             try:
                 if shipping.lacking and not shipping.has_some:
@@ -18628,6 +18602,9 @@ def see_to_lost_work(client: Client, base: Base, tasks: Sequence[Json]) -> None:
         ours = set(landings.values())
         lost = [t for t in lost if t["commit"] not in ours and stamp_for(t["id"]) not in landings]
         lacking = repository.lacking(history, [task["commit"] for task in lost])
+        shipped = {stamp_for(t["id"]): t["commit"] for t in lost if t["commit"] not in lacking}
+        if shipped and history != tip:  # Once git has pruned those commits, no diff would tell.
+            base.settle(shipped, ())
         lost = [task for task in lost if task["commit"] in lacking]
     if not lost:
         return
@@ -19316,8 +19293,6 @@ exec(code)"""
 
 
 def nameless_file() -> IO[bytes]:
-    import tempfile
-
     if hasattr(os, "memfd_create"):  # This needs no folder that can be written.
         return open(os.memfd_create("lattice"), "rb+")
     return tempfile.TemporaryFile()
@@ -19331,7 +19306,6 @@ def shed_compiler_memory(script: FrameType) -> None:
     keeps the pid, the streams and the flags, so whoever started it notices nothing.
     """
     import marshal
-    import subprocess
 
     # Windows would give it another pid. Under a debugger, or LOADER, ours is not the first frame.
     if os.name != "posix" or script.f_back:
