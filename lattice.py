@@ -8819,6 +8819,7 @@ def mcp(gate: Gate, call: Call) -> Response:
 # Client: output, the checkout, and what is kept beside it
 # ==================================================================================================
 
+Options = argparse.Namespace
 DEFAULT_URL = "http://127.0.0.1:3000"
 # Exit codes
 REFUSED, USAGE, CONFLICT, NOTHING_AVAILABLE, UNREACHABLE, NEEDS_A_PERSON = 1, 2, 3, 4, 5, 6
@@ -9307,9 +9308,8 @@ class Client:
                     raw = response.read()
                 if response.status == 200:
                     return raw
-                waited += self._wait_to_retry(
-                    self.refusal_in(response.status, raw), response, waited
-                )
+                error = self.refusal_in(response.status, raw)
+                waited += self._wait_to_retry(error, retry_after(response), waited)
             except (OSError, http.client.HTTPException) as problem:
                 if extra_seconds:
                     self._end_if_interrupted()
@@ -9329,12 +9329,9 @@ class Client:
         if self._interrupted:
             raise Interrupted from None
 
-    def _wait_to_retry(
-        self, error: ApiError, response: http.client.HTTPResponse, waited: int
-    ) -> int:
+    def _wait_to_retry(self, error: ApiError, seconds: int, waited: int) -> int:
         """Sleep for as long as a refusal asks, and return that. Raise one that will not pass."""
         waits_for_ever = self.patience == math.inf
-        seconds = retry_after(response)
         if error.status == Err.STORAGE_FULL.status and waits_for_ever:
             seconds = 1
         if not (seconds and self.patience) or self._interrupted or waited >= max(60, self.patience):
@@ -9428,7 +9425,7 @@ def typed_body(op: Operation, fields: Json) -> str:
     return read_stdin()
 
 
-def typed_fields(client: Client, op: Operation, options: argparse.Namespace) -> Json:
+def typed_fields(client: Client, op: Operation, options: Options) -> Json:
     """An operation's fields, from what was typed. The server judges the values."""
     fields = {k: v for k, v in vars(options).items() if k in op.offered and v not in (None, [])}
     if "body" in op.fields:
@@ -9491,7 +9488,7 @@ def with_working_commands(client: Client, value: Any, key: str = "") -> Any:
     return client.with_prefix(value) if value and key in ("why", "hint") else value
 
 
-def run_operation(client: Client, options: argparse.Namespace) -> int:
+def run_operation(client: Client, options: Options) -> int:
     """The command of any operation: call it with what was typed, and print its reply."""
     op, command = VERBS[options.verb], COMMANDS[options.verb]
     fields = typed_fields(client, op, options)
@@ -9511,12 +9508,10 @@ def run_operation(client: Client, options: argparse.Namespace) -> int:
     return NOTHING_AVAILABLE if is_empty(result) else 0
 
 
-def show(options: argparse.Namespace, result: Json, text: str) -> bool:
+def show(options: Options, result: Json, text: str) -> bool:
     """Print a result as text or, with --json, as it is."""
     if options.json:  # JSON's own escapes keep the value whole, and out of the terminal's way.
-        text = "".join(
-            char if char.isprintable() else json.dumps(char)[1:-1] for char in to_json(result)
-        )
+        text = "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in to_json(result))
     return say(text)
 
 
@@ -9529,7 +9524,7 @@ def show(options: argparse.Namespace, result: Json, text: str) -> bool:
         Argument("--secret", FIELDS["secret"].doc),
     ],
 )
-def run_register(client: Client, options: argparse.Namespace) -> int:
+def run_register(client: Client, options: Options) -> int:
     """Join under a name of your own, or reconnect. Its credentials are kept in .git/lattice/."""
     client.name = options.name.strip()
     result = client.register(options.role or variable("LATTICE_ROLE") or None, options.secret)
@@ -9538,7 +9533,7 @@ def run_register(client: Client, options: argparse.Namespace) -> int:
 
 
 @Command("rotate-secret", Group.TEAM)
-def run_rotate_secret(client: Client, options: argparse.Namespace) -> int:
+def run_rotate_secret(client: Client, options: Options) -> int:
     """Replace your secret and token; the old ones stop working."""
     client.require_name()
     result = client.rotate_secret()
@@ -9548,7 +9543,7 @@ def run_rotate_secret(client: Client, options: argparse.Namespace) -> int:
 
 
 @Command("guide", Group.TEAM)
-def run_guide(client: Client, options: argparse.Namespace) -> int:
+def run_guide(client: Client, options: Options) -> int:
     """Print the server's guide for agents that have only curl."""
     text = client.fetch("GET", "/guide").decode().rstrip()
     show(options, {"guide": text}, text)
@@ -9556,7 +9551,7 @@ def run_guide(client: Client, options: argparse.Namespace) -> int:
 
 
 @Command("watch", Group.TALK)
-def run_watch(client: Client, options: argparse.Namespace) -> int:
+def run_watch(client: Client, options: Options) -> int:
     """Print pending messages, then new ones as they come. It acks nothing."""
     server_id, cursor = None, 0
     with suppress(KeyboardInterrupt):
@@ -9608,7 +9603,7 @@ def how_to_ask(held: Json) -> str:
     Group.PATHS,
     arguments=[Argument("paths", "the paths to check", nargs="*", metavar="PATH")],
 )
-def run_guard(client: Client, options: argparse.Namespace) -> int:
+def run_guard(client: Client, options: Options) -> int:
     """Exit 3 if another agent has reserved these paths; with none, those that git has staged."""
     refuse_likely_slips(options.paths, lacks_body=False)
     paths = [] if options.paths else staged_paths(client.checkout)
@@ -9708,10 +9703,10 @@ def parser_for(command: Command, arguments: Iterable[Argument], **settings: Any)
     return parser
 
 
-def parse_arguments(command: Command, words: list[str]) -> argparse.Namespace:
+def parse_arguments(command: Command, words: list[str]) -> Options:
     """Read the flags, wherever they stand, and then the bare words. What follows -- is no flag."""
     arguments = arguments_of(command)
-    options = argparse.Namespace(verb=command.verb, words=words)
+    options = Options(verb=command.verb, words=words)
     end = words.index("--") if "--" in words else len(words)
     flags = [argument for argument in arguments if argument.name.startswith("-")]
     _, bare = parser_for(command, flags, add_help=False).parse_known_args(words[:end], options)
@@ -9748,7 +9743,7 @@ def words_for(verb: str, values: Json) -> list[str]:
     return [*words, "--", *values["command"]] if values.get("command") else words
 
 
-def client_for(options: argparse.Namespace, folder: str = "") -> Client:
+def client_for(options: Options, folder: str = "") -> Client:
     """Flags beat variables: with -C, none leads away from that folder's own server.
 
     The flags that led the person here will lead them here again, so a command that is printed for
@@ -10059,9 +10054,7 @@ class ClaudeCode(AgentProgram):
         if kind == "assistant" and "message" in event:
             blocks = value_at(list, event, "message", "content")
             calls = [block for block in blocks if value_at(str, block, "type") == "tool_use"]
-            actions = [
-                tool_action(value_at(str, call, "name"), call.get("input")) for call in calls
-            ]
+            actions = [tool_action(value_at(str, c, "name"), c.get("input")) for c in calls]
             return Progress("; ".join(actions), error="", is_over=False)
         if kind == "rate_limit_event":
             limit = value_at(dict, event, "rate_limit_info")
@@ -10269,9 +10262,7 @@ class GeminiCli(AgentProgram):
         "AfterAgent": Moment.STOP,
     }
     edit_tools = "write_file|replace"
-    trust_advice = (
-        "Gemini CLI reads these when it starts in this folder, once you trust the folder."
-    )
+    trust_advice = "Gemini CLI reads these when it starts in this folder, once you trust it."
     hears_start_after_clear = False
 
     def read_event(self, event: Json) -> Progress | None:
@@ -10338,7 +10329,7 @@ AGENT_PROGRAMS = {program.name: program() for program in AgentProgram.__subclass
 
 HOOK_SECONDS = 2
 HOOK_TEXT = 8000  # Claude Code cuts what is injected at 10,000 characters.
-PROGRAMS_WITH_HOOKS = [name for name, program in AGENT_PROGRAMS.items() if program.hooks_file]
+WITH_HOOKS = [name for name, program in AGENT_PROGRAMS.items() if program.hooks_file]
 
 
 def worker_session(client: Client) -> str:
@@ -10527,9 +10518,7 @@ def answer_hook(url: str, program_name: str | None) -> None:
                 save_json(path, session)
 
 
-@Command(
-    "hook", online=False, usage=f"lattice hook [--url URL] [--make {'|'.join(PROGRAMS_WITH_HOOKS)}]"
-)
+@Command("hook", online=False, usage=f"lattice hook [--url URL] [--make {'|'.join(WITH_HOOKS)}]")
 def run_hook(words: Sequence[str]) -> int:
     """Answer the agent's event on stdin. Whatever goes wrong, the user is never blocked."""
     flags = dict(zip(words[::2], words[1::2]))
@@ -10589,12 +10578,12 @@ def add_hooks(settings: Json, program: AgentProgram, url: str) -> None:
     "setup",
     Group.SERVER,
     arguments=[
-        Argument("make", listed(PROGRAMS_WITH_HOOKS), choices=PROGRAMS_WITH_HOOKS, type=str.lower),
+        Argument("make", listed(WITH_HOOKS), choices=WITH_HOOKS, type=str.lower),
         Argument("--url", f"or LATTICE_URL; default {DEFAULT_URL}"),
     ],
     online=False,
 )
-def run_setup(options: argparse.Namespace) -> int:
+def run_setup(options: Options) -> int:
     """Give an agent program the MCP entry and hooks, in this project.
 
     It keeps the settings that are there, and is safe to repeat. For a locked server, set
@@ -10829,6 +10818,7 @@ def why_no_sandbox() -> str:
 # Workers: processes
 # ==================================================================================================
 
+Probe = Callable[[], bool]  # asked again and again, such as whether to stop
 LOG_SIZE = 8 << 20  # A log starts again at this size, and its last filling is kept as .1
 LOGS_ROOM = 256 << 20
 LOGS_KEPT = 1000
@@ -11083,7 +11073,7 @@ class Runner(NamedTuple):
     environment: Mapping[str, str]
     log: RunLog
     seconds: float | None
-    should_stop: Callable[[], bool]
+    should_stop: Probe
     tidy: bool  # whether to end what a program leaves running
     lock: int | None = None  # a descriptor that stays open for as long as it runs
     sandbox: Sandbox | None = None
@@ -13186,6 +13176,7 @@ class Taking:
 # Workers: slots
 # ==================================================================================================
 
+USUAL_TIMEOUT = 3600  # seconds, for one run of an agent, the setup or the first check
 # Tools that would keep a project's environment or build outside its folder, where one slot's could
 # pass for another's, or for the person's. Some are pointed at the slot, and others left unset.
 KEPT_WITH_THE_SLOT = ("POETRY_VIRTUALENVS_PATH", "WORKON_HOME", "HATCH_DATA_DIR")
@@ -13275,7 +13266,7 @@ class Slot:
                 with suppress(OSError):
                     spare.rename(kept)
 
-    def runner(self, log: RunLog, seconds: float | None, should_stop: Callable[[], bool]) -> Runner:
+    def runner(self, log: RunLog, seconds: float | None, should_stop: Probe) -> Runner:
         """Runs programs in the prepared slot, where no search path leads back to the checkout."""
         slots, environment = self.slots, environment_without_git()
         for name in UNSET_IN_A_SLOT:
@@ -13297,7 +13288,7 @@ class Slot:
         if not folder.is_relative_to(self.folder):
             folder = self.folder
         sandbox = self.clone.sandbox and self.clone.sandbox.opening(self._temporary)
-        lock, mask = self.lock.descriptor, slots.secrets.mask
+        lock, mask, seconds = self.lock.descriptor, slots.secrets.mask, seconds or USUAL_TIMEOUT
         return Runner(folder, environment, log, seconds, should_stop, True, lock, sandbox, mask)
 
     def for_agent(self, runner: Runner, agent: AgentCommand) -> Runner:
@@ -13403,7 +13394,7 @@ class Slots:
         self, branch: Branch, cwd: Path, keep: Sequence[str], sandbox: Sandbox | None
     ) -> None:
         self.branch, self.repository = branch, branch.repository
-        self.cwd, self.keep, self.sandbox = cwd, keep, sandbox
+        self.cwd, self.keep, self.sandbox = parse_location(str(cwd)), keep, sandbox
         self.locks = parse_location(str(self.repository.git_dir)) / "lattice" / "locks"
         self.folder = slots_folder(self.repository, self.locks)
         self.source = SourceRepository(self.repository.git, self.repository.git_dir)
@@ -13412,19 +13403,16 @@ class Slots:
         self._freed = threading.Condition()
         self._held = ExitStack()
 
-    def __enter__(self) -> Slots:
-        self._held.callback(self.clear)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         self._held.close()
+        self.clear()
 
     def look_for_python(self, setup: str) -> None:
         template = self._held.enter_context(tempfile.TemporaryDirectory(prefix="lattice-venv-"))
         self.python = PythonOverlay.find(self.repository, self.cwd, setup, Path(template))
 
     @contextmanager
-    def borrow(self, kind: str, most: int, should_stop: Callable[[], bool]) -> Iterator[Slot]:
+    def borrow(self, kind: str, most: int, should_stop: Probe) -> Iterator[Slot]:
         """Hold the first free slot of this kind, waiting while `most` of them are in use."""
         with ExitStack() as held:
             held.callback(self._wake_waiters)
@@ -13452,9 +13440,8 @@ class Slots:
 
     def _names(self) -> list[str]:
         with suppress(FileNotFoundError):
-            return sorted(
-                {name.partition(".")[0] for name in os.listdir(self.folder)} - {"mirrors"}
-            )
+            names = {name.partition(".")[0] for name in os.listdir(self.folder)}
+            return sorted(names - {"mirrors"})
         return []
 
     def rescue(self, stamp: str) -> None:
@@ -13700,7 +13687,6 @@ def with_old_files(repository: Repository, work: Work, paths: Iterable[str]) -> 
 # the check is itself checked, by its results. It must fail when every source file is broken. And it
 # must pass cold: at a path that was never used before, with nothing kept.
 
-USUAL_TIMEOUT = 3600  # seconds, for one run of an agent, the setup or the first check
 # KeyError: 1 | error[E04]: x | a.c:3:1: fatal error: x
 NAMES_AN_ERROR = re.compile(r"(?:Error|Exception|^error\S{0,20}|: (?:fatal )?error): ")
 DENIED_WRITE = re.compile(r"(?i).*(?:permission denied|read-only file|not permitted|EACCES).*")
@@ -13798,7 +13784,7 @@ class Check:
             self.is_cold, self.slots.keep, self._passes = True, (), {}
 
     def run(
-        self, commit: str, log: RunLog, should_stop: Callable[[], bool] = never, after: float = 0
+        self, commit: str, log: RunLog, should_stop: Probe = never, after: float = 0
     ) -> CheckResult:
         """Check a commit, unless its tree has passed in this process, later than `after`."""
         if self.is_none and not self.setup:
@@ -13826,23 +13812,20 @@ class Check:
         known = self._passes.get(tree)
         return known if known and known.ended > after else None
 
-    def _runners(
-        self, slot: Slot, log: RunLog, should_stop: Callable[[], bool]
-    ) -> tuple[Runner, Runner]:
-        """One for the setup, and one for the check, which may take ten times what the first did."""
-        runner = slot.runner(log, self.timeout or USUAL_TIMEOUT, should_stop)
+    def _for_check(self, runner: Runner) -> Runner:
+        """Unless there is a --timeout, a check may take ten times what the first did."""
         if self.timeout or self._first_seconds is None:
-            return runner, runner
-        return runner, runner._replace(seconds=max(10 * self._first_seconds, 600))
+            return runner
+        return runner._replace(seconds=max(10 * self._first_seconds, 600))
 
-    def _run_in(self, slot: Slot, log: RunLog, should_stop: Callable[[], bool]) -> Failure | None:
-        for_setup, for_check = self._runners(slot, log, should_stop)
-        failure = failure_of("setup", self.setup, for_setup) if self.setup else None
+    def _run_in(self, slot: Slot, log: RunLog, should_stop: Probe) -> Failure | None:
+        runner = slot.runner(log, self.timeout, should_stop)
+        failure = failure_of("setup", self.setup, runner) if self.setup else None
         if failure or not self.command:
             return failure
         if self._first_seconds is None:
-            return self._run_first(self.command, for_check, slot.parent / "lattice-bytecode")
-        return failure_of("check", self.command, for_check)
+            return self._run_first(self.command, runner, slot.parent / "lattice-bytecode")
+        return failure_of("check", self.command, self._for_check(runner))
 
     def _run_first(self, command: str, runner: Runner, bytecode: Path) -> Failure | None:
         """Run the check, and refuse to go on if it tests anything but the slot."""
@@ -13864,9 +13847,7 @@ class Check:
             self._first_seconds = time.monotonic() - began
         return failure
 
-    def why_blind(
-        self, commit: str, log: RunLog, should_stop: Callable[[], bool] = never
-    ) -> Failure | None:
+    def why_blind(self, commit: str, log: RunLog, should_stop: Probe = never) -> Failure | None:
         """Why the check could not fail on this commit, however broken its code. None if it can.
 
         The files are broken before the setup, since a check may rightly test what that builds. It
@@ -13887,11 +13868,11 @@ class Check:
             slot.prepare(commit, commit)
             for file in (slot.folder / path for path in sources):
                 file.write_bytes(utf8(BREAKAGE) + file.read_bytes())
-            for_setup, for_check = self._runners(slot, log, should_stop)
+            runner = slot.runner(log, self.timeout, should_stop)
             with slot.kept_folders_aside():
                 if self.setup:
-                    for_setup.run(self.setup)
-                ran = for_check.run(command)
+                    runner.run(self.setup)
+                ran = self._for_check(runner).run(command)
         if ran.code != 0:
             return None
         blind = (
@@ -13908,7 +13889,7 @@ class Check:
         paths = {name: Path(name) for name in files if name.endswith(SOURCE_SUFFIXES)}
         return [name for name, p in paths.items() if is_source(p) and not is_test_file(p, named)]
 
-    def require_green_tip(self, after: float, log: RunLog, should_stop: Callable[[], bool]) -> None:
+    def require_green_tip(self, after: float, log: RunLog, should_stop: Probe) -> None:
         """Stop if the tip fails twice by itself, since then no task is to blame for a failure."""
         if self.may_be_red:
             return
@@ -13955,9 +13936,7 @@ class CandidateState(Enum):
 class Candidate:
     """Finished work that is in line, as the commit that it would land as."""
 
-    def __init__(
-        self, work: Work, message: str, log: RunLog, should_stop: Callable[[], bool]
-    ) -> None:
+    def __init__(self, work: Work, message: str, log: RunLog, should_stop: Probe) -> None:
         self.work, self.message, self.log, self.should_stop = work, message, log, should_stop
         self.state = CandidateState.CHECKING
         self.parent = self.commit = ""
@@ -14014,7 +13993,7 @@ class Line:
         finally:
             self._leave(candidate)
 
-    def _lock_branch(self, should_stop: Callable[[], bool]) -> None:
+    def _lock_branch(self, should_stop: Probe) -> None:
         self._turn.take(math.inf, should_stop)
         try:
             self.refresh_tip()
@@ -14096,9 +14075,7 @@ class Line:
             candidate.state = state
             self._changed.notify_all()
 
-    def _wait(
-        self, candidate: Candidate, until: Callable[[], bool], unless: Callable[[], bool] = never
-    ) -> None:
+    def _wait(self, candidate: Candidate, until: Probe, unless: Probe = never) -> None:
         with self._changed:
             while not until():
                 if unless() or candidate.should_stop():
@@ -14210,9 +14187,7 @@ def builder_sections(work: Work, setup_failure: Failure | None, frozen: Sequence
         why.append(f"How the last attempt ended:\n{with_output(Failure(work.why, work.output))}")
     is_repeated = work.result in work.why or work.result in work.output
     return {
-        "Files to leave alone": [
-            f"{path} is the plan: edits to it are dropped." for path in frozen
-        ],
+        "Leave the plan alone": [f"Edits to {path} are dropped." for path in frozen],
         "The builder's last account": ["" if is_repeated else work.result],
         "Why you are being run": why or ["Nothing in the folder has been changed for it yet."],
         "The setup failed in this folder": [with_output(setup_failure)],
@@ -14453,6 +14428,7 @@ def take_worker_name(client: Client, role: str | None, inherited: bool) -> ExitS
 # Workers: one worker
 # ==================================================================================================
 
+Listener = Callable[[Json], object]  # It is told of a worker's events.
 USUAL_ROUNDS = 3
 TAKEN_AWAY = {"lease_lapsed", "released", "closed", "expired"}  # the notices that end a claim
 
@@ -14604,7 +14580,7 @@ class Worker:
 
     noun = "thread"
 
-    def __init__(self, client: Client, orders: Orders, tell: Callable[[Json], object]) -> None:
+    def __init__(self, client: Client, orders: Orders, tell: Listener) -> None:
         self.client, self.orders, self._tell = client, orders, tell
         self.stopping = threading.Event()
         self._failures = 0  # threads in a row
@@ -14672,10 +14648,9 @@ class Worker:
     def do(self, claim: Claim) -> Outcome | None:
         """Work on a thread until it has left our hands. None if it was taken from them."""
         messages, agent = claim.task["messages"], self.orders.agents[0]
-        environment, should_stop = environment_for_commands(), partial(self.should_stop, claim)
-        runner = Runner(
-            self.client.cwd, environment, self.log(claim), self.orders.timeout, should_stop, False
-        )
+        should_stop, seconds = partial(self.should_stop, claim), self.orders.timeout
+        place = (self.client.cwd, environment_for_commands())
+        runner = Runner(*place, self.log(claim), seconds, should_stop, tidy=False)
         stdin = thread_text(claim.task, whole=messages[:1] + messages[-1:]) + "\n"
         posted = False
         with claim:
@@ -15599,9 +15574,7 @@ class StrictWorker(Worker):
 
     noun = "task"
 
-    def __init__(
-        self, client: Client, orders: Orders, tell: Callable[[Json], object], pipeline: Pipeline
-    ) -> None:
+    def __init__(self, client: Client, orders: Orders, tell: Listener, pipeline: Pipeline) -> None:
         super().__init__(client, orders, tell)
         self.pipeline = pipeline
         self.has_asked = False  # for work, so that the server knows which roles it serves
@@ -15826,7 +15799,7 @@ STRICT_ARGUMENTS = (
 BUILDER, REVIEWER = "builder", "reviewer"
 
 
-def refuse_blank_flags(options: argparse.Namespace, names: Iterable[str]) -> None:
+def refuse_blank_flags(options: Options, names: Iterable[str]) -> None:
     """An unset variable in `--check "$CHECK"` must not mean that there is no check."""
     for name in names:
         value = getattr(options, name)
@@ -15844,7 +15817,7 @@ def refuse_bad_hand_offs(client: Client, orders: Orders, role: str) -> None:
             raise Fatal(f"with {flag} {target}, it would take back all that it hands on", USAGE)
 
 
-def agents_from(options: argparse.Namespace, rights: Rights) -> list[AgentCommand]:
+def agents_from(options: Options, rights: Rights) -> list[AgentCommand]:
     """The agents that --agent names, or the one command after --."""
     if bool(options.agents) == bool(options.command):
         both = ", but not both" if options.agents else ""
@@ -15861,9 +15834,7 @@ def agents_from(options: argparse.Namespace, rights: Rights) -> list[AgentComman
     return agents
 
 
-def agent_roles(
-    options: argparse.Namespace, agents: Sequence[AgentCommand], role: str | None
-) -> list[str]:
+def agent_roles(options: Options, agents: Sequence[AgentCommand], role: str | None) -> list[str]:
     """The names by which a task may ask for one agent. The workers' own role asks for none."""
     names = [agent.name for agent in agents if options.agents]
     return [name for name in names if name_key(name) != name_key(role or "")]
@@ -15878,7 +15849,7 @@ def kept_folder(client: Client, git: Git, typed: str) -> str:
     return path
 
 
-def rights_for(options: argparse.Namespace) -> Rights:
+def rights_for(options: Options) -> Rights:
     """Try the sandbox, once. Whether commands are confined, and what agents may do, both follow."""
     trouble = "" if options.no_sandbox else why_no_sandbox()
     scripts = f"{options.check or ''}\n{options.setup or ''}"
@@ -15915,7 +15886,7 @@ def sandbox_for(
 
 @contextmanager
 def open_pipeline(
-    client: Client, options: argparse.Namespace, branch: Branch, rights: Rights, workers: int
+    client: Client, options: Options, branch: Branch, rights: Rights, workers: int
 ) -> Iterator[Pipeline]:
     keep = [kept_folder(client, branch.git, path) for path in options.keep or ()]
     client.make_home()
@@ -15923,7 +15894,7 @@ def open_pipeline(
     if rights.sandboxed:
         database = client.send(OPERATIONS["health"], {}).get("db_path", "")
         sandbox = sandbox_for(client, branch.repository, options.writable or (), database)
-    with Slots(branch, parse_location(str(client.cwd)), keep, sandbox) as slots:
+    with closing(Slots(branch, client.cwd, keep, sandbox)) as slots:
         adopt_worktrees(slots, client.home / "worktrees")
         adopt_cached_slots(slots, locks)
         slots.look_for_python(options.setup or "")
@@ -15947,7 +15918,7 @@ def open_pipeline(
     ],
     takes_command=True,
 )
-def run_work(client: Client, options: argparse.Namespace) -> int:
+def run_work(client: Client, options: Options) -> int:
     """Wait for work, and run a command on each thread.
 
     The command gets the thread on stdin, and LATTICE_THREAD, LATTICE_AGENT, LATTICE_URL and
@@ -15978,7 +15949,7 @@ def run_work(client: Client, options: argparse.Namespace) -> int:
         then=options.then,
         once=options.once,
         lease_seconds=options.lease_seconds,
-        timeout=options.timeout or (USUAL_TIMEOUT if options.into else None),
+        timeout=options.timeout,
         rework=options.rework,
         rounds=options.rounds or USUAL_ROUNDS,
         agent_roles=[] if options.rework else agent_roles(options, agents, role),
@@ -17144,7 +17115,7 @@ def goal_in(text: str) -> str:
     return "\n\n".join(filter(None, map(prose_of, top)))
 
 
-def read_plan(client: Client, options: argparse.Namespace) -> PlanFile:
+def read_plan(client: Client, options: Options) -> PlanFile:
     """Read a plan's file. What is doubtful in it is noted, with its line."""
     refuse_blank_flags(options, ["name", "role"])
     file = options.file
@@ -17253,7 +17224,7 @@ def flags_line(file: str, flags: Json) -> list[str]:
     return [f"From {file}: {shell_line(words)}"] if words else []
 
 
-def show_dry_run(client: Client, options: argparse.Namespace, plan: PlanFile) -> int:
+def show_dry_run(client: Client, options: Options, plan: PlanFile) -> int:
     request, landed = plan.request, dict[str, str]()
     with suppress(Fatal):  # Reading a plan needs no repository.
         name = getattr(options, "into", None) or f"lattice/{slug_of(request['plan'])}"
@@ -17272,7 +17243,7 @@ def show_dry_run(client: Client, options: argparse.Namespace, plan: PlanFile) ->
 
 
 @Command("plan", Group.RUN, arguments=[PLAN_FILE, *PLAN_ARGUMENTS])
-def run_plan(client: Client, options: argparse.Namespace) -> int:
+def run_plan(client: Client, options: Options) -> int:
     """Post the tasks of a Markdown file. Post it again to apply your edits, during a run too.
 
     A task is a checkbox with what is indented under it, or a heading such as `## Task 3`. Numbers
@@ -17332,9 +17303,8 @@ def cost_text(cost: Json) -> str:
     if cost["dollars"] is not None:
         parts.append(f"${cost['dollars']:,.2f}")
     if cost["unpriced"]:
-        parts.append(
-            f"{counted(cost['unpriced'], 'run')} of unknown cost" if parts else "cost unknown"
-        )
+        runs = counted(cost["unpriced"], "run")
+        parts.append(f"{runs} of unknown cost" if parts else "cost unknown")
     tokens = f" ({cost['tokens']:,} tokens)" if cost["tokens"] else ""
     return " and ".join(parts) + tokens
 
@@ -17408,9 +17378,8 @@ def rest_text(rest: Json, now: int) -> str:
     if rest["until"] is None:
         return f"{rest['agent']} is out of the run: {rest['why']}"
     until = time.strftime("%a %H:%M", time.localtime(rest["until"] / 1000))
-    return (
-        f"{rest['agent']} rests for {duration(rest['until'] - now)}, until {until}: {rest['why']}"
-    )
+    left = duration(rest["until"] - now)
+    return f"{rest['agent']} rests for {left}, until {until}: {rest['why']}"
 
 
 def draw_board(
@@ -17445,7 +17414,7 @@ PLAN_FLAG = Argument("--plan", "only this plan", metavar="NAME")
 
 
 @Command("board", Group.RUN, arguments=[PLAN_FLAG])
-def run_board(client: Client, options: argparse.Namespace) -> int:
+def run_board(client: Client, options: Options) -> int:
     """Show what needs a person, what is running, what waits and what has finished."""
     board = client.call("board", plan=options.plan)
     plans = [plan["name"] for plan in board["plans"]]
@@ -17468,7 +17437,7 @@ def console_link(client: Client, plan: str | None) -> str:
 
 
 @Command("console", Group.RUN, arguments=[PLAN_FLAG])
-def run_console(client: Client, options: argparse.Namespace) -> int:
+def run_console(client: Client, options: Options) -> int:
     """Print a link to the console and, if a run has ended, serve it until Ctrl-C.
 
     It opens the plan that was run last, unless you name another.
@@ -17551,9 +17520,8 @@ def follow_task(client: Client, thread_id: int) -> None:
         with suppress(FileNotFoundError), open(log, "rb") as file:
             file.seek(position if position <= log.stat().st_size else 0)  # A full log starts again.
             lines = list(itertools.takewhile(lambda line: line.endswith(b"\n"), file))
-            actions = [
-                action_in(decoded(line).strip()) for line in lines[0 if position else -200 :]
-            ]
+            latest = lines if position else lines[-200:]
+            actions = [action_in(decoded(line).strip()) for line in latest]
             position = (position if position <= file.tell() else 0) + sum(map(len, lines))
         if not position and thread.get("activity") != activity:  # It runs on another machine.
             activity = thread.get("activity")
@@ -17574,7 +17542,7 @@ def follow_task(client: Client, thread_id: int) -> None:
         Switch("--follow", "print what its agent does, as it happens"),
     ],
 )
-def run_show(client: Client, options: argparse.Namespace) -> int:
+def run_show(client: Client, options: Options) -> int:
     """Tell one task's story: its rounds, who built and reviewed it, its cost and its diff."""
     thread_id = ID.check("thread_id", options.thread_id.removeprefix("#"))
     if options.follow:
@@ -17874,7 +17842,7 @@ def columns_taken(text: str) -> int:
 class Display:
     """A live table on a terminal. Anywhere else, a line for each event."""
 
-    def __init__(self, client: Client, options: argparse.Namespace, plan: str) -> None:
+    def __init__(self, client: Client, options: Options, plan: str) -> None:
         self.client, self.options, self.plan = client, options, plan
         self.is_live = is_on_a_terminal() and not options.json and variable("TERM") != "dumb"
         self.changed = threading.Event()
@@ -18094,9 +18062,7 @@ class Chores:
         kind, self.flaw = "blind", check.why_blind(tip, self.base.log)
         if not self.flaw:
             check.go_cold()
-            results = (
-                check.run(tip, self.base.log).failure for _ in range(2)
-            )  # Once may be chance.
+            results = (check.run(tip, self.base.log).failure for _ in range(2))  # Once is chance.
             kind, self.flaw = "cold", next(results) and next(results)
         else:
             self.flaw = self.flaw._replace(summary=f"{self.flaw.summary} {OR_TRUST}")
@@ -18137,7 +18103,7 @@ def title_of(goal: str, plan: str) -> str:
 class Ending:
     """What a run tells at its end: what landed, what did not and why, and how to take the work."""
 
-    def __init__(self, chores: Chores, options: argparse.Namespace, title: str) -> None:
+    def __init__(self, chores: Chores, options: Options, title: str) -> None:
         self.chores, self.options, self.title = chores, options, title
         self.client, self.pipeline, self.base = chores.client, chores.pipeline, chores.base
         self.repository, self.branch = chores.repository, chores.branch
@@ -18245,7 +18211,7 @@ def remember_run(client: Client, plan: str, words: Sequence[str] | None) -> None
     save_json(last_run_path(client), {**load_json(last_run_path(client)), **typed, "plan": plan})
 
 
-def uses_a_named_server(client: Client, options: argparse.Namespace) -> bool:
+def uses_a_named_server(client: Client, options: Options) -> bool:
     """Whether one was named now, or has been used by this repository's commands before."""
     originals = (folder / "agents.json" for folder in (client.home, client.data))
     was_used = any(client.folder.glob("*.json")) or any(map(Path.exists, originals))
@@ -18256,12 +18222,7 @@ class Run:
     """One `lattice run`: it starts the server and the workers, and shows the board."""
 
     def __init__(
-        self,
-        client: Client,
-        options: argparse.Namespace,
-        file: PlanFile,
-        teams: Sequence[Orders],
-        rights: Rights,
+        self, client: Client, options: Options, file: PlanFile, teams: list[Orders], rights: Rights
     ) -> None:
         self.client, self.options, self.teams, self.rights = client, options, teams, rights
         self.request, self.plan, self.goal = file.request, file.name, goal_in(file.text)
@@ -18626,7 +18587,7 @@ def see_to_lost_work(client: Client, base: Base, tasks: Sequence[Json]) -> None:
 FOR_ONCE = ("carry", "dry_run", "cwd")  # the options that are never remembered
 
 
-def use_installed_agent(options: argparse.Namespace) -> list[str]:
+def use_installed_agent(options: Options) -> list[str]:
     """With no agent named, take the first that is installed. It returns what to say of that."""
     if options.agents or options.command:
         return []
@@ -18647,7 +18608,7 @@ def options_of_last_run(client: Client) -> Json:
     return {**vars(options), **dict.fromkeys(FOR_ONCE), "folder": last["folder"]}
 
 
-def run_with_no_file(client: Client, options: argparse.Namespace) -> int:
+def run_with_no_file(client: Client, options: Options) -> int:
     """Repeat the last run, with the flags that were given now for this once; or run TASKS.md."""
     last = options_of_last_run(client)
     if not last:
@@ -18660,7 +18621,7 @@ def run_with_no_file(client: Client, options: argparse.Namespace) -> int:
     given = {name: value for name, value in vars(options).items() if value}
     if options.agents or options.command:
         given.update(agents=options.agents, command=options.command)
-    again = argparse.Namespace(**{**last, **given})
+    again = Options(**{**last, **given})
     reaching = dict.fromkeys([*FOR_ONCE, "url", "home"])  # A printed command has those already.
     again.once, again.to_remember = words_for("run", {**given, **reaching}), None
     words = words_for("run", {**vars(again), "cwd": None})
@@ -18671,7 +18632,7 @@ def run_with_no_file(client: Client, options: argparse.Namespace) -> int:
         return start_run(there, again)
 
 
-def start_run(client: Client, options: argparse.Namespace) -> int:
+def start_run(client: Client, options: Options) -> int:
     role, options.workers = options.role or BUILDER, options.workers or 3
     plan = read_plan(client, options)
     plan.give_role(role)
@@ -18687,7 +18648,7 @@ def start_run(client: Client, options: argparse.Namespace) -> int:
         role=role,
         then=REVIEWER if options.reviewer else None,
         lease_seconds=options.lease_seconds,
-        timeout=options.timeout or USUAL_TIMEOUT,
+        timeout=options.timeout,
         plan=plan.name,
         rounds=options.rounds or USUAL_ROUNDS,
         agent_roles=agent_roles(options, agents, role),
@@ -18728,7 +18689,7 @@ def start_run(client: Client, options: argparse.Namespace) -> int:
     ],
     takes_command=True,
 )
-def run_run(client: Client, options: argparse.Namespace) -> int:
+def run_run(client: Client, options: Options) -> int:
     """Work a Markdown plan to its end, onto a branch where every commit passed your check.
 
         lattice run
@@ -18875,7 +18836,7 @@ class Report:
 
 
 @Command("report", Group.RUN, arguments=[PLAN_FLAG])
-def run_report(client: Client, options: argparse.Namespace) -> int:
+def run_report(client: Client, options: Options) -> int:
     """Print Markdown for a pull request, on what a plan's branch has and its base lacks.
 
     With no --plan, it is of the plan that was run last. It needs no running server.
@@ -19088,7 +19049,7 @@ def flaws_of_plan(plan: PlanFile, remarks: Sequence[str]) -> Iterator[str]:
 class Draft:
     """One `lattice draft`: a slot, an agent and a check, with no server and no line."""
 
-    def __init__(self, client: Client, options: argparse.Namespace, slots: Slots) -> None:
+    def __init__(self, client: Client, options: Options, slots: Slots) -> None:
         self.client, self.options, self.slots = client, options, slots
         self.head = str(slots.repository.commit_at("HEAD"))
         self.log = RunLog(client.home / "logs", "draft")
@@ -19102,7 +19063,7 @@ class Draft:
         self.slots.look_for_python(options.setup or "")
         with self.slots.borrow("agent", MAX_LIST, never) as slot:
             slot.prepare(self.head, self.head)
-            runner = slot.runner(self.log, options.timeout or USUAL_TIMEOUT, never)
+            runner = slot.runner(self.log, options.timeout, never)
             if options.setup:
                 runner.run(options.setup)
             file = runner.folder / USUAL_PLAN
@@ -19186,7 +19147,7 @@ class Draft:
         return with_front_matter({**settings, **self.given, "name": name}, text)
 
 
-def make_it_the_next_run(client: Client, options: argparse.Namespace, plan: str) -> None:
+def make_it_the_next_run(client: Client, options: Options, plan: str) -> None:
     """Have a bare `run` take this file and agent, with the last run's flags for all else."""
     last = options_of_last_run(client)
     chosen = {"file": options.out, "agents": options.agents, "command": options.command}
@@ -19210,7 +19171,7 @@ def make_it_the_next_run(client: Client, options: argparse.Namespace, plan: str)
     ],
     takes_command=True,
 )
-def run_draft(client: Client, options: argparse.Namespace) -> int:
+def run_draft(client: Client, options: Options) -> int:
     """Have an agent write a plan: from a goal, an issue, a design or another tool's task list.
 
         lattice draft "Let people export their invoices as CSV"
@@ -19237,7 +19198,7 @@ def run_draft(client: Client, options: argparse.Namespace) -> int:
     client.make_home()
     sandbox = sandbox_for(client, repository, options.writable or ()) if rights.sandboxed else None
     unmade = Branch(repository, "lattice/draft", None)  # Nothing lands.
-    with Slots(unmade, parse_location(str(client.cwd)), (), sandbox) as slots:
+    with closing(Slots(unmade, client.cwd, (), sandbox)) as slots:
         draft = Draft(client, options, slots)
         failure = draft.write(agents, source)
     cost = f"Drafting it: {cost_text(draft.cost)}."
@@ -19321,7 +19282,7 @@ def shed_compiler_memory(script: FrameType) -> None:
 
 
 @Command("serve", Group.SERVER, arguments=list(map(setting_argument, SETTINGS)), online=False)
-def run_serve(options: argparse.Namespace) -> int:
+def run_serve(options: Options) -> int:
     """Run the server. This is what happens with no command."""
     config = read_config(vars(options), os.environ)
     if not (options.db_path or variable("DB_PATH") or os.path.exists(IMAGE_DB_PATH)):
@@ -19351,9 +19312,8 @@ def run_serve(options: argparse.Namespace) -> int:
                 "LATTICE_JOIN_TOKEN locks it"
             )
         if config.max_connections < wanted:
-            logs.warn(
-                f"the limit on open files (ulimit -n) allows {config.max_connections} connections"
-            )
+            most = f"{config.max_connections} connections"
+            logs.warn(f"the limit on open files (ulimit -n) allows {most}")
         while True:
             time.sleep(1)
     return 0
@@ -19365,7 +19325,7 @@ def run_serve(options: argparse.Namespace) -> int:
     arguments=[Argument("file", "the backup"), setting_argument("db_path")],
     online=False,
 )
-def run_restore(options: argparse.Namespace) -> int:
+def run_restore(options: Options) -> int:
     """Replace the database with a backup. Stop the server first; the old database is kept.
 
     All that came after the backup is undone, revocations and new secrets included.
@@ -19404,9 +19364,7 @@ def overview() -> str:
     ]
     for group in Group:
         lines += ["", group.value]
-        for command in sorted(
-            COMMANDS.values(), key=lambda c: (c.verb != "draft", c.verb != "run")
-        ):
+        for command in sorted(COMMANDS.values(), key=lambda c: c.verb not in ("run", "draft")):
             if command.group is group:
                 lines.append(f"  {command.verb:<14}{first_clause(command.doc)}")
     lines += [
@@ -19430,7 +19388,7 @@ def split_verb(argv: list[str]) -> tuple[str, list[str]]:
     return verb, argv[:at] + argv[at + 1 :]
 
 
-def run_command(command: Command, options: argparse.Namespace) -> int:
+def run_command(command: Command, options: Options) -> int:
     """Run a command. A refusal is printed, and becomes its exit code."""
     function: Callable[..., int] = command.function or run_operation
     if not command.online:
