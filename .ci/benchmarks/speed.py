@@ -7,25 +7,25 @@ answered but notified nobody fails the run. Only routes that the original Lattic
 `--url` can measure that too.
 
 The newest release takes its turn in the same rounds, with the same data. Both servers are run as
-scripts, since compiling the file is part of their memory: Python keeps a script's syntax tree. An
-installed Lattice loads bytecode instead, so that is measured too, after a round of each workload.
+scripts, since compiling the file can be part of their memory: Python keeps a script's syntax tree.
+`memory` measures that alone, after one round of each workload, and beside an installed Lattice.
 """
 
 from __future__ import annotations
 
 import json
 import os
-import py_compile
 import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.tools import NEWEST, Run, expect, heading, medians, resident_mb, row
-from harness import PROGRAM, Lattice, request
+from benchmarks.tools import NEWEST, Run, expect, heading, medians, release_row, resident_mb, row
+from harness import Lattice, request
 
 BASELINE = (sys.executable, str(Path(__file__).resolve().with_name("baseline.py")))
 JSON = {"Content-Type": "application/json"}
@@ -107,22 +107,34 @@ class Workloads(NamedTuple):
         expect(0 < replies <= notified, f"{replies} replies, {notified} notified")
 
 
-def memory_when_installed(run: Run, seconds: int) -> float:
-    folder = run.folder / "installed"
-    folder.mkdir()
-    py_compile.compile(str(shutil.copy(PROGRAM, folder)), doraise=True)
-    with Lattice(folder, (sys.executable, "-c", "import lattice; lattice.main()")) as server:
-        workloads = Workloads.prepare(server.url, seconds, folder / "reply.lua")
-        for load in (workloads.poll, workloads.poll_anew, workloads.listing, workloads.reply):
-            load()
-        workloads.expect_notifications()
-        return resident_mb(server)
+def memory(run: Run) -> None:
+    """the server's resident memory"""
+
+    def after_a_round(name: str, command: Sequence[str]) -> float:
+        folder = run.folder / name
+        with Lattice(folder, command) as server:
+            workloads = Workloads.prepare(server.url, 1 if run.quick else 3, folder / "reply.lua")
+            loads = (workloads.reply, workloads.poll, workloads.poll_anew, workloads.listing)
+            for load in loads[: 1 if run.quick else None]:
+                load()
+            workloads.expect_notifications()
+            return resident_mb(server)
+
+    require_wrk()
+    heading("After a round of each workload, MB")
+    row("as a script", after_a_round("script", run.command()), target="< 45")
+    release_row(after_a_round("release", run.command(released=True)))
+    row("installed, and so run from bytecode", after_a_round("installed", run.installed()))
+
+
+def require_wrk() -> None:
+    if not shutil.which("wrk"):
+        sys.exit("this part needs wrk: apt-get install wrk")
 
 
 def speed(run: Run) -> None:
     """throughput with 32 connections"""
-    if not shutil.which("wrk"):
-        sys.exit("speed needs wrk: apt-get install wrk")
+    require_wrk()
     rounds, seconds = (1, 1) if run.quick else (5, 3)
     with ExitStack() as running:
         baseline = running.enter_context(Lattice(run.folder / "baseline", BASELINE))
@@ -151,8 +163,5 @@ def speed(run: Run) -> None:
         today.expect_notifications()
         then.expect_notifications()
         if not run.url:
-            memory = resident_mb(ours)
-            row("resident memory afterwards, MB", memory, target="< 50")
-            row(f"  against release {NEWEST.commit}", memory, resident_mb(release))
-    if not (run.url or run.quick):
-        row("  installed, and so run from bytecode", memory_when_installed(run, seconds))
+            row("resident memory afterwards, MB", resident_mb(ours), target="< 45")
+            release_row(resident_mb(release))

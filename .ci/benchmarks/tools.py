@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import json
 import os
+import py_compile
 import re
 import select
+import shutil
 import socket
 import sys
 import tempfile
@@ -42,6 +44,14 @@ class Run(NamedTuple):
         program = self.folder / "released.py"
         program.write_text(NEWEST.source(), encoding="utf-8")
         return sys.executable, str(program)
+
+    def installed(self, released: bool = False) -> tuple[str, str]:
+        """The same, but from bytecode, as when it is installed."""
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        shutil.copy(self.command(released)[-1], folder / "lattice.py")
+        py_compile.compile(str(folder / "lattice.py"), doraise=True)
+        (folder / "launcher.py").write_text("import sys, lattice; sys.exit(lattice.main())")
+        return sys.executable, str(folder / "launcher.py")
 
     @contextmanager
     def server(self, released: bool = False) -> Iterator[Lattice]:
