@@ -79,6 +79,7 @@ import base64
 import codecs
 import copy
 import errno
+import fnmatch
 import glob
 import hashlib
 import heapq
@@ -119,7 +120,6 @@ from contextlib import (
 )
 from datetime import datetime, timezone
 from enum import Enum
-from fnmatch import fnmatchcase
 from functools import cache, cached_property, lru_cache, partial
 from http.server import ThreadingHTTPServer
 from pathlib import Path
@@ -11304,7 +11304,7 @@ def reset_time_in(text: str, now: float) -> float | None:
 def is_notice(line: str, patterns: Iterable[str]) -> bool:
     """Whether a line is one of these notices of an AgentProgram."""
     line = line.lower().replace("’", "'").strip(" []").removeprefix("error: ")
-    return any(fnmatchcase(line, pattern.lower()) for pattern in patterns if pattern)
+    return any(fnmatch.fnmatchcase(line, pattern.lower()) for pattern in patterns if pattern)
 
 
 def outage_in(line: str, program: AgentProgram | None, status: float = 0) -> Outage | None:
@@ -11812,6 +11812,7 @@ GIT_SETTINGS = (  # The person's own settings hold, but for those that would sur
     "submodule.recurse=false",
 )
 PRIVATE_INDEX_SETTINGS = (  # An index of our own has every file, and notices every change.
+    "checkout.workers=0",  # one for each core
     "core.checkStat=default",
     "core.ignoreStat=false",
     "core.sparseCheckout=false",
@@ -12997,6 +12998,12 @@ def start_of_file(path: Path, size: int) -> bytes:
     return b""
 
 
+@cache
+def name_like(*patterns: str) -> Callable[[str], object]:
+    """A test of a file's name against shell patterns. It is asked of every file in a repository."""
+    return re.compile("|".join(map(fnmatch.translate, patterns))).match
+
+
 def stray_in(folder: Path, path: str) -> str | None:
     """The file or folder that keeps a new file from landing unasked, if there is one."""
     parts = path.split("/")
@@ -13005,7 +13012,7 @@ def stray_in(folder: Path, path: str) -> str | None:
         if name in PACKAGE_FOLDERS or (folder / inner / "pyvenv.cfg").exists():
             return inner
     file, name = folder / path, parts[-1].lower()
-    if any(map(Path(name).match, SECRET_FILES)) and set(name.split(".")).isdisjoint(SAMPLE_WORDS):
+    if name_like(*SECRET_FILES)(name) and set(name.split(".")).isdisjoint(SAMPLE_WORDS):
         return path
     first_line = start_of_file(file, 100).partition(b"\n")[0]
     is_key = first_line.startswith(b"-----BEGIN") and b"PRIVATE KEY" in first_line
@@ -13467,13 +13474,16 @@ class Slots:
 
     def clear(self, patience: float = 0) -> None:
         """Remove every slot that is not in use. One whose edits can't be kept just now stays."""
-        deadline = time.monotonic() + patience
-        for name in self._names():
+
+        def remove(name: str) -> None:
             with self._lock_of(name) as lock, suppress(Fatal, OSError):
-                if lock.take(deadline - time.monotonic()):
+                if lock.take(patience):
                     slot = Slot(self, name, lock)
                     slot.rescue()
                     slot.remove()
+
+        for thread in [start_thread("removal", partial(remove, name)) for name in self._names()]:
+            thread.join()
         if not self._names():
             with suppress(OSError, Fatal):
                 self.repository.let_go()
@@ -13621,12 +13631,12 @@ def files_named_by(command: str, slots: Slots) -> set[Path]:
 
 
 def is_test_file(path: Path, named: Collection[Path] = ()) -> bool:
-    in_folder = not set(path.parent.parts).isdisjoint(TEST_FOLDERS)
-    return in_folder or path in named or any(map(path.match, TEST_NAMES + TEST_SETTINGS))
+    in_folder = not set(path.parts[:-1]).isdisjoint(TEST_FOLDERS)
+    return bool(in_folder or path in named or name_like(*TEST_NAMES, *TEST_SETTINGS)(path.name))
 
 
 def is_source(path: Path) -> bool:
-    return path.suffix in SOURCE_SUFFIXES and not any(map(path.match, BUILD_SCRIPTS))
+    return path.suffix in SOURCE_SUFFIXES and not name_like(*BUILD_SCRIPTS)(path.name)
 
 
 def is_prose(path: Path) -> bool:
@@ -13644,7 +13654,7 @@ def altered_tests(slots: Slots, work: Work, check: str) -> list[FileChange]:
 
     def alters_a_test(change: FileChange) -> bool:
         path = Path(change.path)
-        if any(map(path.match, TEST_SETTINGS)):
+        if name_like(*TEST_SETTINGS)(path.name):
             return True
         if path.name not in SHARED_SETTINGS:
             is_test = is_test_file(path, named)
@@ -13866,8 +13876,11 @@ class Check:
         log.heading("The source files are now broken on purpose, to see that the check fails.")
         with self.slots.borrow("check", self.parallel, should_stop) as slot:
             slot.prepare(commit, commit)
-            for file in (slot.folder / path for path in sources):
-                file.write_bytes(utf8(BREAKAGE) + file.read_bytes())
+            for path in sources:
+                with open(slot.folder / path, "r+b") as file:  # To truncate it would flush it.
+                    content = file.read()
+                    file.seek(0)
+                    file.write(utf8(BREAKAGE) + content)
             runner = slot.runner(log, self.timeout, should_stop)
             with slot.kept_folders_aside():
                 if self.setup:
@@ -18059,13 +18072,11 @@ class Chores:
         if tip in self._tried or check.is_none or (self.is_vouched_for(tip) and not mending):
             return False
         self._tried.add(tip)
-        kind, self.flaw = "blind", check.why_blind(tip, self.base.log)
-        if not self.flaw:
-            check.go_cold()
-            results = (check.run(tip, self.base.log).failure for _ in range(2))  # Once is chance.
-            kind, self.flaw = "cold", next(results) and next(results)
-        else:
-            self.flaw = self.flaw._replace(summary=f"{self.flaw.summary} {OR_TRUST}")
+        check.go_cold()
+        results = (check.run(tip, self.base.log).failure for _ in range(2))  # Once may be chance.
+        kind, self.flaw = "cold", next(results) and next(results)
+        if not self.flaw and (blind := check.why_blind(tip, self.base.log)):
+            kind, self.flaw = "blind", Failure(f"{blind.summary} {OR_TRUST}", blind.output)
         trial = {"tip": tip, "passed": not self.flaw, "setup": check.setup, "check": check.command}
         if not self.flaw:
             self.branch.remember(vouched=tip, cold=trial)
