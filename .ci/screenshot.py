@@ -54,6 +54,7 @@ def photograph_every_view(browser: Browser, scratch: Path, folder: Path) -> None
             "plan": f"{run.url}/#/?plan=TASKS.md",
             "question": f"{run.url}/#/threads/{ids['prorate']}",
             "landed": f"{run.url}/#/threads/{ids['hooks']}",
+            "diff": f"{run.url}/#/threads/{ids['money']}?files=open",
             "long-plan": f"{long.url}/#/?plan=TASKS.md",
             "troubles": f"{long.url}/#/?plan=TASKS.md&rows=trouble",
         }

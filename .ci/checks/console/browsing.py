@@ -129,8 +129,10 @@ def focus_is_in_view(page: Page) -> None:
     expect(page.locator("main :focus")).to_be_in_viewport()
 
 
-def copied(page: Page, name: str) -> str:
-    """Press a Copy button, and return what is then on the clipboard."""
+def copied(page: Page, name: str, words: str = "") -> str:
+    """Type a command's words if it takes any, press Copy, and return what is on the clipboard."""
+    if words:
+        page.locator(f"[data-draft='{name}']").fill(words)
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     page.locator("#toast").evaluate("toast => toast.replaceChildren()")
     button(page, f"Copy {name}").first.click()
@@ -140,7 +142,8 @@ def copied(page: Page, name: str) -> str:
 
 def environment_at(home: Path) -> dict[str, str]:
     path = f"{Path(sys.executable).parent}:/usr/bin:/bin"
-    return clean_environment(HOME=str(home), XDG_CACHE_HOME=str(home / ".cache"), PATH=path)
+    folders = {"HOME": home, "XDG_CACHE_HOME": home / ".cache", "XDG_STATE_HOME": home / ".state"}
+    return clean_environment(PATH=path, **{name: str(folder) for name, folder in folders.items()})
 
 
 def shell(commands: str, folder: Path) -> None:

@@ -47,13 +47,14 @@ def allowed() -> list[str]:
 
 @pytest.fixture
 def page(browser: Browser, allowed: list[str]) -> Iterator[Page]:
-    page = browser.new_page(viewport={"width": 1280, "height": 720}, ignore_https_errors=True)
-    page.add_init_script(HURRY)
+    context = browser.new_context(viewport={"width": 1280, "height": 720}, ignore_https_errors=True)
+    context.add_init_script(HURRY)
+    page = context.new_page()
     errors: list[str] = []
     page.on("console", lambda line: errors.append(line.text) if line.type == "error" else None)
     page.on("pageerror", lambda error: errors.append(f"uncaught: {error}"))
     yield page
-    page.close()
+    context.close()
     assert [error for error in errors if not any(text in error for text in allowed)] == []
 
 
@@ -96,9 +97,21 @@ def start(tmp_path: Path, page: Page) -> Iterator[Callable[..., Stage]]:
             return stage
 
         yield start
-        page.close()  # before its server goes
+        page.context.close()  # before its server goes
 
 
 @pytest.fixture
 def stage(start: Callable[..., Stage]) -> Stage:
     return start()
+
+
+@pytest.fixture
+def worked(start: Callable[..., Stage]) -> Stage:
+    """A plan of two tasks. ann is a worker, and holds the first."""
+    stage = start(empty=True)
+    stage.join("lead")
+    stage.join("ann", "builder")
+    tasks = [{"key": title, "title": title, "wants_role": "builder"} for title in ("One", "Two")]
+    stage.act("lead", "/plans", plan="TASKS.md", tasks=tasks, managed=True)
+    stage.act("ann", "/next", managed=True, lease_seconds=600)
+    return stage

@@ -205,14 +205,36 @@ QUESTION = (
     "Should a downgrade in mid-month be refunded, or credited to the next invoice? "
     "`docs/pricing.md` says credited, but the old code refunds."
 )
-FAILED_CHECK = """The check failed: `pytest -q` exited with 1.
-
-Its output:
-tests/test_hooks.py:41: in test_replay
+FAILED_CHECK = "The check failed: `pytest -q` exited with 1."
+CHECKS_OUTPUT = """tests/test_hooks.py:41: in test_replay
     assert verify(old_event) is False
 E   AssertionError: a signature from an hour ago was accepted
 FAILED tests/test_hooks.py::test_replay
 1 failed, 212 passed in 48.02s"""
+MONEY = """@@ -1,9 +1,11 @@
+-from math import fsum
++from decimal import ROUND_HALF_EVEN, Decimal
+\x20
+\x20
+-def total(amounts: list[float]) -> float:
+-    return fsum(amounts)
++def total(amounts: list[int]) -> int:
++    return sum(amounts)
+\x20
+\x20
+-def with_tax(amount: float, rate: float) -> float:
+-    return round(amount * (1 + rate), 2)
++def with_tax(cents: int, rate: Decimal) -> int:
++    # Half to even, so that a month of invoices gains nothing from rounding.
++    taxed = cents * (1 + rate)
++    return int(taxed.quantize(Decimal(1), ROUND_HALF_EVEN))
+"""
+MONEY_TEST = """@@ -12,3 +12,3 @@ def test_total():
+ def test_tax_is_rounded():
+     rate = RATES["de"]
+-    assert with_tax(19.99, rate) == 23.79
++    assert with_tax(1999, rate) == 2379
+"""
 # Each step's kind, outcome and note, and who gets the task next: nobody else, if that is None.
 STEPS = {
     "built": ("build", "done", "Written, with tests. The suite passes here.", "reviewer"),
@@ -260,30 +282,54 @@ def long_plan(size: int) -> list[Task]:
     return tasks
 
 
-def change_of(task: Task, thread: int) -> dict[str, object]:
-    """The files that a task changes. The one about money rewrites an old test."""
-    dice = random.Random(thread)
-    paths = [f"billing/{task.key}.py", f"tests/test_{task.key}.py"]
-    files = [
-        {"path": path, "added": dice.randint(9, 160), "removed": dice.randint(0, 20)}
-        for path in paths
-    ]
-    return {"files": files, "old_tests": paths[1:] if task.key == "money" else []}
+def commit_of(seed: int) -> str:
+    return f"{random.Random(seed).getrandbits(160):040x}"
+
+
+def diff_of(path: str, patch: str = "", **fields: object) -> dict[str, object]:
+    """One file of a diff, as a worker sends it."""
+    signs = [line[:1] for line in patch.splitlines()]
+    counts = {"added": signs.count("+"), "removed": signs.count("-")}
+    usual = {"was": None, "status": "modified", "binary": False, "cut": 0}
+    is_test = path.startswith("tests/")
+    return {"path": path, "patch": patch, "test": is_test, **counts, **usual, **fields}
+
+
+def listed(files: Sequence[dict[str, object]]) -> list[dict[str, object]]:
+    """A diff's files, as a step lists them."""
+    return [{name: file[name] for name in ("path", "added", "removed")} for file in files]
+
+
+def files_of(task: Task, thread: int) -> list[dict[str, object]]:
+    """The files that a task changes. Only the one about money has real code in them."""
+    if task.key == "money":
+        return [diff_of("tests/test_money.py", MONEY_TEST), diff_of("billing/money.py", MONEY)]
+    dice, files = random.Random(thread), []
+    for path in (f"billing/{task.key}.py", f"tests/test_{task.key}.py"):
+        added, removed = dice.randint(9, 160), dice.randint(0, 20)
+        lines = "-old()\n" * removed + "+new()\n" * added
+        files.append(diff_of(path, f"@@ -1,{removed} +1,{added} @@\n{lines}"))
+    return files
 
 
 def take_step(stage: Stage, worker: str, task: Task, name: str, minutes: float) -> bool:
     """Post a step as a worker does, and pass the task on. Returns whether the worker let go."""
     kind, outcome, note, goes_to = STEPS[name]
     thread = stage.ids[task.key]
-    path, commit = f"/threads/{thread}", f"{random.Random(thread).getrandbits(160):040x}"
+    path, commit = f"/threads/{thread}", commit_of(thread)
+    files = files_of(task, thread)
     step: dict[str, object] = {"kind": kind, "outcome": outcome, "note": note}
     if kind in ("build", "review"):
         step["agent"] = "claude" if kind == "build" else "codex"
         step.update(tokens=int(minutes * 9000), dollars=round(minutes * 0.07, 2))
     if name in ("built", "landed"):
-        step.update(change_of(task, thread))
+        step["files"] = listed(files)
+        step["old_tests"] = ["tests/test_money.py"] if task.key == "money" else []
+    if name == "broke":
+        step["output"] = CHECKS_OUTPUT
     if kind == "land":
         step["note"] = commit
+        stage.act(worker, f"{path}/diffs", commit=commit, files=files)
     stage.act(worker, f"{path}/steps", ms=int(minutes * 60_000), **step)
     if goes_to == "person":
         stage.act(worker, f"{path}/ask", body=note)
@@ -292,8 +338,15 @@ def take_step(stage: Stage, worker: str, task: Task, name: str, minutes: float) 
     elif goes_to:
         hand_off = {"wants_role": goes_to, "keep_paths": True, "commit": commit}
         failed = name in ("rejected", "silent", "broke")
-        stage.act(worker, f"{path}/unclaim", body=note.split("\n")[0], failed=failed, **hand_off)
+        stage.act(worker, f"{path}/unclaim", body=note, failed=failed, **hand_off)
     return goes_to is not None
+
+
+def set_run(stage: Stage, plan: str = "TASKS.md", **fields: object) -> None:
+    """Say how the plan's branch stands, as `run` does."""
+    usual = {"branch": "lattice/tasks", "tip": commit_of(0), "cold": "untried", "stopped": ""}
+    usual_commands = {"commands": ["git merge lattice/tasks"]}
+    stage.act("lead", "/plans/run", plan=plan, **{**usual, **usual_commands, **fields})
 
 
 def play_run(stage: Stage, plan: str, tasks: Sequence[Task], minutes: float) -> dict[str, int]:
@@ -335,6 +388,7 @@ def play_run(stage: Stage, plan: str, tasks: Sequence[Task], minutes: float) -> 
         else:
             begin_step(worker, thread)
     stage.set_clock(0)
+    set_run(stage, plan)
     for worker in idle:
         stage.act(worker, "/agents/status", status="Waiting")
     for (_, worker, thread), activity in zip(sorted(running), itertools.cycle(ACTIVITIES)):

@@ -20,6 +20,7 @@ from .browsing import (
     confirm,
     enter_token,
     focus_is_in_view,
+    freeze_timers,
     holds,
     link,
     overflow,
@@ -283,3 +284,32 @@ def test_the_lock_screen_closes_an_open_dialog(page, allowed, start):
     expect(page.get_by_label("Admin token")).to_be_focused()
     enter_token(page, "another-admin-token")
     expect(page.locator("h1")).to_have_text("Fix the pager")
+
+
+def test_a_revoked_token_takes_all_that_it_showed_off_the_screen(page, allowed, start):
+    stage = start(LATTICE_RATE_LIMIT="20", **LOCKED)  # So the page rests long between refreshes.
+    allowed += [REFUSED, NO_SERVER]
+    freeze_timers(page)
+    visit(page, stage, f"/#/threads/1?token={stage.tokens['ann']}")
+    expect(page.locator("h1")).to_have_text("Fix the pager")
+    stage.call(f"POST /admin/agents/{thread(stage)['claimed_by']}/revoke", ADMIN_TOKEN)
+    expect(page.locator("#link")).to_have_text("Out of date")
+    page.clock.run_for(2000)
+    holds(page.get_by_role("alert"), "no longer accepts")
+    assert "pager" not in page.title() + page.locator("body").inner_text()
+
+
+def test_a_new_tab_is_signed_in_by_the_others_and_forgets_with_them(page, allowed, start):
+    stage = start(**LOCKED)
+    allowed.append(REFUSED)
+    visit(page, stage, f"/#/?token={ADMIN_TOKEN}")
+    with page.context.expect_page() as opened:
+        link(page, "Fix the pager").click(button="middle")
+    tab = opened.value
+    expect(tab.locator("h1")).to_have_text("Fix the pager")
+    expect(tab.locator("#link")).to_have_text("Connected")
+    assert tab.evaluate("localStorage.length") == 0
+    button(tab, "Forget token").click()
+    expect(page.locator("h1")).to_have_text("This server is locked")
+    tab.reload()
+    expect(tab.locator("h1")).to_have_text("This server is locked")

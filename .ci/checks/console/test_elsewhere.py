@@ -24,7 +24,7 @@ def test_a_run_is_followed_and_acted_on_behind_caddy_with_https(page, allowed, s
         page.goto(f"https://127.0.0.1:{site.port}/#/?plan=TASKS.md&token={ADMIN_TOKEN}")
         expect(page.locator("#link")).to_have_text("Connected")
         expect(page).to_have_title("(1 question) TASKS.md · Lattice")
-        holds(page.locator(".command"), f"--url https://127.0.0.1:{site.port} reply 8 'YOUR")
+        holds(page.locator(".typed"), f"--url https://127.0.0.1:{site.port} reply 8")
         stage.act("lead", f"/threads/{ids['prorate']}/reply", body="Credit it.")
         expect(page).to_have_title("TASKS.md · Lattice")
 
@@ -57,10 +57,17 @@ def test_firefox_shows_a_run_from_a_signed_link_and_acts_on_it(firefox, tmp_path
         lane = f"[data-key=task-{ids['schema']}]"
         track = firefox.measure(f"{lane} .track", "width")
         assert firefox.measure(f"{lane} .building", "width") == pytest.approx(track * 7 / 58, abs=1)
-        firefox.click(".command button")
+        firefox.type(".typed input", "Credit it.")
+        firefox.click(".typed button")
         firefox.wait_for("#toast", "Copied")
         stage.act("lead", f"/threads/{ids['prorate']}/reply", body="Credit it.")
         firefox.wait_for(".attention", "Nothing needs attention")
+
+        firefox.type("h1", "n")
+        firefox.wait_for(".tour", "1 of 8 landed")
+        firefox.type("h1", "u")
+        firefox.wait_for(".hunks ins", "new()")
+        firefox.command("Back")
 
         firefox.click(f"[data-key=task-{ids['pdf']}] a")
         firefox.click("[aria-label^='Release claim']")

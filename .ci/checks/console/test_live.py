@@ -14,6 +14,7 @@ from harness import PROGRAM, clean_environment, eventually
 
 from .browsing import (
     NO_SERVER,
+    NOT_FOUND,
     column,
     confirm,
     freeze_timers,
@@ -22,6 +23,11 @@ from .browsing import (
     titles,
     visit,
 )
+
+
+def restore(stage, backup):
+    command = [sys.executable, PROGRAM, "restore", backup]
+    subprocess.run(command, cwd=stage.folder, env=clean_environment(**stage.settings), check=True)
 
 
 def test_a_restart_is_shown_and_caught_up_with(page, allowed, stage):
@@ -70,12 +76,38 @@ def test_replies_are_announced_and_those_that_a_restore_undid_go(page, allowed, 
     stage.act("bob", "/threads/1/reply", body="Undone.")
     holds(page.get_by_role("status").last, "New reply from bob.")
     stage.stop()
-    restore = [sys.executable, PROGRAM, "restore", backup]
-    subprocess.run(restore, cwd=stage.folder, env=clean_environment(**stage.settings), check=True)
+    restore(stage, backup)
     stage.set_clock(1)
     stage.start()
     stage.act("ann", "/threads/1/reply", body="In its place.")
     expect(page.locator(".transcript .prose")).to_have_text(["Kept.", "In its place."])
+
+
+def test_replies_that_came_while_another_thread_was_read_are_announced_after_back(page, stage):
+    stage.post("bob", "Another")
+    stage.act("ann", "/threads/1/reply", body="See #2.")
+    visit(page, stage, "/#/threads/1")
+    link(page, "#2").click()
+    expect(page.locator("h1")).to_have_text("Another")
+    stage.act("bob", "/threads/1/reply", body="Meanwhile.")
+    page.go_back()
+    holds(page.locator("#toast"), "New reply from bob.")
+    stage.act("ann", "/threads/1/reply", body="Afterwards.")
+    holds(page.locator("#toast"), "New reply from ann.")
+
+
+def test_a_thread_that_a_restore_undid_goes_at_once(page, allowed, stage):
+    allowed += [NO_SERVER, NOT_FOUND]
+    backup = stage.call("POST /admin/backup")["path"]
+    freeze_timers(page)
+    visit(page, stage, f"/#/threads/{stage.post('bob', 'Undone')}")
+    expect(page.locator("h1")).to_have_text("Undone")
+    stage.stop()
+    eventually(lambda: page.clock.run_for(500) or page.title().startswith("(Out of date)"))
+    restore(stage, backup)
+    stage.start()
+    page.evaluate("refresh()")  # The first that the server answers, and no timer brings another.
+    expect(page.locator("h1")).to_have_text("No such thread")
 
 
 def test_a_hung_server_is_not_live_and_a_page_that_is_loading_shows_it(page, stage):

@@ -130,7 +130,7 @@ def test_a_plan_and_a_question_are_accessible_and_fit_a_phone(page, billing):
     page.set_viewport_size(PHONE)
     assert overflow(page) == 0
     page.goto(f"{billing.url}/#/threads/{billing.ids['prorate']}")
-    holds(page.locator(".callout"), QUESTION.replace("`", ""), "reply 8 'YOUR ANSWER'")
+    holds(page.locator(".callout"), QUESTION.replace("`", ""), "reply 8")
     page.locator(".round summary").click()
     assert (overflow(page), serious_findings(page)) == (0, [])
 
@@ -142,8 +142,8 @@ def test_a_thread_shows_its_change_cost_agents_and_rounds(page, billing):
     expect(fact(page, "Built by")).to_have_text("claude")
     expect(fact(page, "Reviewed by")).to_have_text("codex")
     expect(fact(page, "Cost")).to_have_text("$1.26, 162K tokens")
-    expect(page.locator(".files li")).to_have_text(
-        ["billing/hooks.py+69 −18", "tests/test_hooks.py+148 −4"]
+    expect(page.locator(".file")).to_have_text(
+        ["tests/test_hooks.py test +148 −4", "billing/hooks.py +69 −18"]
     )
     expect(page.locator(".round summary")).to_have_text(
         [
@@ -185,18 +185,6 @@ def test_conflicts_outages_and_silent_reviews_are_called_what_they_are(page, sta
         ["Round 1 Agent unavailable You have hit your usage limit."]
     )
     expect(fact(page, "Built by")).to_have_count(0)
-
-
-@pytest.fixture
-def worked(start):
-    """A plan of two tasks. ann is a worker, and holds the first."""
-    stage = start(empty=True)
-    stage.join("lead")
-    stage.join("ann", "builder")
-    tasks = [{"key": title, "title": title, "wants_role": "builder"} for title in ("One", "Two")]
-    stage.act("lead", "/plans", plan="TASKS.md", tasks=tasks, managed=True)
-    stage.act("ann", "/next", managed=True, lease_seconds=600)
-    return stage
 
 
 def post_step(stage, kind, outcome, **fields):
@@ -256,21 +244,11 @@ def test_counts_are_of_the_file_and_what_was_not_reported_is_unknown(page, worke
     holds(lane(page, "One"), "≥$0.50")
 
 
-def test_a_checks_output_is_plain_and_whole_and_a_question_shows_its_end(page, worked):
-    output = "#1 0x5d in main\n\n```\n" + "coverage\n" * 200 + "https://example.com 1 failed"
-    post_step(
-        worked,
-        "check",
-        "failed",
-        note=f"It failed in #1.\n\nIts output:\n\x1b[1;31m{output}\x1b[0m",
-    )
+def test_a_long_question_shows_its_end(page, worked):
     question = "Some background.\n" * 900 + "So, `which one`?"
     worked.act("ann", "/threads/1/ask", body=question, managed=True)
     visit(page, worked, PLAN)
     expect(page.locator("blockquote code")).to_be_in_viewport()
-    link(page.locator(".timeline"), "One").click()
-    assert page.locator(".round pre").text_content() == output
-    expect(page.locator(".round a")).to_have_count(0)
 
 
 def test_the_copied_commands_accept_and_redo(page, worked, tmp_path):
@@ -282,7 +260,7 @@ def test_the_copied_commands_accept_and_redo(page, worked, tmp_path):
     assert worked.act("ann", "/next", managed=True)["accepted"]
     worked.act("ann", "/threads/1/done", managed=True)
     lane(page, "One").get_by_role("button").first.click()
-    shell(copied(page, "redo 1").replace("WHAT IS WRONG", "Too slow."), tmp_path)
+    shell(copied(page, "redo 1", "Too slow."), tmp_path)
     assert worked.act("ann", "/next", managed=True)["redo"]["why"] == "Too slow."
 
 
@@ -298,14 +276,15 @@ def test_questions_come_first_and_the_copied_command_answers_one(page, stage, tm
     visit(page, stage)
     expect(page).to_have_title("(2 questions) Board · Lattice")
     expect(page.locator(".attention li > .tag")).to_have_text(["Question", "Question", "Parked"])
-    command = copied(page, "reply 2")
-    shell(command.replace("YOUR ANSWER", 'The "blue" one, for $500.'), tmp_path)
+    command = copied(page, "reply 2", 'The "blue" one, for $500.')
+    shell(command, tmp_path)
     expect(page).to_have_title("(1 question) Board · Lattice")
     answer = stage.call("GET /threads/2")["messages"][-1]
     assert answer["body"] == 'The "blue" one, for $500.' and answer["author"] != author
     page.evaluate("delete Navigator.prototype.clipboard")  # as on plain HTTP to another machine
     page.evaluate("addEventListener('copy', () => window.copied = String(getSelection()))")
-    button(page, "Copy reply 3").click()
+    page.get_by_label("Your answer").fill('The "blue" one, for $500.')
+    page.keyboard.press("Enter")
     assert page.evaluate("copied") == command.replace("reply 2", "reply 3")
 
 

@@ -37,9 +37,9 @@ case $(cat) in
 esac
 """
 PLAN = "- [ ] Hooks\n- [ ] Cents\n- [ ] Index\n- [ ] Mail\n  after: Hooks, Cents, Index\n"
-# Its agents know the tasks by number, and leave marks in the home folder.
+# Its agents know the tasks by number, and leave marks in ~/marks.
 BUILDER = """
-first() { mkdir ~/built-$LATTICE_THREAD 2>/dev/null; }
+first() { mkdir ~/marks/built-$LATTICE_THREAD 2>/dev/null; }
 case $LATTICE_THREAD in
   1) if first; then touch broken; else rm broken; fi; seq 3 > hooks ;;
   2) rm floats; touch cents; echo 'test -f cents' > tests/test_money.sh ;;
@@ -49,7 +49,7 @@ esac
 echo '{"type": "result", "subtype": "success", "result": "VERDICT: done", "total_cost_usd": 0.25}'
 """
 REVIEWER = """
-if [ $LATTICE_THREAD = 2 ] && mkdir ~/reviewed; then echo Hm.; else echo VERDICT: approve; fi
+if [ $LATTICE_THREAD = 2 ] && mkdir ~/marks/reviewed; then echo Hm.; else echo VERDICT: approve; fi
 """
 CHECK = """
 if [ -f broken ]; then
@@ -58,6 +58,12 @@ if [ -f broken ]; then
 fi
 sh tests/test_money.sh
 """
+RECORD_THE_HEADER = """() => {
+    const link = document.querySelector("#link");
+    window.said = [];
+    new MutationObserver(() => said.push(link.textContent))
+        .observe(link, {subtree: true, childList: true, characterData: true});
+}"""
 
 
 @pytest.fixture
@@ -96,12 +102,13 @@ def test_a_hidden_tab_ends_on_the_final_state_of_a_run_and_stays_usable(firefox,
     tab = firefox.open_tab(run.link)
     firefox.wait_for(".attention", "In which language?")
     firefox.wait_for(".progress", "1 of 2 done")
-    answer = firefox.evaluate("$('.command code').textContent")
+    firefox.type(".typed input", "In French, for $5.")
+    answer = firefox.evaluate("$('.typed code').textContent")
     firefox.open_tab("about:blank")
     firefox.go_to_tab(tab, shows_it=False)
     eventually(lambda: firefox.evaluate("document.hidden"))
 
-    shell(answer.replace("YOUR ANSWER", "In French, for $5."), tmp_path)  # outside the project
+    shell(answer, tmp_path)  # outside the project
     assert run.wait(120) == 0
     firefox.wait_for("#link", "Ended")
     firefox.wait_for(".progress", "2 of 2 done")
@@ -110,16 +117,20 @@ def test_a_hidden_tab_ends_on_the_final_state_of_a_run_and_stays_usable(firefox,
     firefox.go_to_tab(tab, shows_it=True)
     firefox.click("[data-key=task-1] .name")
     firefox.wait_for(".transcript", "In French, for $5.")
-    firefox.wait_for(".files", "greeting+1 −0")
+    firefox.wait_for(".remark", "In French, for $5.")
+    firefox.click(".file summary")
+    firefox.wait_for(".hunks ins", "Bonjour")
     firefox.wait_for(".round:first-child summary", "Round 1 Asked In which language?")
     firefox.wait_for(".round:last-child summary", "Round 2 Landed")
     firefox.wait_for("#trouble", "when the server stopped")
     landed = firefox.evaluate("$('dd[data-key=\"Landed as\"] code').title")
     shell(f"test $(git -C 'a project' rev-parse lattice/tasks) = {landed}", tmp_path)
-    show = firefox.evaluate("$('[data-key=command-show] code').textContent")
+    show = firefox.evaluate("$('[data-key^=command-show] code').textContent")
     shell(f"{show} > shown; grep +Bonjour shown", tmp_path)
     firefox.click("#views a")
-    firefox.wait_for(".progress", "2 of 2 done")
+    firefox.wait_for(".branch", landed[:10])
+    merge = firefox.evaluate("$('.branch .command code').textContent")
+    shell(f"cd 'a project'; {merge}; grep Bonjour greeting", tmp_path)
     logs = [file.read_text() for file in (tmp_path / "a project").rglob("*.log")]
     assert logs and run.token not in firefox.evaluate("location.href") + "".join(logs)
 
@@ -137,7 +148,9 @@ def test_a_troubled_run_is_told_as_it_was_and_ends_with_the_terminals_counts(
         "reviewer.sh": REVIEWER,
     }
     agents = ["--agent", "ada=sh builder.sh", "--reviewer", "sh reviewer.sh"]
-    run = lattice("run", "TASKS.md", "--check", "sh check.sh", *agents, files=files)
+    (tmp_path / "marks").mkdir()
+    flags = ["--check", "sh check.sh", "--writable", tmp_path / "marks"]
+    run = lattice("run", "TASKS.md", *flags, *agents, files=files)
     page.goto(run.link)
     expect(page.locator(".attention")).to_contain_text("ada rests until", timeout=180_000)
     holds(page.locator(".progress"), "3 of 4 done", "1 waiting for an agent", "$0.75")
@@ -176,10 +189,30 @@ def test_a_killed_run_is_out_of_date_and_then_has_nothing_in_progress(page, allo
     holds(lane(page, "Slow").locator(".activity"), "Edit slow.py")
     run.kill()
     holds(page.locator("header#top"), "Out of date", "console starts it again")
-    lattice("console")
+    assert "plan=TASKS.md" in lattice("console").link
     expect(page.locator("#link")).to_have_text("Connected")
     holds(page.locator(".progress"), "1 held but silent")
     holds(column(page, "In progress"), "Silent holder")
     expect(page.locator(".activity")).to_have_count(0)
     link(page, "Agents").click()
     holds(row(page, "Slow"), "Stopped")
+
+
+def test_a_run_goes_on_when_the_console_whose_server_it_uses_is_stopped(page, allowed, lattice):
+    allowed.append(NO_SERVER)
+    words = ["run", "TASKS.md", "--", "sh", "-c", "sleep 600"]
+    first = lattice(*words, files={"TASKS.md": "- [ ] Slow\n"})
+    first.terminate()
+    first.wait()
+    console = lattice("console")
+    run = lattice(*words)
+    page.goto(run.link)
+    holds(page.locator(".progress"), "1 in progress")
+    page.evaluate(RECORD_THE_HEADER)
+    console.terminate()
+    console.wait()
+    eventually(lambda: "Out of date" in page.evaluate("said.join()"))
+    expect(page.locator("#link")).to_have_text("Connected")
+    holds(page.locator(".progress"), "1 in progress")
+    assert "Ended" not in page.evaluate("said")
+    assert run.poll() is None

@@ -241,11 +241,33 @@ def test_a_search_takes_words_in_any_order_whole_numbers_and_no_accents(page, st
     search("#7 csv", "Export part 7 as CSV")
     search("cafe", "Open the Café")
     page.get_by_label("Search in").select_option("Messages")
-    expect(page.locator("mark")).to_have_text("cafe\N{COMBINING ACUTE ACCENT}")
+    expect(page.locator("mark")).to_have_text("café")
     link(page, "Agents").click()
     expect(page.locator("h1")).to_have_text("Agents")
     search("#1", "Fix the pager")
     search("CAFE", "Open the Café")
+
+
+def test_titles_messages_and_agents_are_all_found_by_plainly_typed_words(page, stage):
+    typed_for = {
+        "Łódź": "lodz",
+        "smørbrød": "smorbrod",
+        "don’t": "don't",
+        "ＡＰＩ": "api",
+        "cœur": "coeur",
+        "đường": "duong",
+        "ılık": "ilik",
+        "كَتَبَ": "كتب",
+        "שָׁלוֹם": "שלום",
+    }
+    written, typed = " ".join(typed_for), " ".join(typed_for.values())
+    stage.post("bob", written, "builder", body=f"🙂 {written}")
+    stage.act("bob", "/next")
+    for view in ("agents?", "threads?", "threads?in=messages&"):
+        page.goto("about:blank")
+        visit(page, stage, f"/#/{view}q={quote(typed)}")
+        expect(titles(page)).to_have_text([written])
+    expect(page.locator("mark")).to_have_text(list(typed_for))
 
 
 def test_each_state_and_each_plan_is_a_filter(page, stage):
@@ -439,6 +461,24 @@ def test_thread_numbers_and_web_addresses_are_links_and_all_else_is_text(page, s
         ["http://example.com/?q=1#2", "noreferrer"],
         ["https://example.com/x", "noreferrer"],
     ]
+
+
+def test_a_colour_is_not_a_link(page, stage):
+    stage.act("ann", "/threads/1/reply", body="As in #1, make it #123456 on #333.")
+    visit(page, stage, "/#/threads/1")
+    expect(page.locator(".prose a")).to_have_text(["#1"])
+
+
+def test_a_command_in_a_title_or_a_question_is_not_made_one_of_ours(page, stage):
+    asking = stage.post("bob", "Document `lattice run`", "builder")
+    stage.post("bob", "Behind it", "builder", blocked_by=[asking])
+    stage.act("ann", f"/threads/{asking}/claim")
+    stage.act("ann", f"/threads/{asking}/ask", body="Does `lattice run` come first?")
+    visit(page, stage)
+    holds(page.locator(".attention"), "Document `lattice run`", "Does lattice run come first?")
+    why = column(page, "Blocked").locator(".why")
+    holds(why, "lattice run")
+    expect(why.locator("code")).to_have_count(0)
 
 
 # Safety and access
