@@ -283,7 +283,7 @@ def test_questions_come_first_and_the_copied_command_answers_one(page, stage, tm
     assert answer["body"] == 'The "blue" one, for $500.' and answer["author"] != author
     page.evaluate("delete Navigator.prototype.clipboard")  # as on plain HTTP to another machine
     page.evaluate("addEventListener('copy', () => window.copied = String(getSelection()))")
-    page.get_by_label("Your answer").fill('The "blue" one, for $500.')
+    page.get_by_label("Your answer, for reply 3").fill('The "blue" one, for $500.')
     page.keyboard.press("Enter")
     assert page.evaluate("copied") == command.replace("reply 2", "reply 3")
 

@@ -172,7 +172,7 @@ def test_a_commit_with_no_diff_still_lists_its_files(page, worked):
 
 
 def test_the_keyboard_leads_through_the_tasks_in_the_order_in_which_they_landed(page, billing):
-    order = ["schema", "money", "plans", "hooks", "invoice", "yearly", "retry", "csv"]
+    order = ["schema", "money", "plans", "hooks", "yearly", "invoice", "retry", "csv"]
     visit(page, billing, PLAN)
     expect(link(page, "Read the 8 tasks that landed")).to_be_visible()
     for place, key in enumerate(order, 1):
