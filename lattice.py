@@ -19491,10 +19491,11 @@ code { font: 12.5px/1.55 var(--mono); font-variant-ligatures: none; background: 
 pre { background: var(--well); padding: 10px 12px; border-radius: 8px; max-height: 60vh;
   overflow: auto; }
 pre code { padding: 0; }
+kbd { font: 11px/16px var(--mono); padding: 0 5px; border: 1px solid; border-radius: 4px; }
 button, .button, input, select { font: inherit; color: inherit; background: var(--panel);
   height: 34px; border: 1px solid var(--edge); border-radius: 7px; padding: 0 10px; }
 button, .button { height: 30px; font-size: 13px; font-weight: 500; cursor: pointer; flex: none; }
-.button { display: flex; align-items: center; }
+.button { display: flex; align-items: center; gap: 8px; }
 [type=checkbox] { width: 16px; height: 16px; accent-color: var(--accent); }
 select { appearance: none; padding-right: 28px; text-overflow: ellipsis; background:
   linear-gradient(45deg, transparent 50%, var(--soft) 50%) right 15px center / 5px 5px no-repeat,
@@ -19545,12 +19546,16 @@ mark { background: var(--wash); color: inherit; border-radius: 2px; }
   box-shadow: 0 0 0 1px var(--line); }
 .target { box-shadow: 0 0 0 2px var(--accent); }
 .gone { opacity: .45; }
-/* A long question starts out scrolled to its end, where the question is. */
-blockquote { display: flex; flex-direction: column-reverse; max-height: 15em; overflow-y: auto;
-  padding-left: 12px; border-left: 3px solid var(--amber); }
+blockquote { max-height: 15em; overflow-y: auto; padding-left: 12px;
+  border-left: 3px solid var(--edge); }
+.question { border-color: var(--amber); }
+/* These start out scrolled to their end, where the question or the error is. */
+.question, .with-output > pre:last-of-type { display: flex; flex-direction: column-reverse; }
 .commands { gap: 6px; }
 .command { padding: 3px 3px 3px 6px; border-radius: 9px; background: var(--well); }
 .command button { height: 26px; } .command span { color: var(--soft); }
+.command code { flex: 1; white-space: pre-wrap; }
+.typed { flex: 100%; gap: 6px; } .typed input { flex: 0 1 340px; height: 32px; }
 .lines { white-space: nowrap; font-variant-numeric: tabular-nums; }
 .added { color: var(--good); } .removed { color: var(--bad); }
 .activity { font: 12px/1.5 var(--mono); color: var(--accent); overflow: hidden;
@@ -19716,7 +19721,10 @@ td button { height: 26px; margin-block: -3px; border-color: var(--line); }
 
 .thread { display: grid; grid-template: auto 1fr / 1fr 340px; gap: 0 20px; align-items: start; }
 .thread > * { margin-bottom: 18px; }
-.conversation, .transcript { gap: 12px; }
+.conversation, .transcript, .changes { gap: 12px; } .work { gap: 18px; }
+.work:empty { display: none; } .changes > header { min-height: 30px; }
+.changes > header, .conversation > h2 { padding-left: 4px; }
+.work .opening { max-height: 40vh; overflow-y: auto; border-radius: 10px; }
 .facts { grid-area: 1 / 2 / 3; position: sticky; top: calc(var(--header) + 16px);
   overflow-y: auto; max-height: calc(100vh - var(--header) - 32px); }
 .callout { padding: 12px 16px; border-radius: 10px; background: var(--panel);
@@ -19733,16 +19741,43 @@ td button { height: 26px; margin-block: -3px; border-color: var(--line); }
 .facts > * { padding: 14px 16px; } .facts > * + * { border-top: 1px solid var(--line); }
 .facts h2, dt { font-size: 12.5px; font-weight: 400; color: var(--soft); line-height: 20px; }
 dl { display: grid; grid-template-columns: 88px 1fr; gap: 8px; }
-.outcome > :not(header) { padding: 12px 16px; border-top: 1px solid var(--line); }
-.outcome > header { padding-block: 8px; }
-.files li { align-items: baseline; } .files li > span { flex: none; }
-.files code { padding: 0; background: none; }
-.round { border-top: 1px solid var(--line); } .outcome > .rounds { padding: 0; border: 0; }
+.outcome > :not(header), .change > :not(header) { padding: 12px 16px;
+  border-top: 1px solid var(--line); }
+.outcome > header, .change > header { padding-block: 8px; }
+.outcome > .rounds, .change > .files { padding: 0; border: 0; }
+.round, .remark, .file { border-top: 1px solid var(--line); }
+.remark { padding: 10px 16px 10px 31px; gap: 6px; }
 .round summary { padding: 10px 16px; color: inherit; font-size: inherit; }
 .round summary > * { margin-right: 6px; } .round summary .tag { vertical-align: -2px; }
 .round [open] summary .soft { display: none; } /* The steps below say it in full. */
 .round ol { gap: 14px; padding: 2px 16px 14px 31px; } .round li { gap: 6px; }
 .related .icon { align-self: start; margin-top: 2px; }
+
+/* ---- Diffs ----------------------------------------------------------------------------------- */
+
+.file summary, .file > .row { display: flex; align-items: baseline; gap: 8px; padding: 8px 16px;
+  color: inherit; }
+.file summary { position: sticky; top: var(--header); z-index: 1; background: var(--panel);
+  outline-offset: -2px; }
+.file summary::before { content: "▸" / ""; width: 7px; flex: none; color: var(--soft); }
+.file [open] summary { border-bottom: 1px solid var(--line); }
+.file [open] summary::before { content: "▾" / ""; }
+.file > .row::before { content: ""; width: 7px; flex: none; } .change { overflow: clip; }
+.path { padding: 0 4px 0 0; background: none; } .file .lines { font-size: 12.5px; }
+.file .end { flex: none; } .file .note { padding: 10px 16px; }
+.hunks { font: 12.5px/20px var(--mono); font-variant-ligatures: none; tab-size: 4; }
+.hunks > * { display: grid; grid-template-columns: var(--digits) var(--digits) 3ch 1fr; }
+.hunks > * > * { white-space: pre-wrap; text-decoration: none; }
+.hunks > * > :last-child { padding-right: 8px; unicode-bidi: isolate; }
+.hunks .number { text-align: right; color: var(--soft); }
+.hunks .sign { text-align: center; color: var(--tone); font-weight: 600; }
+.hunks .number, .hunks .sign { user-select: none; }
+.hunks > .good, .hunks > .bad { background: color-mix(in srgb, var(--tone) 9%, var(--panel)); }
+.hunks mark { background: color-mix(in srgb, var(--tone) 26%, var(--panel)); }
+.hunks > .aside { display: block; padding: 2px 16px; color: var(--soft); background: var(--well); }
+.invisible { padding: 0 2px; border: 1px solid; border-radius: 3px; font-size: 10.5px; }
+.branch { padding: 12px 16px; } .branch code { font-size: 13px; }
+.tour .soft { font-variant-numeric: tabular-nums; }
 
 /* ---- Dialogs and toasts ---------------------------------------------------------------------- */
 
@@ -19806,6 +19841,12 @@ label { font-weight: 500; }
   .timeline, .timeline.dense { --row: 24px; --bar: 16px; }
   .axis > :not(.track), .axis .tick:nth-child(even), .axis .crowded, .grid .tick { display: none; }
   .grid .track { border: 0; }
+  .typed { flex-wrap: wrap; } .typed input { flex: 100%; height: 36px; }
+  .hunks { font-size: 11.5px; line-height: 18px; tab-size: 2; }
+  .hunks > * { grid-template-columns: var(--digits) 2.5ch 1fr; }
+  .hunks > :not(.bad) > .old, .hunks > .bad > .new { display: none; }
+  .file summary, .file > .row, .remark { padding-inline: 12px; }
+  .branch .end { margin-left: 0; } kbd { display: none; }
 }
 </style>
 </head>
@@ -19877,7 +19918,18 @@ function patch(parent, wanted) {
   }
 }
 
+/**
+ * A stand-in for content that is large and never changes while its `key` is the same. It is built
+ * when it first comes into the page, and `patch` passes over it from then on.
+ */
+const once = (key, build) => Object.assign(h("div.once", {"data-key": key}), {build});
+
+function buildWhatIsNew() {
+  for (const node of all(".once:empty")) node.append(node.build());
+}
+
 function update(node, fresh) {
+  if (node.build) return;
   if (node instanceof Text) {
     if (node.data !== fresh.data) node.data = fresh.data;
     return;
@@ -19917,9 +19969,6 @@ function ago(at) {
   return now - at < MINUTE ? "just now" : `${roughly(now - at)} ago`;
 }
 const when = at => at && h("time", {title: new Date(at).toLocaleString()}, ago(at));
-
-/** Text as a search compares it: "Café" is "cafe". */
-const searchable = text => text.toLowerCase().normalize("NFD").replace(/\p{M}/gu, "");
 
 /** Fields with no value are left out, and a list repeats its name. */
 function address(path, fields = {}) {
@@ -19966,6 +20015,7 @@ const LOOKS = {
   silent_holder: ["Silent holder", "clock", "bad"], no_agent: ["No agent", "person", "warn"],
   silent_reserver: ["Paths held", "lock", "bad"], declined: ["Declined", "person", "warn"],
   failed_blocker: ["Failed blocker", "cross", "bad"], overdue: ["Overdue", "clock", "warn"],
+  budget: ["Budget spent", "pause", "warn"],
   backup: ["Backup failed", "alert", "bad"], wal: ["Storage", "alert", "warn"],
   // Notices in a thread
   blocker_failed: ["Failed blocker", "cross", "bad"], closed: ["Closed", "cross", "calm"],
@@ -19980,6 +20030,14 @@ const LOOKS = {
   land_landed: ["Landed", "check", "good"], land_unchanged: ["Done, no change", "check", "good"],
   ask: ["Asked", "question", "warn"], unavailable: ["Agent unavailable", "pause", "warn"],
   overtaken: ["A message came", "talk", "calm"],
+  // What a person did
+  remark_redo: ["Asked for a redo", "person", "warn"], remark_answer: ["Answered", "talk", "busy"],
+  remark_accept: ["Accepted it as it was", "person", "warn"],
+  remark_message: ["Wrote", "talk", "calm"], remark_restated: ["Reworded it", "talk", "calm"],
+  // The check of a branch's tip, in a fresh clone
+  cold_passed: ["Passed cold, in a fresh clone", "check", "good"],
+  cold_failed: ["Failed cold", "cross", "bad"],
+  cold_untried: ["Not yet checked cold", "ring", "calm"],
   // The connection
   live: ["Connected", "dot", "good"], connecting: ["Connecting", "ring", "calm"],
   offline: ["Out of date", "alert", "bad"], waiting: ["No answer", "clock", "warn"],
@@ -20028,6 +20086,10 @@ const none = (...words) => h("p.none", words);
 const heading = text => h("h1", {tabindex: -1}, text);
 const codeBlock = text => h("pre", {tabindex: 0}, h("code", text));
 
+/** A link or a button that one key presses. */
+const withKey = (key, spec, attributes, ...words) => h(spec,
+  {...attributes, "aria-keyshortcuts": key}, words, h("kbd", {"aria-hidden": true}, key));
+
 /** `choices` are [value, words], here and in `menu`. */
 function tabs(label, chosen, choices, href) {
   return h("nav.tabs", {"aria-label": label}, choices.map(([value, words]) =>
@@ -20054,9 +20116,9 @@ function table(name, titles, rows) {
 }
 
 /** A fold, which stays as the reader left it. `key` is unique in the page. */
-function fold(key, summary, content) {
-  return h("details", {"data-key": `fold-${key}`, open: isUnfolded(key) && ""},
-    h("summary", {onclick: event => toggleFold(key, event)}, summary), content);
+function fold(key, summary, content, isOpen = isUnfolded(key)) {
+  return h("details", {"data-key": `fold-${key}`, open: isOpen && ""},
+    h("summary", {onclick: event => setFold(key, !isOpen, event)}, summary), content);
 }
 
 /** A list whose items past the first `shown` are behind a fold. */
@@ -20082,7 +20144,10 @@ function pieces(text, pattern, matched, between = plain => plain) {
 }
 
 function link(text) {
-  if (text.startsWith("#")) return reference(text.slice(1));
+  if (text.startsWith("#")) { // One that is no thread's number may be a colour.
+    const id = Number(text.slice(1));
+    return id <= status.board.newest_thread ? reference(id) : text;
+  }
   // The punctuation after an address belongs to the sentence, but for a bracket that it opened.
   let end = text.length;
   while (".,;:!?'*)]}".includes(text[end - 1])) end--;
@@ -20126,26 +20191,52 @@ function prose(body) {
 
 // ---- Commands to copy --------------------------------------------------------------------------
 
-const PLACEHOLDER = /^[A-Z ]+$/; // such as YOUR ANSWER
-const shellWord = text => /^[\w.@/-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
+const PLACEHOLDER = /^[A-Z]+( [A-Z]+)+$/; // such as YOUR ANSWER
+const drafts = new Map(); // The words that have been typed for each command's placeholder.
 
-async function copy(code, placeholder) {
+/** Double quotes where they are safe: they keep an apostrophe in every shell, Windows' too. */
+function shellWord(text) {
+  if (/^[\w.@/-]+$/.test(text)) return text;
+  return /["$`\\!%“”„]/.test(text) ? `'${text.replaceAll("'", "'\\''")}'` : `"${text}"`;
+}
+
+async function copy(code) {
   getSelection().selectAllChildren(code);
   try {
     await navigator.clipboard.writeText(code.textContent);
   } catch { // Without HTTPS or localhost there is no clipboard object.
     if (!document.execCommand("copy")) return toast("The command is selected: copy it.");
   }
-  toast(placeholder ? `Copied. Put your own words in the place of ${placeholder}.` : "Copied.");
+  toast("Copied.");
+}
+
+/** A line for a shell, and a button that copies it, unless it is given something else to do. */
+function copyable(name, line, onclick = event => copy(event.currentTarget.previousSibling)) {
+  return h("div.row.command", {"data-key": `command-${name}`},
+    h("code", line), h("button", {onclick, "aria-label": `Copy ${name}`}, "Copy"));
+}
+
+const commandLine = words => [h("span", status.board.program), " ", words.map(shellWord).join(" ")];
+
+/** A command that ends in the person's own words. It can't be copied until they are typed. */
+function typedCommand([verb, id, placeholder]) {
+  const name = `${verb} ${id}`, text = drafts.get(name)?.trim();
+  const label = placeholder[0] + placeholder.slice(1).toLowerCase();
+  const ending = text ? [text.startsWith("-") && "--", text].filter(Boolean) : [];
+  function askForWords({currentTarget}) {
+    currentTarget.closest(".typed").querySelector("input").focus();
+    toast(`First type ${label.toLowerCase()}.`);
+  }
+  return h("div.row.typed", {"data-key": `typed-${name}`},
+    h("input", {"data-draft": name, value: drafts.get(name), placeholder: label, dir: "auto",
+      "aria-label": `${label}, for ${name}`, autocomplete: "off"}),
+    copyable(name, commandLine([verb, id, ...ending]), text ? undefined : askForWords));
 }
 
 /** A command for this very server, from its words: a verb, a thread, and so on. */
 function command(words) {
-  const [verb, id] = words, placeholder = words.find(word => PLACEHOLDER.test(word));
-  const onclick = event => copy(event.currentTarget.previousSibling, placeholder);
-  return h("div.row.command", {"data-key": `command-${verb}`},
-    h("code", h("span", status.board.program), " ", words.map(shellWord).join(" ")),
-    h("button", {onclick, "aria-label": `Copy ${verb} ${id}`}, "Copy"));
+  if (PLACEHOLDER.test(words.at(-1))) return typedCommand(words);
+  return copyable(words.slice(0, 2).join(" "), commandLine(words));
 }
 const commands = list => list.length > 0 && h("div.row.wrap.commands", list.map(command));
 
@@ -20160,9 +20251,13 @@ function reviewCommands(t) {
 
 const outcomeOf = ({kind, outcome}) => LOOKS[`${kind}_${outcome}`] ? `${kind}_${outcome}` : outcome;
 const hasFailed = step => look(outcomeOf(step)).tone === "bad";
-/** A task's state, unless that would hide that its holder is silent or its agent rests. */
-const standing = t => ["silent_holder", "resting"].includes(t.reason) ? t.reason : t.state;
+/** A task's state, unless that would hide a silent holder, a resting agent or a spent budget. */
+const standing = t =>
+  ["silent_holder", "resting", "budget"].includes(t.reason) ? t.reason : t.state;
 const changedNothing = t => t.state === "done" && t.builds > 0 && !t.change?.files;
+/** What is on the branch. Work that was done by hand names a commit, but has landed none. */
+const commitsOf = t =>
+  t.commits?.length ? t.commits : [t.state === "done" && t.commit].filter(Boolean);
 const changedOldTests = t => t.change?.old_tests.length > 0;
 const activity = t => t.activity && !isSilent(t) &&
   h("div.activity", {title: t.activity, dir: "auto"}, t.activity);
@@ -20191,7 +20286,7 @@ function briefCost(cost) {
 function flags(t) {
   const rounds = t.builds > 1 ? count(t.builds, "round") : "had trouble";
   return [
-    t.stuck && t.state === "blocked" && h("span.tag.bad", "Stuck"),
+    t.stuck && ["blocked", "ready"].includes(t.state) && h("span.tag.bad", "Stuck"),
     t.reason === "resting" && h("span.tag.warn", "agent rests"),
     t.had_trouble && !["asking", "parked"].includes(t.state) && h("span.tag.warn", rounds),
     changedOldTests(t) && h("span.tag.warn", "old tests"),
@@ -20266,13 +20361,13 @@ const explain = error => error.status
 
 const ROWS = "li[data-key], tr[data-key]", FOCUSABLE = "a[href], button, summary, input, select";
 const PLACES_KEPT = 50, POINTING_MS = 30 * SECOND;
-let folds = new Set();
+let folds = {}; // Whether each fold that the reader has touched is open.
 let pointer = null; // What the mouse last moved over, and when.
 
 const topOf = element => element.getBoundingClientRect().top;
 const rowWithKey = key => key && main.querySelector(`[data-key="${CSS.escape(key)}"]`);
 const isShown = element => element?.isConnected && element.checkVisibility();
-const isUnfolded = key => folds.has(key);
+const isUnfolded = key => folds[key] ?? false;
 
 function isInView(element) {
   if (!isShown(element)) return false;
@@ -20280,9 +20375,9 @@ function isInView(element) {
   return bottom > $("#top").offsetHeight && top < innerHeight;
 }
 
-function toggleFold(key, event) {
+function setFold(key, isOpen, event) {
   event.preventDefault();
-  if (!folds.delete(key)) folds.add(key);
+  folds[key] = isOpen;
   redraw(event.currentTarget);
 }
 
@@ -20361,7 +20456,8 @@ const recallPlace = entry => savedPlaces().find(place => place.entry === entry);
 
 function savePlace(entry) {
   const place = {
-    entry, scrollY, folds: [...folds], focus: describeFocus(), firstMessage: firstMessageToKeep(),
+    entry, scrollY, folds, focus: describeFocus(), firstMessage: firstMessageToKeep(),
+    countSeen: transcript?.entry === entry ? transcript.countSeen : undefined,
     marks: landmarks().map(({row, top}) => ({key: row.dataset.key, top})),
   };
   const others = savedPlaces().filter(other => other.entry !== entry);
@@ -20473,7 +20569,9 @@ function holdings(a) {
 const closeThread = t => action({
   verb: "Close thread", subject: `#${t.id}`, outcome: `Closed thread #${t.id}.`, grave: true,
   path: `/admin/threads/${t.id}/close`, revision: t.revision,
-  effect: h("p", quoted(t), " will close as cancelled. Work that waits on it will stay blocked."),
+  effect: h("p", quoted(t), t.commits?.length
+    ? " will not be redone. What it has landed stays on the branch."
+    : " will close as cancelled. Work that waits on it will stay blocked."),
 });
 
 const releaseThread = t => action({
@@ -20541,7 +20639,8 @@ const REMEDIES = {
   silent_reserver: item => h("a.button", {href: `#/agents?agent=${item.agent_id}`}, "Show agent"),
 };
 
-const quotation = text => h("blockquote", {tabindex: 0}, h("div.stack", prose(text)));
+const quotation = (text, kind = "") =>
+  h(`blockquote.${kind}`, {tabindex: 0}, h("div.stack", prose(text)));
 /** The ways out for which the console has no button. */
 const waysOut = item => commands(item.commands.filter(([verb]) => TYPED_VERBS.includes(verb)));
 
@@ -20550,13 +20649,13 @@ function concern(item) {
   // For these two the thread is not the cause, but the first of those that wait.
   const isVictim = ["failed_blocker", "silent_reserver"].includes(reason);
   const others = isVictim ? behind - 1 : behind;
-  const weight = isVictim || reason === "no_agent"
+  const weight = isVictim || ["no_agent", "budget"].includes(reason)
     ? `and ${count(others, "more task")}` : `holds up ${count(others, "task")}`;
   return h("li.row", {"data-key": `${reason}-${item.blocker_id ?? t.id}`}, badge(reason),
     h("div.stack",
       h("div.row.wrap", h("div.row", threadId(t.id), threadLink(t)),
         others > 0 && h("span.soft", weight)),
-      isQuestion(item) ? quotation(item.question) : why(item.why), waysOut(item)),
+      isQuestion(item) ? quotation(item.question, "question") : why(item.why), waysOut(item)),
     REMEDIES[reason] && h("span.end", REMEDIES[reason](item)));
 }
 
@@ -20836,7 +20935,7 @@ function story(task) {
       h("span.soft", " · ", duration(lengthOf(span)), span.isCurrent && " so far")));
   const facts = [
     sizeOf(task.change), describeCost(task.cost),
-    task.state === "done" && task.commit && ["landed as ", commit(task.commit)],
+    commitsOf(task).length > 0 && ["landed as", commitsOf(task).map(id => [" ", commit(id)])],
   ].filter(Boolean);
   return h("div.story.stack", h("ol", told.map(line)),
     task.why && why(task.why),
@@ -20845,19 +20944,20 @@ function story(task) {
 }
 
 function taskRow(task, scale, isItemized) {
-  const key = `task-${task.id}`, worked = sum(task.spans.filter(isWork).map(lengthOf));
+  const key = `task-${task.id}`, isOpen = isUnfolded(key);
+  const worked = sum(task.spans.filter(isWork).map(lengthOf));
   return h("li.lane", {"data-key": key},
     h("div.row", stateIcon(standing(task)), threadId(task.id),
       h("a.name", {href: `#/threads/${task.id}`, title: task.title, dir: "auto"}, task.title),
       flags(task), !task.in_file && h("span.tag", task.merges ? "merge" : "left the plan")),
     h("button.track",
-      {"aria-expanded": String(isUnfolded(key)), onclick: event => toggleFold(key, event)},
+      {"aria-expanded": String(isOpen), onclick: event => setFold(key, !isOpen, event)},
       h("span.unseen", `What happened to #${task.id}`), bars(task.spans, scale)),
     h("div.soft.figures",
       isItemized && [h("span", linesOf(task.change)), briefCost(task.cost)],
       h("span", worked > 0 && duration(worked))),
     activity(task),
-    isUnfolded(key) && story(task));
+    isOpen && story(task));
 }
 
 function legend(spans, scale) {
@@ -20914,10 +21014,11 @@ function timeline(tasks, query) {
 // ---- Board -------------------------------------------------------------------------------------
 
 const RANGES = [["1", "1h"], ["6", "6h"], ["24", "24h"], ["168", "7d"]];
-const PROGRESS = ["done", "held", "silent_holder", "asking", "parked", "resting", "ready",
-  "blocked", "expired", "cancelled"];
+const PROGRESS = ["done", "held", "silent_holder", "asking", "parked", "budget", "resting",
+  "ready", "blocked", "expired", "cancelled"];
 const PROGRESS_WORDS = {
   asking: "asking", silent_holder: "held but silent", resting: "waiting for an agent",
+  budget: "stopped by the budget",
 };
 const BLOCKERS_SHOWN = 16;
 const rangeOf = query => RANGES.find(([hours]) => hours === query.hours) ?? RANGES[2];
@@ -20966,6 +21067,22 @@ function progress(board, plan, tasks) {
       h("span.soft.end", describeCost(board.cost)),
       run && h("span.soft", "Started ", when(run.since),
         !board.open && [", finished ", when(run.until)])));
+}
+
+/** Where a run's work is, whether it is sound, and the ways to read it and to take it. */
+function branch(run, landed) {
+  if (!run && !landed.length) return null;
+  const start = landed.length > 0 && withKey("n", "a.button.end", {href: `#/threads/${landed[0]}`},
+    `Read the ${landed.length > 1 ? `${number(landed.length)} tasks` : "task"} that landed`);
+  const lines = run?.commands.map((line, n) => copyable(`command ${n + 1}`, line)) ?? [];
+  return h("section.panel.stack.branch", {"aria-label": "Branch"},
+    h("div.row.wrap", h("h2", "Branch"),
+      run && [h("code", run.branch), run.tip && [h("span.soft", " at "), commit(run.tip)], " ",
+        badge(`cold_${run.cold}`), run.stopped === "budget" && badge("budget")],
+      start),
+    run?.cold === "failed" &&
+      h("p.why", "Its check fails in a fresh clone, so it is not ready to merge."),
+    lines.length > 0 && h("div.row.wrap.commands", lines));
 }
 
 /** Every unfinished blocker, unless the sentence above has named them all. */
@@ -21035,14 +21152,15 @@ const isUnused = board => !board.threads && !countConcerns(board);
 const boardView = {
   async load({query}, loadingBoard) {
     if (query.plan) {
-      return {tasks: explainTime(await get("/timeline", {plan: query.plan}), await loadingBoard)};
+      const plan = await get("/timeline", {plan: query.plan});
+      return {tasks: explainTime(plan, await loadingBoard), landed: plan.landed};
     }
     if (!isUnused(await loadingBoard)) return {};
     const health = await get("/health", {}, {bearer: ""}); // A locked server keeps back the rest.
     return {isLocked: !health.version};
   },
 
-  render({tasks, isLocked}, board, query) {
+  render({tasks, landed, isLocked}, board, query) {
     const {plan} = query;
     if (!plan && isUnused(board)) return welcome(board, isLocked);
     const head = boardHeading(board, plan);
@@ -21051,8 +21169,8 @@ const boardView = {
         columns(board, query), h("p.soft.backup", lastBackup(board)));
     }
     if (!tasks.length) return page(plan, head, h("div.panel", none("This plan has no tasks yet.")));
-    return page(plan, head, progress(board, plan, tasks), attention(board), timeline(tasks, query),
-      columns(board, query));
+    return page(plan, head, progress(board, plan, tasks), attention(board),
+      branch(board.run, landed), timeline(tasks, query), columns(board, query));
   },
 };
 
@@ -21133,18 +21251,11 @@ const threadRow = t => h("tr", {"data-key": `thread-${t.id}`},
   h("td.soft", number(t.message_count)),
   h("td.soft", when(t.last_activity)));
 
-/** Matches any word of a search in decomposed text, whatever its case and accents. */
-function searchPattern(q) {
-  const letter = character => `\\u{${character.codePointAt(0).toString(16)}}\\p{M}*`;
-  const words = searchable(q).trim().split(/\s+/).map(word => [...word].map(letter).join(""));
-  return new RegExp(`(${words.join("|")})`, "iu");
-}
-
-function searchResult(result, q) {
+function searchResult(result) {
   return h("li.stack", {"data-key": `result-${result.message_id}`},
     h("div.row", threadId(result.thread_id),
       threadLink({id: result.thread_id, title: result.title}, {message: result.message_id})),
-    h("p", pieces(result.snippet.normalize("NFD"), searchPattern(q), word => h("mark", word))),
+    h("p", {dir: "auto"}, result.parts.map((part, n) => n % 2 ? h("mark", part) : part)),
     h("div.soft", h("bdi", result.author ?? "Notice"), " · ", when(result.created_at)));
 }
 
@@ -21153,7 +21264,7 @@ function foundList(rows, board, query) {
   if (!board.threads) return h("div.panel", none("There are no threads yet."));
   if (deep && !query.q?.trim()) return h("div.panel", none("Type the words to look for."));
   if (!rows.length) return h("div.panel", none("Nothing matches."));
-  if (deep) return h("ul.panel.results.steady", rows.map(row => searchResult(row, query.q)));
+  if (deep) return h("ul.panel.results.steady", rows.map(searchResult));
   return table("threads", ["Thread", "State", "Work", "Holder", "Messages", "Activity"],
     rows.map(threadRow));
 }
@@ -21214,11 +21325,10 @@ async function openTranscript({entry, path, query}) {
   return log;
 }
 
-/** Add the replies that have come, and say so. */
-async function catchUp(log) {
-  const known = log.messages.length;
-  await addLater(log);
-  const authors = log.messages.slice(known).filter(m => m.author).map(m => m.author);
+/** Say that so many messages have come since the reader last looked. Notices go unsaid. */
+function announce(log, arrived) {
+  if (log.hasLater) return toast(`${count(arrived, "new message")}, further down.`);
+  const authors = log.messages.slice(-arrived).filter(m => m.author).map(m => m.author);
   if (authors.length === 1) toast(`New reply from ${authors[0]}.`);
   if (authors.length > 1) toast(`${authors.length} new replies.`);
 }
@@ -21277,23 +21387,38 @@ function showTop() {
   $("h1").focus();
 }
 
-// ---- One thread: its change and its rounds -----------------------------------------------------
+// ---- One thread: its rounds --------------------------------------------------------------------
 
-const FILES_SHOWN = 8, GIST_LENGTH = 200, OUTPUT_MARK = "\n\nIts output:\n";
+const GIST_LENGTH = 200;
 
-async function loadSteps(path, before) {
-  const {steps, has_more} = await get(`${path}/steps`, {before});
-  return has_more ? [...await loadSteps(path, steps[0].id), ...steps] : steps;
+async function loadStory(path, before) {
+  const {steps, remarks, has_more} = await get(`${path}/steps`, {before});
+  const earlier = has_more ? (await loadStory(path, steps[0].id)).steps : [];
+  return {steps: [...earlier, ...steps], remarks};
 }
 
-/** A round is a build, and the steps up to the next. An unavailable agent's tries are none. */
-function roundsOf(steps) {
-  const rounds = [], isBuild = step => step.kind === "build" && step.outcome !== "unavailable";
-  for (const step of steps) {
-    if (!rounds.length || (step.kind === "build" && rounds.at(-1).some(isBuild))) rounds.push([]);
-    rounds.at(-1).push(step);
+/**
+ * Rounds and people's remarks, in order. A round is a build, and the steps up to the next; an
+ * unavailable agent's tries are none. A remark, such as an accept, may cut a round in two.
+ */
+function chaptersOf({steps, remarks}) {
+  const chapters = [];
+  let round = 1, hasBuilt = false;
+  for (const event of [...steps, ...remarks].sort((a, b) => a.at - b.at)) {
+    if (!event.outcome) {
+      chapters.push({remark: event});
+      continue;
+    }
+    if (event.kind === "build") {
+      if (hasBuilt) round++;
+      hasBuilt = event.outcome !== "unavailable";
+    }
+    if (chapters.at(-1)?.round !== round) {
+      chapters.push({round, steps: [], isContinued: chapters.some(c => c.round === round)});
+    }
+    chapters.at(-1).steps.push(event);
   }
-  return rounds;
+  return chapters;
 }
 
 /** A note in a few words: its first line or, of a question, its last. */
@@ -21305,54 +21430,227 @@ function gistOf({outcome, note}) {
   return outcome === "ask" ? `…${line.slice(-GIST_LENGTH)}` : `${line.slice(0, GIST_LENGTH)}…`;
 }
 
-/** A step's note. A landing's is its commit, and a failure's ends with the program's output. */
-function noteOf(step) {
-  if (step.outcome === "landed") {
-    const total = name => sum(step.files.map(file => file[name]));
-    const size = step.files &&
-      sizeOf({files: step.files.length, added: total("added"), removed: total("removed")});
-    return h("p.row", commit(step.note), h("span.soft", size));
-  }
-  if (!["failed", "silent"].includes(step.outcome)) return prose(step.note);
-  const [summary, ...output] = step.note.replace(COLOUR_CODE, "").trimEnd().split(OUTPUT_MARK);
-  const block = output.length > 0 && codeBlock(output.join(OUTPUT_MARK));
-  return [h("p.prose", withCode(summary)), block];
+/** A step's note. A landing's is its commit, and a failure's is followed by a program's output. */
+function noteOf({outcome, note, output, files}) {
+  if (outcome === "landed") return h("p.row", commit(note), h("span.soft", sizeOfFiles(files)));
+  const plain = text => text.replace(COLOUR_CODE, "").trimEnd();
+  const isLattices = ["failed", "silent"].includes(outcome);
+  return [
+    isLattices ? h("p.prose", withCode(plain(note))) : prose(note),
+    output && codeBlock(plain(output)),
+  ];
 }
 
 function stepItem(step) {
   const isAgents = ["build", "review"].includes(step.kind);
   const cost = isAgents && describeCost({...step, unpriced: step.dollars === null ? 1 : 0});
   const facts = [step.worker, step.ms > 0 && duration(step.ms), cost].filter(Boolean);
-  return h("li.stack",
+  return h(`li.stack.${step.output ? "with-output" : ""}`,
     h("div.row.wrap", badge(outcomeOf(step)), isAgents && step.agent && who(step.agent),
       h("bdi.soft", facts.join(" · ")), h("span.soft.end", when(step.at))),
     noteOf(step));
 }
 
-function round(steps, n) {
+function roundItem({round, steps, isContinued}) {
   const last = steps.at(-1), outcomes = new Set([...steps.filter(hasFailed), last].map(outcomeOf));
-  const summary = [h("b", `Round ${n + 1}`), [...outcomes].map(name => [" ", badge(name)]), " ",
-    h("bdi.soft", withCode(gistOf(last), withBold))];
+  const summary = [
+    h("b", `Round ${round}`, isContinued && ", continued"),
+    [...outcomes].map(name => [" ", badge(name)]), " ",
+    h("bdi.soft", withCode(gistOf(last), withBold)),
+  ];
   return h("li.round", {"data-key": `round-${steps[0].id}`},
     fold(`round-${steps[0].id}`, summary, h("ol.stack", steps.map(stepItem))));
 }
 
-function changedFiles({files, old_tests: oldTests}) {
-  const isOldTest = file => oldTests?.includes(file.path);
-  const row = file => h("li.row", h("code", file.path),
-    isOldTest(file) && h("span.tag.warn", "old test"), h("span.soft.end", lineCounts(file)));
-  const rows = files.toSorted((a, b) => isOldTest(b) - isOldTest(a)).map(row);
-  return h("div", folded("files", "ul.files", rows, FILES_SHOWN));
+function remarkItem({kind, author, body, at}, n) {
+  return h("li.stack.remark", {"data-key": `remark-${n}`},
+    h("div.row.wrap", author && who(author), " ", badge(`remark_${kind}`),
+      h("span.soft.end", when(at))),
+    kind !== "accept" && body.trim() && quotation(body));
 }
 
-function outcome(t, steps) {
-  if (!steps.length) return reviewCommands(t); // Its first build may be under way.
-  const change = steps.findLast(step => step.files);
+function outcome(t, story) {
   return h("section.panel.outcome", {"aria-label": "What happened"},
     h("header.row.wrap", h("h2", "What happened"), flags(t), h("span.soft.end", sizeOf(t.change))),
-    change?.files.length > 0 && changedFiles(change),
-    h("ol.rounds", roundsOf(steps).map(round)),
-    reviewCommands(t));
+    h("ol.rounds", chaptersOf(story).map((chapter, n) =>
+      chapter.remark ? remarkItem(chapter.remark, n) : roundItem(chapter))));
+}
+
+// ---- One thread: a file's diff -----------------------------------------------------------------
+
+const HUNK = /^@@ -(\d+)(?:,\d+)? \+(\d+)/;
+/** What would take no room, or reorder its neighbours, and so could hide a change. */
+const INVISIBLE = /([^\P{Cc}\t]|[\u200b\u2028-\u202e\u2060-\u2069\ufeff\u{e0000}-\u{e007f}])/u;
+const WORD_OR_SIGN = /[\p{L}\p{M}\p{N}_]+|./gsu;
+const SIGNS = {"+": ["ins", "good"], "-": ["del", "bad"], " ": ["span", ""]};
+
+/** A patch's lines, each with its sign and numbers. One with no sign is git's own, such as @@. */
+function linesOfPatch(text) {
+  const rows = text.replace(/\n$/, "").split("\n");
+  const lacksReturn = (row, n) =>
+    SIGNS[row[0]] && !row.endsWith("\r") && !rows[n + 1]?.startsWith("\\"); // \ No newline at end
+  const mixesEndings = rows.some(lacksReturn); // Only then is a carriage return worth showing.
+  let old = 0, fresh = 0;
+  return rows.map(row => {
+    const line = mixesEndings ? row : row.replace(/\r$/, "");
+    const sign = line[0] ?? " ", start = HUNK.exec(line);
+    if (start) [old, fresh] = [Number(start[1]), Number(start[2])];
+    if (!SIGNS[sign]) return {text: line};
+    return {sign, text: line.slice(1), old: sign !== "+" && old++, new: sign !== "-" && fresh++};
+  });
+}
+
+/** Where some lines give way to as many others, tell each which one is its `counterpart`. */
+function pairUp(lines) {
+  const signs = lines.map(line => line.sign ?? " ").join("");
+  for (const {index, 1: removed, 2: added} of signs.matchAll(/(-+)(\+*)/g)) {
+    if (removed.length !== added.length) continue;
+    for (let n = index; n < index + removed.length; n++) {
+      const [before, after] = [lines[n], lines[n + removed.length]];
+      [before.counterpart, after.counterpart] = [after.text, before.text];
+    }
+  }
+  return lines;
+}
+
+const visibly = text => pieces(text, INVISIBLE, character => h("span.invisible",
+  `U+${character.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}`));
+
+/** A line's text. If it is much like its counterpart, the words that differ are marked. */
+function withEdit({text, counterpart}) {
+  if (counterpart === undefined) return visibly(text);
+  const [ours, theirs] = [text, counterpart].map(line => line.match(WORD_OR_SIGN) ?? []);
+  const most = Math.min(ours.length, theirs.length);
+  let head = 0, tail = 0;
+  while (head < most && ours[head] === theirs[head]) head++;
+  while (head + tail < most && ours.at(-1 - tail) === theirs.at(-1 - tail)) tail++;
+  if (head + tail < most / 2) return visibly(text);
+  const part = (from, to) => visibly(ours.slice(from, to).join("")), end = ours.length - tail;
+  return [part(0, head), head < end && h("mark", part(head, end)), part(end)];
+}
+
+function hunks(text) {
+  const lines = pairUp(linesOfPatch(text));
+  const highest = lines.reduce((most, line) => Math.max(most, line.old || 0, line.new || 0), 0);
+  return h("div.hunks", {style: `--digits: ${String(highest).length + 2}ch`}, lines.map(line => {
+    if (!line.sign) return h("div.aside", visibly(line.text));
+    const [tag, tone] = SIGNS[line.sign];
+    return h(`div.${tone}`, h("span.number.old", line.old), h("span.number.new", line.new),
+      h("span.sign", line.sign.replace("-", "−")), h(tag, withEdit(line)));
+  }));
+}
+
+// ---- One thread: its changes -------------------------------------------------------------------
+// A change is a commit that has landed, or work that has not. Its files are those of its diff or,
+// if no worker sent one, those that its step listed, which have no lines to show.
+
+const FILE_STATUS = {added: "new", deleted: "deleted", renamed: "renamed"};
+
+/** The diffs are large, so they are fetched again only if the server says that they changed. */
+async function loadDiffs(here, context) {
+  const version = String(context.diffs), known = snapshots.get(snapshotKey(here))?.data;
+  if (!version) return [];
+  const isKnown = String(known?.context.diffs) === version &&
+    known.context.started_at === context.started_at;
+  return isKnown ? known.diffs : (await get(`${here.path}/diffs`)).diffs;
+}
+
+function changesOf(t, steps, diffs) {
+  /** The last build's account and the last list of files, among these steps. */
+  const told = those => ({
+    account: those.findLast(step => step.kind === "build" && step.outcome === "done")?.note,
+    ...those.findLast(step => step.files),
+  });
+  const changes = new Map();
+  let since = 0;
+  for (const [n, step] of steps.entries()) {
+    if (step.kind !== "land") continue;
+    if (step.outcome === "landed") changes.set(step.note, told(steps.slice(since, n + 1)));
+    since = n + 1;
+  }
+  if (t.state !== "done") changes.set(null, told(steps.slice(since)));
+  for (const diff of diffs) changes.set(diff.commit, {...changes.get(diff.commit), ...diff});
+  return [...changes].map(([id, change]) => ({...change, commit: id}))
+    .filter(change => change.files?.length > 0);
+}
+
+function sizeOfFiles(files) {
+  const total = name => sum(files.map(file => file[name]));
+  return files && sizeOf({files: files.length, added: total("added"), removed: total("removed")});
+}
+
+const leftOut = (t, what) => h("div.stack.note",
+  h("p.caution", `${what} left out here. This prints the whole diff:`),
+  commands([["show", String(t.id)]]));
+
+function fileItem(file, key, isOldTest, {t, version, unfoldsAll}) {
+  const tags = [
+    isOldTest ? h("span.tag.warn", "old test") : file.test && h("span.tag", "test"),
+    FILE_STATUS[file.status] && h("span.tag", FILE_STATUS[file.status]),
+    file.binary && h("span.tag", "binary"), file.cut > 0 && h("span.tag.warn", "cut short"),
+  ];
+  const title = [
+    h("span", h("code.path", file.was && [visibly(file.was), " → "], visibly(file.path)),
+      tags.map(tag => tag && [" ", tag])),
+    " ", h("span.end", file.added + file.removed > 0 && lineCounts(file)),
+  ];
+  if (!file.patch && !file.cut) return h("li.file", {"data-key": key}, h("div.row", title));
+  const isOpen = folds[key] ?? unfoldsAll;
+  const content = isOpen && [
+    file.patch && once(`${key}-${version}`, () => hunks(file.patch)),
+    file.cut > 0 && leftOut(t, `${count(file.cut, "line")} ${file.cut > 1 ? "are" : "is"}`),
+  ];
+  return h("li.file", {"data-key": key}, fold(key, title, content, isOpen));
+}
+
+function changeTitle({commit: id}, t) {
+  if (id) return h("h2", "Commit ", commit(id));
+  if (["asking", "parked"].includes(t.state)) {
+    return [h("h2", "Kept work"), withCode("`accept` would land this.", w => h("span.soft", w))];
+  }
+  return h("h2", t.resolution ? "Work that did not land" : "Work so far");
+}
+
+function changePanel(change, reading) {
+  const {commit: id, account, more_files: more} = change, name = id ?? "kept";
+  const isOldTest = file => Boolean(change.old_tests?.includes(file.path));
+  const rank = file => 2 * isOldTest(file) + Boolean(file.test);
+  const items = change.files.toSorted((a, b) => rank(b) - rank(a)).map((file, n) =>
+    fileItem(file, `file-${name}-${n}`, isOldTest(file), reading));
+  return h("section.panel.change", {"data-key": `change-${name}`},
+    h("header.row.wrap", changeTitle(change, reading.t),
+      h("span.soft.end", sizeOfFiles(change.files), more > 0 && " shown")),
+    account?.trim() && h("div", quotation(account)),
+    h("ul.files", items),
+    more > 0 && leftOut(reading.t, `${count(more, "more file")} ${more > 1 ? "are" : "is"}`));
+}
+
+/** The choice is in the address, and so goes with the reader from one landed task to the next. */
+function unfoldButton(query) {
+  function onclick({currentTarget}) {
+    folds = Object.fromEntries(Object.entries(folds).filter(([key]) => !key.startsWith("file-")));
+    const files = query.files ? null : "open";
+    adjust(address(`#${shown.path}`, {...query, files}), currentTarget);
+  }
+  return withKey("u", "button.button.end", {onclick}, query.files ? "Fold all" : "Unfold all");
+}
+
+function changes({thread: t, diffs: version}, steps, diffs, query) {
+  const reading = {t, version, unfoldsAll: Boolean(query.files)};
+  const panels = changesOf(t, steps, diffs).map(change => changePanel(change, reading));
+  return panels.length > 0 && h("section.stack.changes", {"aria-label": "Changes"},
+    h("header.row", h("h2", "Changes"), diffs.length > 0 && unfoldButton(query)), panels);
+}
+
+/** The way through a plan's landed tasks, in the order in which they are on the branch. */
+function tour({thread: t, landed}, {files}, label) {
+  const place = landed.indexOf(t.id), planPage = address("#/", {plan: t.plan});
+  const stop = id => id ? address(`#/threads/${id}`, {files}) : planPage;
+  const [previous, next] = [landed[place - 1], landed[place + 1]];
+  return place >= 0 && h("nav.row.end.tour", {"aria-label": label},
+    h("span.soft", `${number(place + 1)} of ${number(landed.length)} landed`),
+    withKey("p", "a.button", {href: stop(previous)}, previous ? "Previous" : "The plan"),
+    withKey("n", "a.button", {href: stop(next)}, next ? "Next" : "Back to the plan"));
 }
 
 // ---- One thread: the page ----------------------------------------------------------------------
@@ -21361,7 +21659,9 @@ const LONG_THREAD = 10;
 
 function message(m, query, note) {
   const isNotice = m.author_id === null, isTarget = String(m.id) === query.message;
-  return h(`li.stack.${isNotice ? "notice" : "panel.message"}.${isTarget ? "target" : ""}`,
+  const marks = [isNotice ? "notice" : "panel.message", isTarget && "target",
+    "summary" in m && "with-output"];
+  return h(["li.stack", ...marks.filter(Boolean)].join("."),
     {"data-key": `message-${m.id}`, "data-id": m.id, tabindex: -1},
     h("div.row.wrap", !isNotice && who(m.author ?? "unknown", m.author_id),
       m.kind !== "message" && badge(m.kind),
@@ -21371,13 +21671,27 @@ function message(m, query, note) {
     m.link_thread_id && h("p.soft", "Linked to thread ", reference(m.link_thread_id)));
 }
 
-function conversation(log, t, query) {
+const description = (log, t, query, attributes = {}) =>
+  h("ol.opening", attributes, message(log.head[0], query, t.wants_role && "Description"));
+
+/** What was asked, how it went, what came of it, and what the reader can do next. */
+function work({context, story, diffs, log}, query) {
+  const t = context.thread;
+  if (!story.steps.length) return reviewCommands(t); // Its first build may be under way.
+  return [
+    log.head[0]?.body.trim() && description(log, t, query, {tabindex: 0}), // It scrolls.
+    outcome(t, story), changes(context, story.steps, diffs, query),
+    reviewCommands(t), tour(context, query, "Landed tasks, again"),
+  ];
+}
+
+function conversation(log, t, query, hasRounds) {
   const [opening, second] = log.head;
   if (!opening) return none("No messages here.");
   const replies = log.messages.filter(m => m.id !== opening.id);
   const hasEarlier = second && replies[0]?.id > second.id;
   return h("div.stack.conversation",
-    h("ol.opening", message(opening, query, t.wants_role && "Description")),
+    hasRounds ? replies.length > 0 && h("h2", "Messages") : description(log, t, query),
     hasEarlier && h("div.row.gap", moreButton("Show earlier messages", () => showEarlier(log))),
     h("ol.stack.transcript", replies.map(m => message(m, query))),
     log.hasLater && h("div.row.gap.later", moreButton("Show later messages", () => showLater(log))),
@@ -21413,7 +21727,9 @@ function details({thread: t, author, blockers, dependents, subscribers}, hasRoun
       fact("Cost", describeCost(t.cost).replace("cost unknown", "Unknown")),
       fact("Held by", !hasRounds && holders(t)),
       fact("Rounds", t.rounds > 0 && !t.builds && `${t.rounds} failed`),
-      fact(t.state === "done" ? "Landed as" : "Handed on", t.commit && commit(t.commit)),
+      fact("Landed as", commitsOf(t).length > 0 && h("div.row.wrap", commitsOf(t).map(commit))),
+      fact("Handed on", t.commit && !commitsOf(t).includes(t.commit) && t.state !== "done" &&
+        commit(t.commit)),
       fact("Attempts", !hasRounds && t.attempts),
       fact("Author", author && who(author, t.created_by)),
       fact("Posted", when(t.created_at)),
@@ -21426,13 +21742,15 @@ function details({thread: t, author, blockers, dependents, subscribers}, hasRoun
       folded("subscribers", "ul.row.wrap", subscribers.map(name => h("li", who(name))), 8)));
 }
 
-function threadHeading(t) {
-  const isHeld = t.state === "held";
+function threadHeading(context, query) {
+  const t = context.thread, isHeld = t.state === "held";
   const isForRedo = t.state === "done" && t.builds > 0; // which tells its builder what is wrong
   const canReopen = (t.resolution && !isForRedo) || ["parked", "asking"].includes(t.state);
   return h("div.stack",
-    h("div.soft", t.plan ? planLink(t.plan) : h("a", {href: "#/threads"}, "Threads"), " / ",
-      `#${t.id}`),
+    h("div.row.wrap",
+      h("div.soft", t.plan ? planLink(t.plan) : h("a", {href: "#/threads"}, "Threads"), " / ",
+        `#${t.id}`),
+      tour(context, query, "Landed tasks")),
     heading(h("bdi", t.title)),
     h("div.row.wrap", badge(standing(t)), queueTags(t), isHeld && holder(t),
       h("div.row.end", isHeld && releaseThread(t), canReopen && reopenThread(t),
@@ -21446,29 +21764,36 @@ function whyNotMoving(t, board) {
   if (!sentence) return null;
   return h(`div.callout.stack.${look(name).tone}`, {"data-key": "why"},
     h("div.row", icon(name), item?.question ? h("h2", "It waits for an answer") : why(sentence)),
-    item?.question && quotation(item.question),
+    item?.question && quotation(item.question, "question"),
     item && waysOut(item));
 }
 
 const threadView = {
   async load(here) {
     const context = await get(`${here.path}/context`), t = context.thread;
-    const steps = t.wants_role || t.plan ? await loadSteps(here.path) : [];
+    const [story, diffs] = await Promise.all([
+      t.wants_role || t.plan ? loadStory(here.path) : {steps: [], remarks: []},
+      loadDiffs(here, context),
+    ]);
     const isOpen = transcript?.entry === here.entry && transcript.head.length > 0;
     const isTrue = isOpen && transcript.startedAt === context.started_at;
     if (isOpen && !isTrue && shown?.entry === here.entry) savePlace(here.entry);
     const log = isTrue ? transcript : await openTranscript(here);
-    if (isTrue && t.message_count !== log.countSeen && !log.hasLater) await catchUp(log);
+    const arrived = t.message_count - (isTrue ? log : recallPlace(here.entry))?.countSeen;
+    if (isTrue && arrived && !log.hasLater) await addLater(log);
     Object.assign(log, {countSeen: t.message_count, startedAt: context.started_at});
-    if (route().entry === here.entry) transcript = log;
-    return {context, steps, log};
+    if (route().entry === here.entry) {
+      transcript = log;
+      if (arrived > 0) announce(log, arrived);
+    }
+    return {context, story, diffs, log};
   },
 
-  render({context, steps, log}, board, query) {
-    const t = context.thread;
-    return page(`#${t.id} ${t.title}`, threadHeading(t), whyNotMoving(t, board),
-      h("div.thread", outcome(t, steps), details(context, steps.length > 0),
-        conversation(log, t, query)));
+  render(data, board, query) {
+    const {context, story, log} = data, t = context.thread, hasRounds = story.steps.length > 0;
+    return page(`#${t.id} ${t.title}`, threadHeading(context, query), whyNotMoving(t, board),
+      h("div.thread", h("div.stack.work", work(data, query)), details(context, hasRounds),
+        conversation(log, t, query, hasRounds)));
   },
 };
 
@@ -21480,15 +21805,6 @@ const holdsSomething = a => a.claims.length + a.paths.length > 0;
 function presence(a) {
   if (a.revoked) return "revoked";
   return a.stopped ? "stopped" : a.presence;
-}
-
-function agentMatches(a, query) {
-  const titles = a.claims.map(t => t.title);
-  const text = searchable([a.name, a.role, a.status, ...titles, ...a.paths].join(" "));
-  const matches = word =>
-    /^#\d+$/.test(word) ? a.claims.some(t => word === `#${t.id}`) : text.includes(word);
-  const words = searchable(query.q ?? "").split(/\s+/);
-  return words.every(matches) && (!query.holding || holdsSomething(a));
 }
 
 function agentRow(a, query) {
@@ -21506,13 +21822,14 @@ function agentRow(a, query) {
 }
 
 const agentsView = {
-  async load() {
-    const {agents} = await get("/team"); // By name alone, so that no row moves when it changes.
+  async load({query}) {
+    const {agents} = await get("/team", {words: query.q?.trim()});
+    // By name alone, so that no row moves when it changes.
     return agents.sort((a, b) => a.name.localeCompare(b.name, "en", {numeric: true}));
   },
 
   render(agents, board, query) {
-    const matching = agents.filter(a => agentMatches(a, query));
+    const matching = agents.filter(a => !query.holding || holdsSomething(a));
     const those = kind => matching.filter(a => !kind || presence(a) === kind);
     const chosen = PRESENCES.includes(query.presence) ? query.presence : "", listed = those(chosen);
     const choices = ["", ...PRESENCES].map(kind =>
@@ -21526,7 +21843,7 @@ const agentsView = {
           checked: Boolean(query.holding) && ""}), "Holding something"),
         tabs("Presence", chosen, choices, href)),
       listed.length ? table("agents", titles, listed.map(a => agentRow(a, query)))
-        : h("div.panel", none(agents.length ? "No agent matches." : "Nobody has joined yet.")));
+        : h("div.panel", none(board.agents ? "No agent matches." : "Nobody has joined yet.")));
   },
 };
 
@@ -21552,7 +21869,7 @@ const notice = (title, text) => narrowPage(title, heading(title), h("p", text),
 
 const lockScreen = problem => narrowPage("Locked", h("form.panel.stack.lock", {id: "unlock"},
   heading("This server is locked"),
-  h("p.soft", "Enter its ADMIN_TOKEN. It is kept only in this tab, until you close it."),
+  h("p.soft", "Enter its ADMIN_TOKEN. It is kept only until you close the console’s tabs."),
   h("p.soft", withCode("For a run’s own server, open the link from `lattice console`.")),
   tokenField(), h("p", {role: "alert"}, problem), h("button.primary", "Unlock")));
 
@@ -21618,7 +21935,10 @@ function redraw(preferredRow) {
   if (!shown) return;
   const {title, content} = shown.render(shown.query);
   drawTitle(title);
-  keepingPlace(() => patch(main, [content]), preferredRow);
+  keepingPlace(() => {
+    patch(main, [content]);
+    buildWhatIsNew();
+  }, preferredRow);
 }
 
 function drawView({entry, path, query}, render) {
@@ -21626,12 +21946,13 @@ function drawView({entry, path, query}, render) {
   shown = {entry, path, query, render};
   if (before?.entry === entry) return redraw();
   const place = recallPlace(entry);
-  folds = new Set(place?.folds);
+  folds = {...place?.folds};
   pointer = null;
   const {title, content} = render(query);
   drawTitle(title);
   if (before?.path === path) patch(main, [content]);
   else main.replaceChildren(content);
+  buildWhatIsNew();
   for (const field of all(".filters option")) field.selected = field.defaultSelected;
   for (const field of all(".filters [type=checkbox]")) field.checked = field.defaultChecked;
   takePlace(place, !isFirst || Boolean(place));
@@ -21654,6 +21975,7 @@ function wipe(replacement) {
   status.plan = undefined;
   snapshots = new Map();
   transcript = null;
+  drafts.clear();
   dialog.close();
   dialog.replaceChildren();
   $("#toast").replaceChildren();
@@ -21668,7 +21990,8 @@ const SNAPSHOTS_KEPT = 1100; // a plan of the largest size, and some more
 const LOADS_AT_ONCE = 10;
 let snapshots = new Map(), loads = 0;
 
-const snapshotKey = ({path, query}) => address(path || "/", {...query, rows: null, message: null});
+const ONLY_FOR_DRAWING = {rows: null, message: null, files: null, holding: null, presence: null};
+const snapshotKey = ({path, query}) => address(path || "/", {...query, ...ONLY_FOR_DRAWING});
 
 function loadBoard({view, query}) {
   return get("/board", {hours: rangeOf(query)[0], plan: view === boardView && query.plan});
@@ -21708,6 +22031,7 @@ async function takeLastLook() {
 // ---- Staying live ------------------------------------------------------------------------------
 
 const GATHER_MS = 500, RECONNECT_MS = 2 * SECOND, PULSE_MS = 4 * SECOND, POLL_MS = 15 * SECOND;
+const TYPING_MS = 150;
 const SHARE_OF_RATE_LIMIT = 1 / 3; // Agents at the same address, and other tabs, need the rest.
 const refreshes = {
   latest: 0, // A newer refresh overtakes an older one.
@@ -21749,8 +22073,9 @@ function present({board, failure}) {
   if (status.locked && !board) return refuseToken(explain(failure));
   if (status.locked) keepToken(token);
   const isMissing = [400, 404].includes(failure?.status);
-  const isStillAway = failure && status.failure && shown?.entry === here.entry;
-  const snapshot = isMissing ? undefined : snapshots.get(snapshotKey(here));
+  const isStillAway = failure && !isMissing && status.failure && shown?.entry === here.entry;
+  if (isMissing) snapshots.delete(snapshotKey(here));
+  const snapshot = snapshots.get(snapshotKey(here));
   Object.assign(status, {locked: false, wrongTokens: 0, failure: isMissing ? null : failure});
   status.board = board ?? snapshot?.board ?? status.board;
   status.isFinal = snapshot?.isFinal ?? status.isFinal;
@@ -21832,6 +22157,7 @@ async function seeTheEnd() {
 async function keepFollowing(stop) {
   while (!stop.aborted && !status.locked) {
     const error = await followEvents(stop).catch(failure => failure);
+    if (error?.status === 401) await refresh(); // It locks the page, and must not wait its turn.
     if (stop.aborted) return;
     status.stream = error?.status === 429 ? "limited" : "offline";
     if (status.stream === "offline") changed(); // The refresh finds out what is wrong.
@@ -21861,6 +22187,18 @@ async function takePulse() {
 }
 
 // ---- Tokens ------------------------------------------------------------------------------------
+// A token is kept by each tab, and is gone when the last one closes. A new tab asks the others.
+
+const otherTabs = new BroadcastChannel("token");
+
+function hearOtherTab({data: {wants, has, forgets}}) {
+  if (wants && token && !status.locked) otherTabs.postMessage({has: token});
+  if (forgets && token) forgetToken();
+  if (has && !token) {
+    keepToken(has);
+    refresh();
+  }
+}
 
 /** Show the lock screen, with no token left behind it. */
 function refuseToken(problem) {
@@ -21874,6 +22212,7 @@ function refuseToken(problem) {
 
 /** The server wants a token that we don't have. */
 function lock() {
+  if (token && status.board) return refuseToken("The server no longer accepts this tab’s token.");
   if (token) status.wrongTokens++;
   refuseToken(status.wrongTokens > 0 && wrongToken(status.wrongTokens));
 }
@@ -21886,7 +22225,7 @@ function unlock(form) {
 
 function forgetToken() {
   keepToken("");
-  wipe(notice("Token forgotten", "This tab no longer has the admin token."));
+  wipe(notice("Token forgotten", "No tab has the admin token any more."));
   sessionStorage.clear();
   listen();
   refresh();
@@ -21941,8 +22280,26 @@ function applyFilters(form) {
   const {path, query} = route(), fields = Object.fromEntries(new FormData(form));
   const unticked = {holding: null}, firstPage = {before: null, agent: null};
   const href = address(`#${path}`, {...query, ...unticked, ...firstPage, ...fields});
-  if (form.matches(".instant")) adjust(href);
-  else location.assign(href);
+  if (!form.matches(".instant")) return location.assign(href);
+  adjust(href);
+  if (fields.q !== (query.q ?? "")) searchSoon();
+}
+
+/** The server does the matching. Keys that are typed in a burst share one request. */
+function searchSoon() {
+  refreshes.latest++; // What is being loaded is for other words,
+  refreshes.isBusy = true; // and no event may put this one off.
+  clearTimeout(refreshes.timer);
+  refreshes.timer = setTimeout(() => {
+    pointer = null;
+    refresh();
+  }, TYPING_MS);
+}
+
+/** Press the link or the button that has this key, unless the key is being typed into something. */
+function pressShortcut({target, key, ctrlKey, metaKey, altKey}) {
+  if (ctrlKey || metaKey || altKey || dialog.open || target.matches("input, select")) return;
+  all("[aria-keyshortcuts]").find(control => control.ariaKeyShortcuts === key)?.click();
 }
 
 // ---- Start -------------------------------------------------------------------------------------
@@ -21964,18 +22321,28 @@ main.addEventListener("change", ({target}) => {
 main.addEventListener("input", ({target}) => {
   const wasCleared = target.matches("[name=q]") && !target.value;
   if (wasCleared || target.matches(".instant input")) applyFilters(target.form);
+  if (target.dataset.draft) {
+    drafts.set(target.dataset.draft, target.value);
+    redraw(target);
+  }
 });
-main.addEventListener("keydown", ({target, key}) => {
+main.addEventListener("keydown", ({target, key, isComposing}) => {
+  if (key === "Enter" && target.dataset.draft && !isComposing) {
+    target.parentNode.querySelector("button").click();
+  }
   if (key !== "Escape" || !target.matches("[name=q]")) return;
   target.value = ""; // Not every browser does this by itself.
   applyFilters(target.form);
 });
 main.addEventListener("toggle", ({target}) => { // The browser's own Find opens folds too.
-  if (target.open) folds.add(target.dataset.key.replace("fold-", ""));
+  const key = target.dataset.key.replace("fold-", "");
+  if (target.open && !key.startsWith("file-")) folds[key] = true;
 }, {capture: true});
+document.addEventListener("keydown", pressShortcut);
 document.addEventListener("pointermove", trackPointer);
 document.documentElement.addEventListener("pointerleave", trackPointer);
 document.addEventListener("visibilitychange", listen);
+otherTabs.onmessage = hearOtherTab;
 hiddenTabs.onmessage = () => document.hidden && !status.locked && takeLastLook();
 addEventListener("hashchange", navigate);
 addEventListener("pagehide", () => shown && savePlace(shown.entry));
@@ -21983,7 +22350,10 @@ setInterval(takePulse, SECOND);
 new ResizeObserver(() => main.style.setProperty("--header", `${$("#top").offsetHeight}px`))
   .observe($("#top"));
 $("#forget").prepend(icon("locked"));
-$("#forget").onclick = forgetToken;
+$("#forget").onclick = () => {
+  otherTabs.postMessage({forgets: true});
+  forgetToken();
+};
 
 /** The original's pages had addresses of their own. */
 function landingAddress() {
@@ -21995,6 +22365,7 @@ function landingAddress() {
 history.scrollRestoration = "manual";
 history.replaceState(history.state, "", `/${location.hash || landingAddress()}`);
 navigate();
+if (!token) otherTabs.postMessage({wants: true});
 </script>
 </body>
 </html>
