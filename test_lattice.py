@@ -24,6 +24,7 @@ import http.client
 import io
 import itertools
 import json
+import logging
 import os
 import queue
 import random
@@ -38,7 +39,7 @@ import sys
 import threading
 import time
 import tracemalloc
-from collections import Counter
+from collections import Counter, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import cache, partial
@@ -200,7 +201,9 @@ def read_reply(response):
     raw = b"" if is_stream else response.read()
     is_json = raw[:1] == b"{" and response.headers["Content-Type"] == "application/json"
     reply = Reply(json.loads(raw) if is_json else {})
-    reply.status, reply.headers, reply.text = response.status, response.headers, raw.decode()
+    reply.status = response.status
+    reply.headers = response.headers
+    reply.text = raw.decode()
     response.close()
     return reply
 
@@ -234,8 +237,13 @@ class Site:
     """What a test does with any server, in this process or another."""
 
     def __init__(self, folder):
-        self.folder, self.db_path, self.sockets = folder, folder / "threads.db", []
-        self.port, self.anyone, self.join_token, self.reader = 0, Caller(self), None, None
+        self.folder = folder
+        self.db_path = folder / "threads.db"
+        self.sockets = []
+        self.port = 0
+        self.anyone = Caller(self)
+        self.join_token = None
+        self.reader = None
         folder.mkdir(exist_ok=True)
 
     @property
@@ -284,10 +292,8 @@ def reply_on(sock):
     return read_reply(response)
 
 
-described_responses, described_shape = (
-    cache(lattice.describe_responses),
-    cache(lattice.shape_schema),
-)
+described_responses = cache(lattice.describe_responses)
+described_shape = cache(lattice.shape_schema)
 JSON_TYPES = {
     bool: "boolean",
     int: "integer",
@@ -323,8 +329,11 @@ class Running(Site):
     def __init__(self, folder, clock=None, collector=None, **settings):
         super().__init__(folder)
         self.settings = {"register_limit": 0, "db_path": self.db_path, **settings}
-        self.clock, self.collector, self.server = clock or StillClock(), collector, None
-        self.join_token, self.expects_bugs = settings.get("join_token"), False
+        self.clock = clock or StillClock()
+        self.collector = collector
+        self.server = None
+        self.join_token = settings.get("join_token")
+        self.expects_bugs = False
         self.undescribed = set()
         self.admin = Caller(self, settings.get("admin_token"))
 
@@ -337,7 +346,8 @@ class Running(Site):
         except BaseException:
             self.stop()
             raise
-        self.store, self.port = self.server.store, self.server.server_address[1]
+        self.store = self.server.store
+        self.port = self.server.server_address[1]
         self.server.gate.answer = partial(self.answer_as_described, self.server.gate.answer)
         self.server.start(tend_every=0.01)
         return self
@@ -376,6 +386,10 @@ class Running(Site):
         self.clock.elapsed += seconds
         self.clock.wall += round(seconds * 1000)
         self.server.upkeep.sweep()
+
+    def snapshot(self):
+        """All that a request could change: what is stored, and which events were announced."""
+        return self.dump(), self.store.events.last_id
 
     def until_asleep(self, count):
         eventually(lambda: self.clock.asleep() == count)
@@ -512,7 +526,8 @@ BROKEN_INVARIANTS = {
 @contextmanager
 def counting_steps(site):
     """Cost in SQLite's own steps, which no other load on the machine can change."""
-    steps, cost = itertools.count(), SimpleNamespace()
+    steps = itertools.count()
+    cost = SimpleNamespace()
     connections = (site.store.db, *site.store.readers)
     for db in connections:
         db.set_progress_handler(lambda: next(steps) < 0, 1)
@@ -660,6 +675,9 @@ def repo(site, tmp_path, monkeypatch):
     return repo
 
 
+Outcome = namedtuple("Outcome", "code said")  # of a command: its exit code, and all that it printed
+
+
 @pytest.fixture
 def cli(repo, capsys, monkeypatch):
     """Runs a command in this process, and returns its exit code and all that it printed."""
@@ -670,7 +688,7 @@ def cli(repo, capsys, monkeypatch):
             code = lattice.main(arguments[0].split() + list(arguments[1:]))
         except SystemExit as usage:
             code = usage.code
-        return code, "".join(capsys.readouterr()).removesuffix("\n")
+        return Outcome(code, "".join(capsys.readouterr()).removesuffix("\n"))
 
     return cli
 
@@ -735,6 +753,30 @@ def test_a_name_that_is_used_too_early_is_noticed(definition):
     assert names_used_too_early(f"{banner}def f(): late\n{banner}{definition}") == {"late"}
 
 
+def lines_of_code_by_class(source):
+    """The size of each class of the workers, less its comments, docstrings and blank lines."""
+    lines = source.split("\n")
+    start = next(n for n, line in enumerate(lines) if line.startswith("# Workers: "))
+    code = {n for n, line in enumerate(lines, 1) if line.strip()[:1] not in ("", "#")}
+    nodes = list(ast.walk(ast.parse(source)))
+    for node in nodes:
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            code -= set(range(node.lineno, node.end_lineno + 1))
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef) and node.lineno > start]
+    return {c.name: len(code & set(range(c.lineno, c.end_lineno + 1))) for c in classes}
+
+
+def test_no_class_of_the_workers_passes_350_lines_of_code():
+    sizes = lines_of_code_by_class((ROOT / "lattice.py").read_text("utf-8"))
+    assert "Slot" in sizes
+    assert {name: size for name, size in sizes.items() if size > 350} == {}
+
+
+def test_only_code_counts_towards_the_size_of_a_class():
+    source = '# Workers: one\nclass A:\n    """Why,\n    and how."""\n\n    # Note.\n    b = 1\n'
+    assert lines_of_code_by_class(source) == {"A": 2}
+
+
 def test_the_embedded_console_is_admin_html():
     assert (ROOT / "admin.html").read_text("utf-8") == lattice.CONSOLE, "run .ci/embed.py"
 
@@ -773,7 +815,9 @@ def test_a_flag_beats_its_variable_and_an_empty_variable_is_unset():
     environ = {"PORT": "1", "HOST": "", "TRUST_PROXY": "True", "LATTICE_BACKUP_KEEP": " 3\r"}
     environ["LATTICE_ALLOWED_HOSTS"] = "A.example.com, https://b.example.com:8443/"
     config = lattice.read_config({"port": "2"}, environ)
-    assert (config.port, config.host, config.backup_keep) == (2, "127.0.0.1", 3)
+    assert config.port == 2
+    assert config.host == "127.0.0.1"
+    assert config.backup_keep == 3
     assert config.trust_proxy
     assert config.allowed_hosts == {"a.example.com", "b.example.com"}
 
@@ -813,36 +857,46 @@ def test_a_lone_copy_serves_from_a_private_folder(process):
     data = process.folder / "lattice-data"
     assert process.anyone("GET /health")["db_path"] == str(data / "threads.db")
     assert process.anyone("GET /admin").text == lattice.CONSOLE
-    assert (data.stat().st_mode & 0o777, (data / ".gitignore").read_text()) == (0o700, "*\n")
+    assert data.stat().st_mode & 0o777 == 0o700
+    assert (data / ".gitignore").read_text() == "*\n"
     process.agent("ann").create()
-    assert (process.stop(signal.SIGINT), process.said.count("\n")) == (0, 1)
+    assert process.stop(signal.SIGINT) == 0
+    assert process.said.count("\n") == 1
 
 
 @each("subfolder", ["", "pkg"])
 def test_git_clean_spares_the_default_database_and_its_backups(process, subfolder):
-    root, process.folder = process.folder, process.folder / subfolder
+    root = process.folder
+    process.folder = process.folder / subfolder
     process.folder.mkdir(exist_ok=True)
     (process.folder / "kept").touch()
-    git(root, "init"), git(root, "add", ".")
+    git(root, "init")
+    git(root, "add", ".")
     ann = process.start(DB_PATH="").agent("ann")
     ann.create()
     backup = Path(process.anyone("POST /admin/backup")["path"])
     assert git(root, "clean", "-xffd") == ""
-    assert (ann.create(), process.stop(), backup.exists()) == (2, 0, True)
+    assert ann.create() == 2
+    assert process.stop() == 0
+    assert backup.exists()
     assert process.start(DB_PATH="").anyone.listed() == [2, 1]
 
 
 def test_data_left_in_the_working_tree_is_moved_to_safety_once_no_server_has_it(process, tmp_path):
     git(process.folder, "init")
     ann = process.start(DB_PATH="lattice-data/threads.db").agent("ann")
-    ann.create(), process.anyone("POST /admin/backup")
+    ann.create()
+    process.anyone("POST /admin/backup")
     second = subprocess.run(
         imported(), cwd=process.folder, env=clean_environment(PORT="0"), capture_output=True
     )
-    assert (b"already using" in second.stderr, ann.create(), process.stop()) == (True, 2, 0)
+    assert b"already using" in second.stderr
+    assert ann.create() == 2
+    assert process.stop() == 0
     assert "moved lattice-data" in process.start(DB_PATH="").said
     git(process.folder, "clean", "-xfd")
-    assert (ann.create(), ann("GET /board")["damage"]) == (3, None)
+    assert ann.create() == 3
+    assert ann("GET /board")["damage"] is None
     assert list(process.folder.glob(".git/lattice-data/backups/*.db"))
 
 
@@ -861,15 +915,19 @@ def test_the_start_warns_of_what_the_operator_may_not_expect(process):
 
 def test_sigterm_answers_waiters_ends_streams_and_finishes_requests(process):
     ann = process.start().agent("ann")
-    stream, idle = ann.stream("/events"), process.socket()
+    stream = ann.stream("/events")
+    idle = process.socket()
     waiter = process.socket(b"POST /inbox?name=ann&wait=300 HTTP/1.1\r\nHost: x\r\n\r\n")
     head = b"POST /threads?name=ann HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\n"
     halfway = process.socket(head + b"Content-Length: 23\r\n\r\n")
     assert halfway.recv(99).startswith(b"HTTP/1.1 100")
+
     ann("GET /me")
     process.process.terminate()
     assert reply_on(waiter)["items"] == []
-    assert (stream.response.read(), idle.recv(1)) == (b"", b"")
+    assert stream.response.read() == b""
+    assert idle.recv(1) == b""
+
     halfway.sendall(b'{"title":"t","body":""}')
     assert reply_on(halfway)["thread_id"] == 1
     assert process.stop() == 0
@@ -902,7 +960,8 @@ NASTY = "`ls` $(rm -rf x) \"double\" 'single' \\n\r\n\ttab <b>%20&amp; \u2028 �
 def test_json_as_shells_and_editors_write_it(ann, raw):
     ann("POST /threads/", raw=raw, headers={"Content-Type": "application/x-www-form-urlencoded"})
     got = ann("GET /threads/1")
-    assert (got["thread"]["title"], got["messages"][0]["body"]) == ("é", "a\nb")
+    assert got["thread"]["title"] == "é"
+    assert got["messages"][0]["body"] == "a\nb"
 
 
 @each(
@@ -960,7 +1019,8 @@ def test_a_bad_field_is_refused_and_changes_nothing(site, ann, fields, error):
 
 def test_hints_name_the_slip(ann):
     typo = ann.ask("POST /threads", title="t", body="b", wantsRole="x")
-    assert (typo["field"], typo["hint"][:24]) == ("wantsRole", "Did you mean wants_role?")
+    assert typo["field"] == "wantsRole"
+    assert typo["hint"][:24] == "Did you mean wants_role?"
     seconds = ann.ask("POST /threads", title="t", body="b", expires_at=NOON // 1000 + 60)
     assert "looks like seconds" in seconds["hint"]
     assert "500 characters" in ann.ask("POST /agents/status", status="x" * 501)["hint"]
@@ -991,11 +1051,11 @@ def test_query_values_as_people_type_them(site, ann):
     assert ann.ask("GET /threads?claimed=nope").refusal == (400, "invalid claimed")
     assert ann.ask("GET /threads?limit=1&limit=2").refusal == (400, "invalid limit")
     assert ann.ask("GET /threads?title=%ff").refusal == (400, "invalid title")
-    assert (
-        len(site.raw("GET /threads?title=à HTTP/1.1\r\nHost: x\r\n\r\n".encode())["threads"]) == 1
-    )
+    unescaped = site.raw("GET /threads?title=à HTTP/1.1\r\nHost: x\r\n\r\n".encode())
+    assert len(unescaped["threads"]) == 1
     made = ann("POST /threads?title=t&body=&blocked_by=1&blocked_by=2&paths=src")["thread_id"]
-    assert (ann.thread(made)["blocked_by"], ann.thread(made)["paths"]) == ([1, 2], ["src"])
+    assert ann.thread(made)["blocked_by"] == [1, 2]
+    assert ann.thread(made)["paths"] == ["src"]
 
 
 def test_a_markdown_body_arrives_verbatim(ann):
@@ -1079,14 +1139,13 @@ def test_a_refusal_leaves_a_kept_connection_in_step(site):
     with site.socket(requests + b"GET http://a/roles HTTP/1.0\n\n").makefile("rb") as replies:
         text = replies.read()
     assert re.findall(rb"HTTP/1.1 (\d+)", text) == [b"404", b"200", b"200"]
-    assert (b"uptime" in text, text.endswith(b'{"roles":[]}')) == (False, True)
+    assert b"uptime" not in text
+    assert text.endswith(b'{"roles":[]}')
 
 
 def test_a_request_that_never_ends_is_dropped_after_30_seconds(site):
-    slow, kept = (
-        site.socket(b"POST /register HTTP/1.1\r\nHost: x\r\n"),
-        site.socket(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n"),
-    )
+    slow = site.socket(b"POST /register HTTP/1.1\r\nHost: x\r\n")
+    kept = site.socket(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n")
     reply_on(kept)
     eventually(lambda: sorted(c.deadline for c in tuple(site.server.connections)) == [30, 150])
     site.advance(31)
@@ -1100,7 +1159,8 @@ def test_past_the_connection_limit_the_rest_are_still_served(serve):
     held = [site.socket() for _ in range(3)]
     for _ in range(10):
         reply = site.anyone.ask("GET /health")
-        assert (reply.refusal, reply.headers["Retry-After"]) == ((503, "server busy"), "1")
+        assert reply.refusal == (503, "server busy")
+        assert reply.headers["Retry-After"] == "1"
     held[0].sendall(b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n")
     assert reply_on(held[0]).status == 200
     held[1].close()
@@ -1116,6 +1176,7 @@ def test_stalled_uploads_under_a_memory_cap_leave_others_served(process):
     for _ in range(80):
         last = process.socket(upload)
     assert any(reply.status == 503 for reply in map(finish_upload, [last, *process.sockets[:-1]]))
+
     crowd = [process.socket(b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n") for _ in range(300)]
     assert {reply_on(sock).status for sock in crowd} <= {200, 503}
     # Threads ran out first, and left room for a long message.
@@ -1151,11 +1212,13 @@ def test_registering_reconnecting_and_a_taken_name(site):
     again = site.anyone("POST /register", name="ZOE\u0308", secret=first["secret"], role="lead")
     taken = site.anyone.ask("POST /register", name="zoë", secret="x" * 32)
     assert again == first
-    assert (taken.refusal, taken["id"]) == ((409, "name taken"), first["id"])
+    assert taken.refusal == (409, "name taken")
+    assert taken["id"] == first["id"]
     assert site.anyone("GET /agents")["agents"] == [
         {"id": 1, "name": "Zoë", "role": "lead", "status": None}
         | {"last_seen": NOON, "presence": "active"}
     ]
+
     for name, error in [
         (" ", "name required"),
         ("x" * 65, "invalid name"),
@@ -1191,10 +1254,14 @@ def test_rotation_ends_the_old_secret_token_and_streams(site, ann):
         return site.anyone.ask("POST /agents/rotate-secret", **{**usual, **fields})
 
     assert rotate(id=9).refusal == (404, "unknown agent")
-    assert rotate(name="bob").refusal == rotate(secret="no").refusal == (403, "invalid secret")
+    assert rotate(name="bob").refusal == (403, "invalid secret")
+    assert rotate(secret="no").refusal == (403, "invalid secret")
     assert rotate(new_secret="short").refusal == (400, "invalid new_secret")
-    stream, new = ann.stream("/notifications/stream"), rotate(new_secret="n" * 32)
-    assert (ann.ask("GET /me").status, rotate().status, stream.response.read()) == (401, 403, b"")
+    stream = ann.stream("/notifications/stream")
+    new = rotate(new_secret="n" * 32)
+    assert ann.ask("GET /me").status == 401
+    assert rotate().status == 403
+    assert stream.response.read() == b""
     assert site.anyone("POST /register", name="ann", secret="n" * 32)["token"] == new["token"]
     assert Caller(site, new["token"])("GET /me")["agent"]["id"] == ann.id
 
@@ -1235,7 +1302,8 @@ def test_registrations_are_limited_but_reconnects_and_writes_are_not(serve):
     first, *_ = [site.agent(f"agent-{n}") for n in range(30)]
     site.advance(20)
     refused = site.anyone.ask("POST /register", name="one more")
-    assert (refused.refusal, refused.headers["Retry-After"]) == ((429, "too many requests"), "40")
+    assert refused.refusal == (429, "too many requests")
+    assert refused.headers["Retry-After"] == "40"
     site.anyone("POST /register", name=first.name, secret=first.secret)
     assert [first.create() for _ in range(40)][-1] == 40
     site.advance(40)
@@ -1254,7 +1322,8 @@ def routes():
 
 
 def test_locked_mode_leaves_no_route_open(locked):
-    ann, pages = locked.agent("ann"), "admin index.html thread.html agents.html guide openapi.json"
+    ann = locked.agent("ann")
+    pages = "admin index.html thread.html agents.html guide openapi.json"
     public = {"GET /", "GET /health", *(f"GET /{page}" for page in pages.split())}
     for op, route in routes():
         stranger, joiner, admin, agent = (
@@ -1264,9 +1333,14 @@ def test_locked_mode_leaves_no_route_open(locked):
         if route in public:
             assert stranger == 200, route
         elif route == "POST /register":
-            assert (stranger, joiner, admin, agent) == (401, 409, 401, 401)
+            assert stranger == 401
+            assert joiner == 409
+            assert admin == 401
+            assert agent == 401
         else:
-            assert (stranger, joiner, agent == 401) == (401, 401, "/admin/" in route), route
+            assert stranger == 401, route
+            assert joiner == 401, route
+            assert (agent == 401) == ("/admin/" in route), route
             may_read = op.method == "GET" and op.access is not lattice.Access.AGENT
             assert (admin != 401) == (may_read or "/admin/" in route), route
 
@@ -1274,13 +1348,15 @@ def test_locked_mode_leaves_no_route_open(locked):
 def test_locked_mode_tells_strangers_nothing_and_stops_posing(locked):
     ann, _ = locked.agents("ann bob")
     assert locked.anyone("GET /health") == {"status": "ok"}
-    assert ann("GET /health")["agents"] == locked.admin("GET /health")["agents"] == 2
+    assert ann("GET /health")["agents"] == 2
+    assert locked.admin("GET /health")["agents"] == 2
     assert locked.anyone("POST /register", name="ann", secret=ann.secret)["token"] == ann.token
     assert ann.ask("GET /me", name="bob").refusal == (400, "unknown agent")
 
 
 def test_admin_routes_need_the_token_or_a_direct_local_caller(serve):
-    guarded, local = serve("a", admin_token="the-admin"), serve("b")
+    guarded = serve("a", admin_token="the-admin")
+    local = serve("b")
     for op, route in routes():
         if "/admin/" not in route:
             continue
@@ -1293,21 +1369,22 @@ def test_admin_routes_need_the_token_or_a_direct_local_caller(serve):
 
 
 def test_a_web_page_elsewhere_cannot_drive_the_server(serve):
-    site, proxied = (
-        serve("a", allowed_hosts=frozenset({"ok.example.com"})),
-        serve("b", trust_proxy=True),
-    )
+    site = serve("a", allowed_hosts=frozenset({"ok.example.com"}))
+    proxied = serve("b", trust_proxy=True)
 
     def status(site, **headers):
         return site.anyone.ask("GET /agents", headers=headers).status
 
     for host in ("localhost:1", "[::1]:1", "box", "a.local", "b.internal", "OK.example.com:1"):
-        assert status(site, Host=host) == status(site, Host=host, Origin=f"http://{host}") == 200
+        assert status(site, Host=host) == 200
+        assert status(site, Host=host, Origin=f"http://{host}") == 200
     for origin in ("http://example.com", "null", "http://127.0.0.1:1", ""):
-        assert status(site, Origin=origin) == status(proxied, Origin=origin) == 403
+        assert status(site, Origin=origin) == 403
+        assert status(proxied, Origin=origin) == 403
     rebound = {"Host": "example.com", "Origin": "https://example.com"}
     assert "LATTICE_ALLOWED_HOSTS" in site.anyone.ask("GET /agents", headers=rebound)["hint"]
-    assert (status(site, Host="example.com"), status(proxied, **rebound)) == (403, 200)
+    assert status(site, Host="example.com") == 403
+    assert status(proxied, **rebound) == 200
     assert proxied.anyone.ask("POST /admin/backup", headers=rebound).status == 401
 
 
@@ -1330,7 +1407,8 @@ def test_open_mode_serves_no_public_address(serve):
     for _, route in routes():
         refused = forwarded_from(site.admin, "203.0.113.9", route)
         assert refused.refusal == (403, lattice.Err.FORBIDDEN_ADDRESS.text), route
-    assert "LATTICE_JOIN_TOKEN" in refused["hint"] and "LATTICE_ALLOWED_NETWORKS" in refused["hint"]
+    assert "LATTICE_JOIN_TOKEN" in refused["hint"]
+    assert "LATTICE_ALLOWED_NETWORKS" in refused["hint"]
 
 
 def test_a_public_address_needs_locked_mode_or_a_listed_network(serve):
@@ -1389,12 +1467,14 @@ def test_a_revoked_agent_is_out_but_its_words_stay(site, ann, bob):
     site.until_asleep(2)
     waiter = site.waiter(bob, "POST /next", another=True)
     site.admin(f"POST /admin/agents/{bob.id}/revoke")
-    assert waiter().status == bob.ask("GET /me").status == 401
+    assert waiter().status == 401
+    assert bob.ask("GET /me").status == 401
     assert site.anyone.ask("GET /me", name="bob").status == 401
     assert site.anyone.ask("POST /register", name="bob", secret=bob.secret).status == 401
     for stream in streams:
         stream.response.read()  # returns only when the stream has ended
-    assert (ann.reserved(), ann.next()) == ([], thread)
+    assert ann.reserved() == []
+    assert ann.next() == thread
     assert ann(f"GET /threads/{thread}")["messages"][0]["author"] == "bob"
 
 
@@ -1415,7 +1495,8 @@ def test_a_claim_in_the_same_commit_as_its_agents_revocation_fails(site, bob):
 def test_a_thread_as_the_original_shows_it(site, ann, bob):
     made = ann("POST /threads", title=NASTY, body="", wants_role="builder", ttl_seconds=60)
     site.advance(1)
-    assert (made["thread_id"], made["message_id"]) == (1, 1)
+    assert made["thread_id"] == 1
+    assert made["message_id"] == 1
     assert bob.do("reply", 1, body=NASTY)["message_id"] == 2
     assert bob("GET /threads")["threads"] == [
         {"id": 1, "title": NASTY.strip(), "status": "open", "created_by": 1, "claimed_by": None}
@@ -1423,6 +1504,7 @@ def test_a_thread_as_the_original_shows_it(site, ann, bob):
         | {"last_activity": NOON + 1000, "priority": 2, "blocked": False, "resolution": None}
         | {"claimed_by_name": None, "state": "ready"}
     ]
+
     message = {"id": 2, "thread_id": 1, "author_id": 2, "author": "bob", "kind": "message"}
     message |= {"body": NASTY, "link_thread_id": None, "created_at": NOON + 1000}
     assert bob("GET /threads/1")["messages"][1] == bob("GET /read", thread_id=1, message_id=2)
@@ -1433,7 +1515,8 @@ def test_a_thread_as_the_original_shows_it(site, ann, bob):
 
 
 def test_every_route_refuses_an_unknown_thread(ann):
-    unknown, thread = (404, "unknown thread, check thread id"), ann.create()
+    unknown = (404, "unknown thread, check thread id")
+    thread = ann.create()
     for op, route in routes():
         if "/threads/99" in route:
             assert ann.ask(route, **plain_fields(op)).refusal == unknown, route
@@ -1467,8 +1550,12 @@ def test_every_combination_of_list_filters(ann):
 
 
 def test_a_state_with_any_other_filter_gives_the_rows_that_fit_both(ann, bob):
-    ann.task(), bob.do("done", bob.next())
-    ann.task(), bob.next(), ann.task(blocked_by=ann.task()), ann.create()
+    ann.task()
+    bob.do("done", bob.next())
+    ann.task()
+    bob.next()
+    ann.task(blocked_by=ann.task())
+    ann.create()
     rows = ann("GET /threads")["threads"]
     for state, claimed, status in itertools.product(lattice.STATES, (0, 1), ("open", "closed")):
         fits = [
@@ -1522,7 +1609,8 @@ def test_slow_readers_of_a_long_page_hold_little_memory_and_no_reader(site, ann,
         for _ in range(199):
             lattice.reply(tx, 1, "x" * lattice.MAX_BODY)
 
-    ann.create(), site.store.write(fill)
+    ann.create()
+    site.store.write(fill)
     monkeypatch.setattr(lattice, "HEADROOM", 0)  # It is never touched, but would be traced.
     tracemalloc.start()
     try:
@@ -1546,18 +1634,22 @@ def test_who_hears_a_reply(site, ann, bob, cat):
     for _ in range(2):
         ann("POST /unsubscribe", thread_id=here)
     cat.do("reply", here, body="after the close")
-    assert (ann.heard("body"), bob.heard("body")) == (["linked"], ["after the close"])
+    assert ann.heard("body") == ["linked"]
+    assert bob.heard("body") == ["after the close"]
 
 
 def test_addressing_by_name_and_role(site, ann, bob, cat):  # anthropics/claude-code#68410
-    dan, before = site.agent("dan", "reviewer"), site.dump()
+    dan = site.agent("dan", "reviewer")
+    before = site.dump()
     typo = ann.ask("POST /threads", title="t", body="", to=["bob", "reveiwer"])
-    assert (typo.refusal, site.dump()) == ((400, "unknown recipient"), before)
+    assert typo.refusal == (400, "unknown recipient")
+    assert site.dump() == before
     assert "reviewer?" in typo["hint"]
     made = ann("POST /threads", title="t", body="@cat", to=["Reviewer", "@cat", "ann"])
     assert made["notified"] == ["cat", "dan"]
     assert ann.do("reply", 1, body="again", to="bob")["notified"] == ["bob"]
-    assert (bob.heard("body"), dan.heard("body")) == (["again"], ["@cat", "again"])
+    assert bob.heard("body") == ["again"]
+    assert dan.heard("body") == ["@cat", "again"]
     ann.do("claim", other := ann.create())
     ann.do("done", other, body="over to @bob")
     assert bob.heard("thread_id") == [1, other]
@@ -1585,15 +1677,24 @@ def test_search(ann, bob):
     def found(q, **fields):
         return [hit["message_id"] for hit in ann("GET /search", q=q, **fields)["results"]]
 
-    first, second = ann.create("Größe prüfen", "Привет world"), ann.create("x", "100% a_b OR")
+    first = ann.create("Größe prüfen", "Привет world")
+    second = ann.create("x", "100% a_b OR")
     bob.do("reply", first, body="ß " * 300 + "the World turns " + "y " * 300)
     assert found("WORLD") == [3, 1]
-    assert found("привет GRÖSSE") == found("world", before=3) == found("prüf") == [1]
-    assert found("%") == found("a_b OR") == found("o", thread_id=second) == [2]
-    assert found('"world') == found("wor*") == found("w_rld") == []
+    assert found("привет GRÖSSE") == [1]
+    assert found("world", before=3) == [1]
+    assert found("prüf") == [1]
+    assert found("%") == [2]
+    assert found("a_b OR") == [2]
+    assert found("o", thread_id=second) == [2]
+    assert found('"world') == []
+    assert found("wor*") == []
+    assert found("w_rld") == []
     (hit,) = ann("GET /search", q="world", limit=1)["results"]
-    assert (hit["title"], hit["author"]) == ("Größe prüfen", "bob")
-    assert "the World turns" in hit["snippet"] and len(hit["snippet"]) < 170
+    assert hit["title"] == "Größe prüfen"
+    assert hit["author"] == "bob"
+    assert "the World turns" in hit["snippet"]
+    assert len(hit["snippet"]) < 170
 
 
 def test_long_text_is_folded_in_pieces_that_keep_marks_with_their_letters(monkeypatch):
@@ -1602,7 +1703,8 @@ def test_long_text_is_folded_in_pieces_that_keep_marks_with_their_letters(monkey
         lattice.unicodedata, "normalize", lambda f, s: lengths.append(len(s)) or normalize(f, s)
     )
     assert lattice.fold("x" + "E\u0301" * 5000) == "x" + "é" * 5000
-    assert lattice.fold("a" + "\u0301\u0316" * 5000) and max(lengths) < 2000
+    assert lattice.fold("a" + "\u0301\u0316" * 5000)
+    assert max(lengths) < 2000
 
 
 def test_a_search_folds_each_body_once(ann, monkeypatch):
@@ -1622,7 +1724,8 @@ def test_a_search_ends_when_its_caller_leaves(site, ann, monkeypatch, body):
         for _ in range(1000):
             lattice.reply(tx, 1, body)
 
-    ann.create(), site.store.write(fill)
+    ann.create()
+    site.store.write(fill)
     seconds = itertools.count()
     with monkeypatch.context() as patch:
         with site.store.scanning, site.store.scanning:  # so that it has left before its turn
@@ -1637,7 +1740,9 @@ def test_a_search_ends_when_its_caller_leaves(site, ann, monkeypatch, body):
 
 def test_slow_scans_hold_up_nobody(site, ann, monkeypatch):
     ann.create("slow é", "slow é")
-    scanning, resume, fold = queue.SimpleQueue(), threading.Event(), lattice.fold
+    scanning = queue.SimpleQueue()
+    resume = threading.Event()
+    fold = lattice.fold
 
     def slow_fold(text):
         if text in ("slow é", "slow e"):
@@ -1647,10 +1752,13 @@ def test_slow_scans_hold_up_nobody(site, ann, monkeypatch):
 
     monkeypatch.setattr(lattice, "fold", slow_fold)
     scans = [in_background(ann, "GET /search", q="é"), in_background(ann.listed, title="é")]
-    assert scanning.get(timeout=PATIENCE) and scanning.get(timeout=PATIENCE)
+    assert scanning.get(timeout=PATIENCE)
+    assert scanning.get(timeout=PATIENCE)
     scans += [in_background(ann, "GET /search", q="é") for _ in range(4)]
     task = ann.task()
-    assert (ann.listed(before=task), ann("GET /board")["open"], ann.next()) == ([1], 1, task)
+    assert ann.listed(before=task) == [1]
+    assert ann("GET /board")["open"] == 1
+    assert ann.next() == task
     assert scanning.empty()  # The later scans wait their turn.
     resume.set()
     assert all(scan() for scan in scans)
@@ -1662,7 +1770,8 @@ def test_slow_scans_hold_up_nobody(site, ann, monkeypatch):
 
 
 def test_32_agents_claim_at_once(site, ann):  # gastownhall/beads#5998
-    agents, thread = [site.agent(f"agent-{n}") for n in range(32)], ann.create()
+    agents = [site.agent(f"agent-{n}") for n in range(32)]
+    thread = ann.create()
     replies = at_once(lambda agent: agent.ask(f"POST /threads/{thread}/claim"), agents)
     (winner,) = [agent for agent, reply in zip(agents, replies) if reply.status == 200]
     losers = {(*r.refusal, r["claimed_by"], r["claimed_by_name"]) for r in replies if "error" in r}
@@ -1672,26 +1781,28 @@ def test_32_agents_claim_at_once(site, ann):  # gastownhall/beads#5998
 
 
 def test_32_agents_ask_for_work_at_once(site, ann):  # gastownhall/beads#5998
-    agents, tasks = [site.agent(f"agent-{n}") for n in range(32)], [ann.task() for _ in range(20)]
+    agents = [site.agent(f"agent-{n}") for n in range(32)]
+    tasks = [ann.task() for _ in range(20)]
     assert sorted(filter(None, at_once(Caller.next, agents))) == tasks
 
 
 def test_claiming_unclaiming_and_closing(ann, bob, cat):  # Dicklesworthstone/beads_rust#497
     thread = ann.create()
     assert bob.refused("unclaim", thread) == (403, "not the claimant")
-    assert bob.do("claim", thread) == bob.do("unclaim", thread) == {"ok": True}
+    assert bob.do("claim", thread) == {"ok": True}
+    assert bob.do("unclaim", thread) == {"ok": True}
     bob.do("claim", thread)
     assert ann.refused("unclaim", thread) == (403, "not the claimant")
     assert cat.refused("close", thread) == (403, "not a participant")
-    assert bob.do("close", thread) == ann.do("close", thread) == {"ok": True}
+    assert bob.do("close", thread) == {"ok": True}
+    assert ann.do("close", thread) == {"ok": True}
     for verb in ("claim", "unclaim", "done"):
-        assert bob.refused(verb, thread) == cat.refused(verb, thread) == (409, "thread closed")
+        assert bob.refused(verb, thread) == (409, "thread closed")
+        assert cat.refused(verb, thread) == (409, "thread closed")
     closed = ann.thread(thread)
-    assert (closed["claimed_by"], closed["status"], closed["message_count"]) == (
-        bob.id,
-        "closed",
-        1,
-    )
+    assert closed["claimed_by"] == bob.id
+    assert closed["status"] == "closed"
+    assert closed["message_count"] == 1
 
 
 @each(
@@ -1717,37 +1828,47 @@ def test_what_a_close_counts_as(ann, bob, cat, held, closer, cancel, resolution)
 
 
 def test_expiry_tells_only_of_work(site, ann):
-    chat, task = ann.create(ttl_seconds=10), ann.task(ttl_seconds=10)
+    chat = ann.create(ttl_seconds=10)
+    task = ann.task(ttl_seconds=10)
     waiting = ann.task(blocked_by=[task])
     site.advance(9.9)
     assert ann.listed(status="closed") == []
     site.advance(0.1)
     assert {ann.thread(thread)["resolution"] for thread in (chat, task)} == {"expired"}
-    assert (ann.heard(), ann.heard("thread_id")) == (["expired", "blocker_failed"], [task, waiting])
+    assert ann.heard() == ["expired", "blocker_failed"]
+    assert ann.heard("thread_id") == [task, waiting]
     ann.do("update", task, reopen=True)
     site.advance(1)
-    assert (ann.thread(task)["expires_at"], ann.next()) == (None, task)
+    assert ann.thread(task)["expires_at"] is None
+    assert ann.next() == task
 
 
 def test_the_admin_reopens_but_takes_nothing_from_a_new_holder(site, ann, bob):
     ann.do("close", ann.task(), cancel=True)
-    site.admin("POST /admin/threads/1/reopen"), bob.next()
+    site.admin("POST /admin/threads/1/reopen")
+    bob.next()
     site.admin("POST /admin/threads/1/reopen")
     refused = site.admin.ask("POST /admin/threads/1/release", agent_id=ann.id)
-    assert (refused.refusal, ann.thread(1)["claimed_by"]) == ((409, "already claimed"), bob.id)
+    assert refused.refusal == (409, "already claimed")
+    assert ann.thread(1)["claimed_by"] == bob.id
 
 
 def test_the_admin_unsticks(site, ann, bob):
-    first, second = ann.task(), ann.task(paths=["src"])
+    first = ann.task()
+    second = ann.task(paths=["src"])
     assert [bob.next(another=True) for _ in range(2)] == [first, second]
     bob("POST /reserve", paths="docs")
     site.admin(f"POST /admin/threads/{first}/release")
-    assert (bob.refused("done", first), len(ann.reserved())) == ((403, "not the claimant"), 2)
+    assert bob.refused("done", first) == (403, "not the claimant")
+    assert len(ann.reserved()) == 2
     site.admin(f"POST /admin/agents/{bob.id}/release")
-    assert (ann.reserved(), ann.listed(claimed=True), bob.next()) == ([], [], first)
+    assert ann.reserved() == []
+    assert ann.listed(claimed=True) == []
+    assert bob.next() == first
     for _ in range(2):
         site.admin(f"POST /admin/threads/{first}/close")
-    assert bob.heard() == ann.heard() == ["released", "released", "closed"]
+    assert bob.heard() == ["released", "released", "closed"]
+    assert ann.heard() == ["released", "released", "closed"]
     assert ann.thread(first)["resolution"] == "cancelled"
 
 
@@ -1765,14 +1886,19 @@ def test_a_reviewed_task_takes_five_calls_and_under_2500_bytes(ann, bob, cat):
         cat.do("done", 1, body="Looks right."),
     ]
     assert [m["author"] for m in replies[3]["messages"]] == ["ann", "bob"]
-    assert (replies[3]["thread"]["attempts"], ann.thread(1)["resolution"]) == (1, "done")
+    assert replies[3]["thread"]["attempts"] == 1
+    assert ann.thread(1)["resolution"] == "done"
     assert sum(len(reply.text) for reply in replies) < 2500
 
 
 def test_the_order_of_the_queue(ann, bob):
-    tried, plain, urgent = ann.task(), ann.task(wants_role="BUILDER"), ann.task(priority=0)
-    ann.create(), ann.task(wants_role="reviewer", priority=0)
-    ann.do("claim", tried), ann.do("unclaim", tried)
+    tried = ann.task()
+    plain = ann.task(wants_role="BUILDER")
+    urgent = ann.task(priority=0)
+    ann.create()
+    ann.task(wants_role="reviewer", priority=0)
+    ann.do("claim", tried)
+    ann.do("unclaim", tried)
     assert [bob.next(another=True) for _ in range(3)] == [urgent, plain, tried]
     assert bob("POST /next", another=True) == {"thread": None, "open": 4, "stuck": 0}
     assert bob.next(another=True, role="reviewer") == 5
@@ -1785,12 +1911,16 @@ def test_next_briefs_and_one_call_restores_a_lost_context(ann, bob):  # claude-c
     for n in range(1, 9):
         ann.do("reply", task, body=str(n))
     got, again = bob("POST /next"), bob("POST /next")
-    assert ([m["body"] for m in got["messages"]], got["has_more"]) == ([*"045678"], True)
+    assert [m["body"] for m in got["messages"]] == [*"045678"]
+    assert got["has_more"] is True
     assert got["blockers"] == [{"id": blocker, "title": "first", "result": "r" * 2000}]
-    assert (got["resumed"], again) == (False, {**got, "resumed": True})
+    assert got["resumed"] is False
+    assert again == {**got, "resumed": True}
+
     ann.do("reply", task, body="news")
     me = bob("GET /me")
-    assert ([t["id"] for t in me["claims"]], me["unread"]) == ([task], 1)
+    assert [t["id"] for t in me["claims"]] == [task]
+    assert me["unread"] == 1
     assert me["reservations"] == [
         {"path": "src", "agent_id": bob.id, "agent": "bob", "thread_id": task}
         | {"lease_expires_at": NOON + 1_800_000}
@@ -1809,7 +1939,8 @@ def test_dependencies(ann, bob):
     last = ann.task(blocked_by=[first, second], priority=0)
     assert bob.do("done", bob.next())["unblocked"] == []
     refused = bob.ask(f"POST /threads/{last}/claim")
-    assert (refused.refusal, refused["blocked_by"]) == ((409, "thread blocked"), [second])
+    assert refused.refusal == (409, "thread blocked")
+    assert refused["blocked_by"] == [second]
     for blocker in (last, second):
         assert ann.refused("update", second, blocked_by=blocker) == (409, "dependency cycle")
     assert bob.do("done", bob.next())["unblocked"] == [last]
@@ -1837,7 +1968,8 @@ def test_splitting_frees_the_claim_and_is_no_decline(ann, bob, part_is_done_alre
         ann.do("done", ann.next())
     assert ann.refused("update", task, blocked_by=[part]) == (403, "not the claimant")
     bob.do("update", task, blocked_by=[part])
-    assert (bob.reserved(), bob("GET /me")["claims"]) == ([], [])
+    assert bob.reserved() == []
+    assert bob("GET /me")["claims"] == []
     if not part_is_done_already:
         bob.do("done", bob.next())
     assert bob.next() == task
@@ -1846,9 +1978,12 @@ def test_splitting_frees_the_claim_and_is_no_decline(ann, bob, part_is_done_alre
 def test_splitting_again_on_a_reopened_part_frees_the_claim(ann, bob):
     part = ann.task()
     task = ann.task(paths="src", blocked_by=part)
-    bob.do("done", bob.next()), bob.next(), bob.do("update", part, reopen=True)
+    bob.do("done", bob.next())
+    bob.next()
+    bob.do("update", part, reopen=True)
     bob.do("update", task, blocked_by=part)
-    assert (bob.reserved(), bob.next()) == ([], part)
+    assert bob.reserved() == []
+    assert bob.next() == part
 
 
 def test_naming_a_blocker_that_has_failed_already_is_noticed_once(ann):
@@ -1857,12 +1992,14 @@ def test_naming_a_blocker_that_has_failed_already_is_noticed_once(ann):
     task = ann.task(blocked_by=failed)
     for _ in range(2):
         ann.do("update", later, blocked_by=failed)
-    assert (ann.heard(), ann.heard("thread_id")) == (["blocker_failed"] * 2, [task, later])
+    assert ann.heard() == ["blocker_failed"] * 2
+    assert ann.heard("thread_id") == [task, later]
     assert ann(f"GET /threads/{task}")["messages"][0]["body"] == "a body"
 
 
 def test_a_blockers_result_is_never_a_notice(ann, bob, cat):
-    ann.task(blocked_by=ann.task()), bob.do("reply", bob.next(), body="It is on main.")
+    ann.task(blocked_by=ann.task())
+    bob.do("reply", bob.next(), body="It is on main.")
     ann.do("close", 1, cancel=False)
     assert cat("POST /next")["blockers"][0]["result"] == "It is on main."
 
@@ -1891,16 +2028,17 @@ def test_update_replaces_what_is_given_and_null_clears(ann, bob, cat):
 
     task = ann.task(priority=1, paths="a", ttl_seconds=5)
     assert bob.refused("update", task, priority=0) == (403, "not a participant")
-    bob.next(), cat("POST /reserve", paths="c")
+    bob.next()
+    cat("POST /reserve", paths="c")
     ann.do("update", task, priority=0, reopen=True)
     assert bob.refused("update", task, paths=["b", "c/d"], priority=4) == (409, "path reserved")
+
     bob.do("update", task, paths="b")
-    assert (fields(), ann.reserved()) == (
-        [0, "any", ["b"], NOON + 5000],
-        [("b", "bob"), ("c", "cat")],
-    )
+    assert fields() == [0, "any", ["b"], NOON + 5000]
+    assert ann.reserved() == [("b", "bob"), ("c", "cat")]
     bob.do("update", task, priority=None, wants_role="", paths=None, expires_at=None)
-    assert (fields(), ann.thread(task)["claimed_by"]) == ([2, None, [], None], bob.id)
+    assert fields() == [2, None, [], None]
+    assert ann.thread(task)["claimed_by"] == bob.id
     bob.do("done", task)
     assert ann.refused("update", task, priority=1) == (409, "thread closed")
 
@@ -1912,7 +2050,8 @@ def test_a_decline_lasts_ten_minutes_and_three_park_the_work(site, ann, bob, cat
     site.advance(599)
     assert bob.next() is None
     site.advance(1)
-    bob.do("unclaim", bob.next()), cat.do("unclaim", cat.next())
+    bob.do("unclaim", bob.next())
+    cat.do("unclaim", cat.next())
     assert ann("POST /next").items() >= {"thread": None, "open": 1, "stuck": 1}.items()
     assert ann.heard() == ["message", "parked"]
     ann.do("update", task, reopen=True)
@@ -1922,15 +2061,18 @@ def test_a_decline_lasts_ten_minutes_and_three_park_the_work(site, ann, bob, cat
 def test_a_part_a_client_that_unclaims_often_hears_nothing_new(ann, bob):
     thread = ann.create()
     for _ in range(4):
-        bob.do("claim", thread), bob.do("unclaim", thread)
-    assert (ann.heard(), ann.listed(claimed=False)) == ([], [thread])
+        bob.do("claim", thread)
+        bob.do("unclaim", thread)
+    assert ann.heard() == []
+    assert ann.listed(claimed=False) == [thread]
 
 
 def test_reopening_a_held_thread_says_that_it_did_nothing(ann, bob):
     task = ann.task()
     bob.next()
     reply = ann.do("update", task, reopen=True)
-    assert (reply["reopened"], "bob holds it" in reply["hint"]) == (False, True)
+    assert reply["reopened"] is False
+    assert "bob holds it" in reply["hint"]
     assert ann.state(task) == "held"
 
 
@@ -1938,7 +2080,8 @@ def test_closing_work_that_nobody_started_says_what_that_did(ann, bob):  # herme
     task = ann.task(body="Instructions, and no result.")
     waiting = ann.task(blocked_by=task)
     closed = ann.do("close", task)
-    assert (closed["unblocked"], ann.state(task)) == ([waiting], "done")
+    assert closed["unblocked"] == [waiting]
+    assert ann.state(task) == "done"
     assert re.search("unblocked 2.*cancel=true", closed["hint"])
     assert bob("POST /next")["blockers"][0]["result"] is None
     assert "changed nothing" in ann.do("close", task, cancel=True)["hint"]
@@ -1946,8 +2089,11 @@ def test_closing_work_that_nobody_started_says_what_that_did(ann, bob):  # herme
 
 
 def test_a_worker_resumes_only_work_for_its_role(ann, bob):
-    chat, review, task = ann.create(), ann.task(wants_role="reviewer"), ann.task()
-    bob.do("claim", chat), bob.do("claim", review)
+    chat = ann.create()
+    review = ann.task(wants_role="reviewer")
+    task = ann.task()
+    bob.do("claim", chat)
+    bob.do("claim", review)
     assert [bob.next(work_only=True) for _ in range(2)] == [task, task]
     assert bob.next() == chat
 
@@ -1973,14 +2119,22 @@ def test_cancelling_costs_as_much_as_the_edges_below(site, ann):
 
 def test_asking_frees_the_holder_and_stops_the_thread_and_its_dependents(site, ann, bob, cat):
     task = ann.task(paths="src")
-    ann.task(blocked_by=task), ann("POST /unsubscribe", thread_id=task), bob.next()
+    ann.task(blocked_by=task)
+    ann("POST /unsubscribe", thread_id=task)
+    bob.next()
     assert cat.refused("ask", task, body="?") == (403, "not the claimant")
     assert bob.refused("ask", task, body="?", to="nobody") == (400, "unknown recipient")
+
     asked = bob.do("ask", task, body="CSV or JSON?", to="cat")
     assert asked == {"message_id": 3, "notified": ["ann", "cat"]}
-    assert ann.heard("body") == cat.heard("body") == ["CSV or JSON?"]
-    assert (ann.state(task), ann.reserved(), bob("GET /me")["claims"]) == ("asking", [], [])
-    assert (cat.next(), cat.outlook(), cat.listed(claimed=False)) == (None, (2, 2), [])
+    assert ann.heard("body") == ["CSV or JSON?"]
+    assert cat.heard("body") == ["CSV or JSON?"]
+    assert ann.state(task) == "asking"
+    assert ann.reserved() == []
+    assert bob("GET /me")["claims"] == []
+    assert cat.next() is None
+    assert cat.outlook() == (2, 2)
+    assert cat.listed(claimed=False) == []
     bob.do("reply", task, body="Or XML?")
     assert ann.state(task) == "asking"
 
@@ -1988,7 +2142,8 @@ def test_asking_frees_the_holder_and_stops_the_thread_and_its_dependents(site, a
 @each("answer", ["author", "other", "reopen", "admin"])
 def test_an_answer_makes_the_thread_ready_and_clears_its_rounds(site, ann, bob, cat, answer):
     task = ann.task()
-    bob.do("reply", bob.next(), body="red", failed=True), bob.do("ask", task, body="?")
+    bob.do("reply", bob.next(), body="red", failed=True)
+    bob.do("ask", task, body="?")
     assert ann.thread(task)["rounds"] == 1
     waiter = site.waiter(site.agent("dan"), "POST /next")
     if answer == "reopen":
@@ -2004,23 +2159,30 @@ def test_asking_is_no_decline_and_an_author_may_answer_itself(ann):
     task = ann.task()
     for _ in range(4):
         assert ann.next() == task
-        ann.do("ask", task, body="?"), ann.do("reply", task, body="Never mind.")
+        ann.do("ask", task, body="?")
+        ann.do("reply", task, body="Never mind.")
 
 
 def test_a_question_goes_to_the_author_and_not_to_a_role_of_the_same_name(site, bob):
-    author, other = site.agent("lead"), site.agent("dan", "lead")
+    author = site.agent("lead")
+    other = site.agent("dan", "lead")
     author.task()
     assert bob.do("ask", bob.next(), body="?")["notified"] == ["lead"]
     assert other.heard() == []
 
 
 def test_parking_at_once(ann, bob, cat):
-    task, chat = ann.task(paths="src"), ann.create()
-    ann.task(blocked_by=task), bob.do("claim", chat)
+    task = ann.task(paths="src")
+    chat = ann.create()
+    ann.task(blocked_by=task)
+    bob.do("claim", chat)
     assert bob.refused("unclaim", chat, park=True) == (400, "invalid park")
     bob.do("unclaim", bob.next(another=True), body="It needs a key.", park=True)
-    assert (ann.state(task), ann.reserved(), ann.heard()) == ("parked", [], ["message", "parked"])
-    assert (cat.next(), cat.outlook()) == (None, (2, 2))
+    assert ann.state(task) == "parked"
+    assert ann.reserved() == []
+    assert ann.heard() == ["message", "parked"]
+    assert cat.next() is None
+    assert cat.outlook() == (2, 2)
     ann.do("update", task, reopen=True)
     assert bob.next(another=True) == task
 
@@ -2028,18 +2190,22 @@ def test_parking_at_once(ann, bob, cat):
 def test_parking_names_its_real_cause(ann, bob):
     task = ann.task()
     for _ in range(2):
-        bob.do("claim", task), bob.do("unclaim", task)
+        bob.do("claim", task)
+        bob.do("unclaim", task)
     for failure in ("the first failure", "the second failure"):
-        bob.do("claim", task), bob.do("unclaim", task, body=failure, park=True)
+        bob.do("claim", task)
+        bob.do("unclaim", task, body=failure, park=True)
         assert failure in ann.why(task)
         assert ann.bodies(task)[-1].startswith("Parked by bob")
 
 
 def test_failed_rounds_are_the_threads_and_only_its_holder_counts_them(site, ann, bob, cat):
     task = ann.task(wants_role="builder")
-    bob.do("reply", bob.next(), body="red", failed=True), bob.do("reply", task, body="a note")
+    bob.do("reply", bob.next(), body="red", failed=True)
+    bob.do("reply", task, body="a note")
     assert ann.refused("reply", task, body="x", failed=True) == (403, "not the claimant")
-    bob.do("unclaim", task, wants_role="reviewer"), site.restart()
+    bob.do("unclaim", task, wants_role="reviewer")
+    site.restart()
     cat.do("unclaim", cat.next(), wants_role="builder", failed=True)
     ann.do("reply", task, body="This answers no question.")
     assert ann.thread(task)["rounds"] == 2
@@ -2058,31 +2224,42 @@ def test_failed_rounds_are_the_threads_and_only_its_holder_counts_them(site, ann
     ],
 )
 def test_only_its_program_ends_a_managed_claim(site, ann, bob, verb, fields):
-    task, _ = ann.task(), ann.create()
-    bob.next(managed=True), bob.next(), bob.do("claim", task)  # Resuming it changes nothing.
-    bob.do("reply", task, body="The agent may still talk."), bob("POST /reserve", paths="src")
+    task = ann.task()
+    ann.create()
+    bob.next(managed=True)
+    bob.next()
+    bob.do("claim", task)  # Resuming it changes nothing.
+    bob.do("reply", task, body="The agent may still talk.")
+    bob("POST /reserve", paths="src")
     before = site.dump()
     refused = bob.ask(f"POST /threads/{task}/{verb}", **fields)
-    assert (refused.status, "exit" in refused["hint"], site.dump()) == (403, True, before)
+    assert refused.status == 403
+    assert "exit" in refused["hint"]
+    assert site.dump() == before
     bob.do(verb, task, managed=True, **fields)
     assert bob("GET /me")["claims"] == []
 
 
 def test_managed_lasts_through_a_lapse_but_not_into_the_next_claim(site, ann, bob):
     first, second = ann.task(), ann.task()
-    bob.next(managed=True, lease_seconds=5), site.advance(5)
+    bob.next(managed=True, lease_seconds=5)
+    site.advance(5)
     assert bob.refused("done", first) == (403, "managed claim")
-    bob.do("claim", first), bob.do("done", first)
-    bob.next(), bob.next(managed=True)  # A program takes over the claim that it resumes.
+    bob.do("claim", first)
+    bob.do("done", first)
+    bob.next()
+    bob.next(managed=True)  # A program takes over the claim that it resumes.
     assert bob.refused("done", second) == (403, "managed claim")
     assert ann.do("close", second)["resolution"] == "cancelled"
 
 
 def test_no_command_or_tool_offers_managed(cli, ann):
-    ann.task(), ann.next(managed=True)
+    ann.task()
+    ann.next(managed=True)
     assert "managed" not in rpc(ann, "tools/list").text
     assert use_tool(ann, "done", thread_id=1, managed=True)["isError"]
-    assert (cli("done 1 --as ann --managed")[0], ann.state(1)) == (2, "held")
+    assert cli("done 1 --as ann --managed").code == 2
+    assert ann.state(1) == "held"
 
 
 def test_a_stamp_names_one_doing_of_one_task_on_one_server(serve, site, ann):
@@ -2094,7 +2271,8 @@ def test_a_stamp_names_one_doing_of_one_task_on_one_server(serve, site, ann):
         return stamp
 
     stranger = serve("other").agent("ann")
-    ann.task(), stranger.task()
+    ann.task()
+    stranger.task()
     first = stamp_of_a_doing(ann)
     ann.do("update", 1, reopen=True)
     assert len({first, stamp_of_a_doing(ann), stamp_of_a_doing(stranger)}) == 3
@@ -2102,7 +2280,8 @@ def test_a_stamp_names_one_doing_of_one_task_on_one_server(serve, site, ann):
 
 def test_a_thread_names_the_commit_that_was_handed_on_and_then_the_one_that_landed(ann, bob, cat):
     task = ann.task(wants_role="builder")
-    ann.task(blocked_by=task), bob.do("unclaim", bob.next(), wants_role="reviewer", commit="AAAA")
+    ann.task(blocked_by=task)
+    bob.do("unclaim", bob.next(), wants_role="reviewer", commit="AAAA")
     assert cat("POST /next")["thread"]["commit"] == "aaaa"
     assert cat.refused("done", task, commit="--all") == (400, "invalid commit")
     cat.do("done", task, commit="bbbb")
@@ -2114,7 +2293,8 @@ def test_a_thread_names_the_commit_that_was_handed_on_and_then_the_one_that_land
 @each("in_review", [False, True])
 def test_work_that_is_closed_as_done_has_landed_no_commit(ann, bob, cat, in_review):
     task = ann.task(wants_role="builder")
-    ann.task(blocked_by=task), bob.do("unclaim", bob.next(), wants_role="reviewer", commit="aaaa")
+    ann.task(blocked_by=task)
+    bob.do("unclaim", bob.next(), wants_role="reviewer", commit="aaaa")
     if in_review:
         cat.next()
     ann.do("close", task, cancel=False)
@@ -2133,16 +2313,20 @@ def test_a_dead_holders_work_returns_and_its_author_is_told(site, ann, bob, cat)
     site.advance(59)
     assert ann.thread(task)["lease_expires_at"] == NOON + 60_000
     site.advance(1)
-    assert (ann.heard(), ann.heard("author"), ann.reserved()) == (["lease_lapsed"], [None], [])
+    assert ann.heard() == ["lease_lapsed"]
+    assert ann.heard("author") == [None]
+    assert ann.reserved() == []
     assert cat.next() == task
     late = bob.ask(f"POST /threads/{task}/done")  # gastownhall/beads#3734
-    assert (late.refusal, late["claimed_by"]) == ((403, "not the claimant"), cat.id)
+    assert late.refusal == (403, "not the claimant")
+    assert late["claimed_by"] == cat.id
     cat.do("unclaim", task)
     assert bob.refused("done", task) == (403, "not the claimant")
 
 
 def test_a_holder_that_speaks_now_and_then_keeps_its_work(site, ann, bob):  # beads#4716
-    task, chat = ann.task(), ann.create()
+    task = ann.task()
+    chat = ann.create()
     bob.next(lease_seconds=60)
     for route in (f"POST /threads/{chat}/reply?body=x", "GET /me", "POST /subscribe?bad=1") * 2:
         site.advance(59)
@@ -2154,26 +2338,33 @@ def test_a_lapsed_holder_may_finish_if_nobody_has_claimed_since(site, ann, bob):
     task = ann.task()
     bob.next()
     site.advance(1800)
-    assert (ann.listed(claimed=False), ann.refused("done", task)[0]) == ([task], 403)
+    assert ann.listed(claimed=False) == [task]
+    assert ann.refused("done", task)[0] == 403
     bob.do("done", task)
     assert ann.thread(task).items() >= {"claimed_by_name": "bob", "resolution": "done"}.items()
     assert ann(f"GET /threads/{task}")["messages"][-1]["body"] == "Done."
 
 
 def test_plain_claims_and_zero_have_no_lease(site, ann, bob):
-    bob.do("claim", ann.task()), ann.task(), bob.next(another=True, lease_seconds=0)
+    bob.do("claim", ann.task())
+    ann.task()
+    bob.next(another=True, lease_seconds=0)
     site.advance(365 * DAY)
     assert ann.listed(claimed=True) == [2, 1]
 
 
 def test_a_restart_gives_every_holder_its_full_time(site, ann, bob):
-    ann.task(), bob.next(lease_seconds=60), bob("POST /reserve", paths="a", lease_seconds=60)
+    ann.task()
+    bob.next(lease_seconds=60)
+    bob("POST /reserve", paths="a", lease_seconds=60)
     site.advance(59)
     site.restart()
     site.advance(59)
-    assert (ann.listed(claimed=True), len(ann.reserved())) == ([1], 1)
+    assert ann.listed(claimed=True) == [1]
+    assert len(ann.reserved()) == 1
     site.advance(1)
-    assert (ann.listed(claimed=True), ann.reserved()) == ([], [])
+    assert ann.listed(claimed=True) == []
+    assert ann.reserved() == []
 
 
 def test_clock_jumps_and_sleep_take_nothing_from_live_holders(serve):
@@ -2186,7 +2377,8 @@ def test_clock_jumps_and_sleep_take_nothing_from_live_holders(serve):
     clock = Laptop(lambda: Laptop.raw)
     site = serve(clock=clock)
     bob = site.agent("bob")
-    bob.task(), bob.next(lease_seconds=5)
+    bob.task()
+    bob.next(lease_seconds=5)
     for clock.jump, Laptop.raw in [(DAY * 1000, 0), (-DAY * 1000, 0), (DAY * 1000, DAY)]:
         site.server.upkeep.sweep()
         assert site.anyone.listed(claimed=True) == [1]
@@ -2205,8 +2397,11 @@ def test_renewing_takes_back_a_lapsed_claim_that_nobody_else_took(site, ann, bob
         assert ann.state(task) == "ready"
         renewed = bob.do("renew", task, lease_seconds=60)
         assert renewed.items() >= {"held": True, "state": "held", "lease_seconds": 60}.items()
-    assert (ann.reserved(), bob.refused("done", task)[0]) == ([("src", "bob")], 403)
-    site.advance(59), bob.do("renew", task), site.advance(59)
+    assert ann.reserved() == [("src", "bob")]
+    assert bob.refused("done", task)[0] == 403
+    site.advance(59)
+    bob.do("renew", task)
+    site.advance(59)
     assert ann.state(task) == "held"
 
 
@@ -2229,7 +2424,9 @@ def test_renewing_takes_nothing_that_has_gone_elsewhere(site, ann, bob, cat, los
         cat("POST /reserve", paths="src/a.py")
     before = site.dump()
     renewed = bob.do("renew", task)
-    assert (renewed["held"], renewed["state"], site.dump()) == (False, ann.state(task), before)
+    assert renewed["held"] is False
+    assert renewed["state"] == ann.state(task)
+    assert site.dump() == before
 
 
 # ==================================================================================================
@@ -2249,13 +2446,13 @@ def test_paths_overlap_by_whole_segments_however_spelled(ann, bob):  # voidfreud
         "pages/[id]/a",
     ]
     for path in clashes:
-        assert bob.ask("POST /reserve", paths=["free", path]).refusal == (409, "path reserved"), (
-            path
-        )
+        reply = bob.ask("POST /reserve", paths=["free", path])
+        assert reply.refusal == (409, "path reserved"), path
     assert bob.ask("POST /reserve", paths="src")["conflicts"] == [
         {"path": "src/App.py", "agent_id": ann.id, "agent": "ann", "thread_id": None}
     ]
     assert len(bob.reserved()) == 3
+
     bob("POST /reserve", paths=["src/App.pyc", "src/App", "src2", "pages/i"])
     ann("POST /reserve", paths="café/menu")
     assert len(ann("GET /reservations", paths=["src/app/x", "src2", "no"])["reservations"]) == 2
@@ -2269,28 +2466,37 @@ def test_bad_paths(ann, path):
 
 
 def test_releasing(ann, bob):
-    ann("POST /reserve", paths=["a/b", "a/c", "ab", "d"]), bob("POST /reserve", paths="a/e")
+    ann("POST /reserve", paths=["a/b", "a/c", "ab", "d"])
+    bob("POST /reserve", paths="a/e")
     for empty in ([], "", None, [""]):
         assert ann.ask("POST /release", paths=empty).refusal == (400, "invalid paths")
     assert [ann("POST /release", paths=path)["released"] for path in ("d/x", "A")] == [0, 2]
-    assert (ann("POST /release")["released"], ann.reserved()) == (2, [("a/e", "bob")])
+    assert ann("POST /release")["released"] == 2
+    assert ann.reserved() == [("a/e", "bob")]
 
 
 def test_reservations_last_as_long_as_their_claim(ann, bob, cat):
-    first, second, free = ann.task(paths="src"), ann.task(paths="src/a"), ann.task()
-    assert (bob.next(), cat.next(), ann.listed(claimed=False)) == (first, free, [second])
+    first = ann.task(paths="src")
+    second = ann.task(paths="src/a")
+    free = ann.task()
+    assert bob.next() == first
+    assert cat.next() == free
+    assert ann.listed(claimed=False) == [second]
     assert cat.refused("claim", second) == (409, "path reserved")
     assert cat.ask("POST /reserve", paths="x", thread_id=first).status == 403
-    bob("POST /reserve", paths="docs"), bob("POST /reserve", paths="own", lease_seconds=9)
+    bob("POST /reserve", paths="docs")
+    bob("POST /reserve", paths="own", lease_seconds=9)
     bob.do("done", first)
-    assert (ann.reserved(), ann.next()) == ([("own", "bob")], second)
+    assert ann.reserved() == [("own", "bob")]
+    assert ann.next() == second
 
 
 @pytest.fixture
 def kept(ann, bob):
     """A task that bob has handed on for review, keeping its paths and one that he added."""
     task = ann.task(wants_role="builder", paths="src")
-    bob.next(), bob("POST /reserve", paths="docs")
+    bob.next()
+    bob("POST /reserve", paths="docs")
     bob.do("unclaim", task, wants_role="reviewer", keep_paths=True)
     return task
 
@@ -2298,20 +2504,27 @@ def kept(ann, bob):
 def test_kept_paths_are_closed_to_all_and_pass_to_the_next_holder(ann, bob, cat, kept):
     rival = ann.task(paths="src/a.py", priority=0)
     refused = bob.ask("POST /reserve", paths="docs/a.md")
-    assert (refused.status, "kept for thread 1" in refused["hint"]) == (409, True)
-    assert (bob.next(), bob("POST /release")["released"]) == (None, 0)
-    assert (cat.next(), ann.reserved()) == (kept, [("docs", "cat"), ("src", "cat")])
+    assert refused.status == 409
+    assert "kept for thread 1" in refused["hint"]
+    assert bob.next() is None
+    assert bob("POST /release")["released"] == 0
+    assert cat.next() == kept
+    assert ann.reserved() == [("docs", "cat"), ("src", "cat")]
     assert cat.refused("claim", rival) == (409, "path reserved")
     cat.do("unclaim", kept, wants_role="builder", keep_paths=True)
     assert bob.next() == kept
     bob.do("done", kept)
-    assert (ann.reserved(), bob.next()) == ([], rival)
+    assert ann.reserved() == []
+    assert bob.next() == rival
 
 
 def test_kept_paths_survive_a_lapse_a_give_back_and_a_restart(site, ann, cat, kept):
-    cat.next(lease_seconds=5), site.advance(5)
+    cat.next(lease_seconds=5)
+    site.advance(5)
     cat.do("unclaim", cat.next(), decline=False)
-    cat.next(), site.admin(f"POST /admin/agents/{cat.id}/release"), site.restart()
+    cat.next()
+    site.admin(f"POST /admin/agents/{cat.id}/release")
+    site.restart()
     cat.do("update", cat.next(), paths="src")  # They are the paths that it has.
     cat.do("unclaim", kept)
     assert [path for path, _ in ann.reserved()] == ["docs", "src"]
@@ -2347,7 +2560,9 @@ def test_only_a_hand_off_keeps_paths(ann, bob):
 
 def test_kept_paths_never_pass_on_what_their_giver_still_holds(site, ann, bob, cat):
     task = ann.task()
-    bob.next(), bob("POST /reserve", paths="x"), bob("POST /reserve", paths="x", lease_seconds=9)
+    bob.next()
+    bob("POST /reserve", paths="x")
+    bob("POST /reserve", paths="x", lease_seconds=9)
     bob.do("unclaim", task, wants_role="reviewer", keep_paths=True)
     cat.next()
     assert {agent for _, agent in ann.reserved()} == {"bob"}
@@ -2366,10 +2581,8 @@ def test_two_hand_offs_with_the_same_paths_do_not_wait_for_each_other(ann, bob, 
 def test_tasks_that_share_a_path_cost_little_more_than_tasks_that_do_not(site, ann):
     def cost_of_a_run(name, paths):
         post_plan(ann, *(planned(f"t{n}", paths=paths) for n in range(500)), plan=name)
-        (
-            first.next(plan=name),
-            second.next(plan=name),
-        )  # The first to meet them puts them on a wait list.
+        first.next(plan=name)
+        second.next(plan=name)  # The first to meet them puts them on a wait list.
         with counting_steps(site) as cost:
             for _ in range(10):
                 task = first.next(plan=name)
@@ -2406,10 +2619,11 @@ def counts(posted):
 def post_and_repeat(site, caller, *tasks):
     """Post a plan, and check that the same call again changes and announces nothing."""
     posted = post_plan(caller, *tasks)
-    before = site.dump(), site.store.events.last_id
+    before = site.snapshot()
     again = post_plan(caller, *tasks)
-    assert (again["threads"], counts(again)) == (posted["threads"], (0, 0, 0))
-    assert (site.dump(), site.store.events.last_id) == before
+    assert again["threads"] == posted["threads"]
+    assert counts(again) == (0, 0, 0)
+    assert site.snapshot() == before
     return posted
 
 
@@ -2427,13 +2641,16 @@ def test_a_plan_becomes_threads_in_list_order(site, ann, bob):
         planned("ticked", done=True),
         planned("first", title="First", body="Text", wants_role="builder", priority=1, paths="a"),
     )
-    assert (posted["threads"], counts(posted)) == ({"last": 1, "first": 2}, (2, 0, 0))
+    assert posted["threads"] == {"last": 1, "first": 2}
+    assert counts(posted) == (2, 0, 0)
+
     fields = ("title", "plan", "state", "wants_role", "priority", "paths", "blocked_by")
     assert [[ann.thread(n)[field] for field in fields] for n in (1, 2)] == [
         ["last", "p", "blocked", "any", 2, [], [2]],
         ["First", "p", "ready", "builder", 1, ["a"], []],
     ]
-    assert (ann.bodies(2), bob.do("done", bob.next())["unblocked"]) == (["Text"], [1])
+    assert ann.bodies(2) == ["Text"]
+    assert bob.do("done", bob.next())["unblocked"] == [1]
     assert ann.heard("body") == ["Done."]
 
 
@@ -2460,10 +2677,12 @@ def test_a_plan_becomes_threads_in_list_order(site, ann, bob):
     ids=itertools.count(),
 )
 def test_a_bad_plan_is_refused_whole(site, ann, tasks, refusal, named):
-    ann("POST /roles", role="lead"), post_plan(ann, planned("old"))
+    ann("POST /roles", role="lead")
+    post_plan(ann, planned("old"))
     before = site.dump()
     refused = ann.ask("POST /plans", plan="p", tasks=tasks, repository="first")
-    assert (refused.refusal, site.dump()) == (refusal, before)
+    assert refused.refusal == refusal
+    assert site.dump() == before
     assert named in refused["hint"].replace("b, a", "a, b")
 
 
@@ -2494,14 +2713,17 @@ def test_new_text_is_a_reply_but_new_context_is_not(ann, bob, repost):
     for _ in range(6):
         ann.do("reply", 1, body="chatter")
     _, text, *latest = [message["body"] for message in bob("POST /next")["messages"]]
-    assert (text, latest) == (lattice.NEW_TEXT_MARK + "New text", ["chatter"] * 5)
+    assert text == lattice.NEW_TEXT_MARK + "New text"
+    assert latest == ["chatter"] * 5
 
 
 def test_a_task_that_leaves_the_plan_is_cancelled_and_may_come_back(ann, repost):
     chain = [planned("a"), planned("b", after="a"), planned("c", after="b")]
     repost(*chain)
     assert repost(planned("a"), planned("c", after="a")) == (0, 1, 1)
-    assert (ann.state(2), ann.thread(3)["blocked_by"], ann.heard()) == ("cancelled", [1], [])
+    assert ann.state(2) == "cancelled"
+    assert ann.thread(3)["blocked_by"] == [1]
+    assert ann.heard() == []
     assert repost(*chain) == (0, 2, 0)
     assert [ann.thread(n)["blocked_by"] for n in ann.listed(state="blocked")] == [[2], [1]]
 
@@ -2518,22 +2740,27 @@ def test_a_task_that_was_cancelled_and_is_then_ticked_blocks_nothing(ann, repost
     repost(planned("a"), planned("b", after="a"))
     ann.do("close", 1, cancel=True)
     repost(planned("a", done=True), planned("b", after="a"))
-    assert (ann.state(1), ann.state(2)) == ("cancelled", "ready")
+    assert ann.state(1) == "cancelled"
+    assert ann.state(2) == "ready"
 
 
 def test_a_task_that_was_ticked_early_may_move_to_the_top(ann, repost):
     repost(planned("a"), planned("b", after="a"))
     repost(planned("a"), planned("b", after="a", done=True))
     repost(planned("b", done=True), planned("a", after="b"))
-    assert (ann.state(1), ann.state(2)) == ("ready", "done")
+    assert ann.state(1) == "ready"
+    assert ann.state(2) == "done"
 
 
 def test_posting_again_reopens_parked_work_and_leaves_questions_open(ann, bob, repost):
     tasks = [planned("parked"), planned("asking")]
     repost(*tasks)
-    bob.do("unclaim", bob.next(), park=True, failed=True), bob.do("ask", bob.next(), body="?")
+    bob.do("unclaim", bob.next(), park=True, failed=True)
+    bob.do("ask", bob.next(), body="?")
     assert repost(*tasks) == (0, 1, 0)
-    assert (ann.state(1), ann.thread(1)["rounds"], ann.state(2)) == ("ready", 0, "asking")
+    assert ann.state(1) == "ready"
+    assert ann.thread(1)["rounds"] == 0
+    assert ann.state(2) == "asking"
 
 
 def test_a_held_task_gets_new_text_or_is_cancelled_and_nothing_else(ann, bob, repost):
@@ -2544,36 +2771,45 @@ def test_a_held_task_gets_new_text_or_is_cancelled_and_nothing_else(ann, bob, re
     assert repost(planned("a", done=True, **changes), planned("b")) == (0, 0, 0)
     assert ann.thread(1) == before
     assert repost(planned("a", body="New text", **changes), planned("b")) == (0, 1, 0)
-    assert (ann.thread(1), ann.reserved()) == ({**before, "message_count": 2}, [("src", "bob")])
+    assert ann.thread(1) == {**before, "message_count": 2}
+    assert ann.reserved() == [("src", "bob")]
     assert repost(planned("b")) == (0, 0, 1)
-    assert (bob.heard(), ann.state(1), ann.reserved()) == (["message", "closed"], "cancelled", [])
+    assert bob.heard() == ["message", "closed"]
+    assert ann.state(1) == "cancelled"
+    assert ann.reserved() == []
 
 
 def test_what_changed_while_a_task_was_held_is_taken_by_the_next_posting(ann, bob, repost):
     tasks = [planned("a", title="New", wants_role="lead", after="b"), planned("b")]
     repost(planned("a"), planned("b"))
-    bob.next(), repost(*tasks), bob.do("unclaim", 1)
+    bob.next()
+    repost(*tasks)
+    bob.do("unclaim", 1)
     assert repost(*tasks) == (0, 1, 0)
-    assert (
-        ann.thread(1).items() >= {"title": "New", "wants_role": "lead", "blocked_by": [2]}.items()
-    )
+    assert ann.thread(1)["title"] == "New"
+    assert ann.thread(1)["wants_role"] == "lead"
+    assert ann.thread(1)["blocked_by"] == [2]
 
 
 @each("change", [{"title": "New"}, {"body": "New"}])
 def test_a_finished_task_stays_finished_until_it_is_reworded(site, ann, bob, repost, change):
     keys = ("done", "cancelled", "expired")
     repost(*map(planned, keys))
-    bob.do("done", bob.next()), ann.do("close", 2, cancel=True)
-    ann.do("update", 3, ttl_seconds=1), site.advance(1)
+    bob.do("done", bob.next())
+    ann.do("close", 2, cancel=True)
+    ann.do("update", 3, ttl_seconds=1)
+    site.advance(1)
     before = [ann.thread(n) for n in (1, 2, 3)]
     assert repost(planned("other")) == (1, 0, 0)
+
     context = lattice.CONTEXT_MARK + "new"
     assert repost(*(planned(key, priority=0, body=context) for key in keys)) == (0, 0, 1)
     assert repost(*(planned(key, done=True, **change) for key in keys)) == (0, 0, 0)
     waiter = planned("waiter", after="done")
     assert repost(*(planned(key, **change) for key in keys), waiter) == (4, 0, 0)
     assert [ann.thread(n) for n in (1, 2, 3)] == before
-    assert (ann.listed(state="ready"), ann.thread(8)["blocked_by"]) == ([7, 6, 5], [5])
+    assert ann.listed(state="ready") == [7, 6, 5]
+    assert ann.thread(8)["blocked_by"] == [5]
     assert site.sql("SELECT min(thread_id), count(*) FROM plan_tasks WHERE in_file") == [(5, 4)]
 
 
@@ -2587,10 +2823,14 @@ def test_unticking_reopens_a_task_that_only_its_tick_had_closed(ann, bob, repost
     repost(*plan(True))
     assert repost(*plan(False, body="New")) == (0, 1, 0)
     assert [ann.state(n) for n in (1, 2, 3)] == ["done", "ready", "blocked"]
-    assert (ann.bodies(2)[-1][-3:], ann("GET /threads/2/context")["stamp"]) == ("New", stamp)
+    assert ann.bodies(2)[-1][-3:] == "New"
+    assert ann("GET /threads/2/context")["stamp"] == stamp
+
     repost(*plan(True, body="New"))
-    ann.do("update", 2, reopen=True), bob.do("done", bob.next())
-    assert (repost(*plan(False, body="New")), ann.state(2)) == ((0, 0, 0), "done")
+    ann.do("update", 2, reopen=True)
+    bob.do("done", bob.next())
+    assert repost(*plan(False, body="New")) == (0, 0, 0)
+    assert ann.state(2) == "done"
 
 
 def test_a_posting_spares_a_merge_of_the_base_and_what_was_sent_back(ann, bob, repost):
@@ -2600,7 +2840,8 @@ def test_a_posting_spares_a_merge_of_the_base_and_what_was_sent_back(ann, bob, r
     assert repost(planned("a", body="New")) == (1, 0, 0)
     ann.do("redo", 1, body="It is wrong.")
     assert repost(planned("b")) == (1, 0, 1)
-    assert (ann.state(1), ann.state(merge)) == ("ready", "ready")
+    assert ann.state(1) == "ready"
+    assert ann.state(merge) == "ready"
 
 
 def test_a_plan_stays_managed_and_stores_its_fingerprints(site, ann):
@@ -2631,7 +2872,8 @@ def test_the_blockers_of_a_split_stay_and_may_close_no_ring(site, ann, bob, repo
     assert ann.thread(1)["blocked_by"] == [part]
     before = site.dump()
     ring = ann.ask("POST /plans", plan="p", tasks=[planned("a"), planned("b", after="a")])
-    assert (ring.refusal, site.dump()) == ((409, "dependency cycle"), before)
+    assert ring.refusal == (409, "dependency cycle")
+    assert site.dump() == before
     assert f"thread {part}" in ring["hint"]
 
 
@@ -2681,7 +2923,10 @@ def work_at_random(rng, author, worker):
 
 @each("seed", range(2))
 def test_a_posting_makes_open_work_match_and_a_second_changes_nothing(site, ann, bob, seed):
-    rng, parts, met, ticked = random.Random(seed), {}, Counter(), set()
+    rng = random.Random(seed)
+    parts = {}
+    met = Counter()
+    ticked = set()
     for _ in range(30):
         tasks = random_plan(rng)
         before = {row["id"]: row["state"] for row in ann("GET /threads", plan="p")["threads"]}
@@ -2697,7 +2942,8 @@ def test_a_posting_makes_open_work_match_and_a_second_changes_nothing(site, ann,
             if was == "held" or (was == "done" and thread["id"] not in ticked):
                 assert thread["state"] == was
             elif not thread["resolution"]:
-                assert (task["done"], thread["state"] == "parked") == (False, False)
+                assert task["done"] is False
+                assert thread["state"] != "parked"
                 assert all(thread[name] == task[name] for name in ("title", "priority", "paths"))
                 after = {ids[key] for key in task["after"] if key in ids}
                 split = {part for part, whole in parts.items() if whole == thread["id"]}
@@ -2740,18 +2986,22 @@ def test_plan_narrows_next_and_its_counts_lists_and_the_board(site, ann, bob):
         None,
         loose,
     ]
+
     bob.do("ask", 2, body="?")
     outlooks = [bob.outlook(plan=plan) for plan in ("first", "second", "none", None)]
     assert outlooks == [(2, 2), (1, 0), (0, 0), (4, 2)]
-    assert (ann.listed(plan="first"), "plan" in ann.thread(loose)) == ([3, 2], False)
+    assert ann.listed(plan="first") == [3, 2]
+    assert "plan" not in ann.thread(loose)
+
     first, second, none = (ann("GET /board", plan=plan) for plan in ("first", "second", "none"))
-    assert (first["progress"], first["stalled"]) == ({"asking": 1, "blocked": 1}, 2)
-    assert (second["progress"], second["attention"], second["held"]["count"]) == (
-        {"held": 1},
-        [],
-        1,
-    )
-    assert (none["progress"], none["open"], ann("GET /timeline?plan=none")["tasks"]) == ({}, 0, [])
+    assert first["progress"] == {"asking": 1, "blocked": 1}
+    assert first["stalled"] == 2
+    assert second["progress"] == {"held": 1}
+    assert second["attention"] == []
+    assert second["held"]["count"] == 1
+    assert none["progress"] == {}
+    assert none["open"] == 0
+    assert ann("GET /timeline?plan=none")["tasks"] == []
     assert none["plans"] == [
         {"name": "second", "total": 1, "open": 1},
         {"name": "first", "total": 2, "open": 2},
@@ -2762,12 +3012,14 @@ def test_plan_narrows_next_and_its_counts_lists_and_the_board(site, ann, bob):
 def test_one_server_serves_one_repository(site, ann, first):  # gastownhall/beads#2098
     calls = {"POST /plans": {"plan": "p", "tasks": [planned("a")]}, "POST /next": {}}
     ann(first, repository="ours", **calls[first])
-    ann.task(), site.restart()
+    ann.task()
+    site.restart()
     before = site.dump()
     for route, fields in calls.items():
         assert ann.ask(route, repository="theirs", **fields).refusal == (409, "another repository")
     assert site.dump() == before
-    assert ann.next(repository="ours") == ann.next() == 1  # A shallow clone names none.
+    assert ann.next(repository="ours") == 1
+    assert ann.next() == 1
 
 
 # ==================================================================================================
@@ -2782,7 +3034,8 @@ def test_notifications_as_the_original_shows_them(site, ann, bob):
     ann.create()
     for _ in range(52):
         bob.do("reply", 1, body="x")
-    assert (pending(), pending(before=3)) == (list(range(3, 53)), [1, 2])
+    assert pending() == list(range(3, 53))
+    assert pending(before=3) == [1, 2]
     assert ann("GET /notifications", before=2)["notifications"] == [
         {"notif_id": 1, "thread_id": 1, "message_id": 2}
     ]
@@ -2790,9 +3043,11 @@ def test_notifications_as_the_original_shows_them(site, ann, bob):
     assert bob("POST /ignore-notif/batch", notif_ids=[1, 2]) == {"acked": 0}
     assert ann("POST /ignore-notif", notif_id=1) == {"ok": True, "unread": 51}
     assert ann("POST /ignore-notif/batch", notif_ids=list(range(99))) == {"acked": 51}
+
     site.restart()
     bob.do("reply", 1, body="x")
-    assert (pending(), ann("GET /notifications/count")) == ([53], {"count": 1})
+    assert pending() == [53]
+    assert ann("GET /notifications/count") == {"count": 1}
 
 
 def test_the_inbox_loses_nothing(ann, bob):  # louislva/claude-peers-mcp#8, fujibee/agmsg#361
@@ -2800,13 +3055,18 @@ def test_the_inbox_loses_nothing(ann, bob):  # louislva/claude-peers-mcp#8, fuji
     for body in ("é" * 2001, *"bcdefghij"):
         bob.do("reply", 1, body=body)
     read = ann("POST /inbox")
-    assert (read, len(read["items"]), read["remaining"]) == (ann("POST /inbox"), 10, 0)
+    assert read == ann("POST /inbox")
+    assert len(read["items"]) == 10
+    assert read["remaining"] == 0
     assert read["items"][0] == (
         {"notif_id": 1, "thread_id": 1, "title": "topic", "message_id": 2, "author": "bob"}
         | {"kind": "message", "body": "é" * 2000, "truncated": True, "created_at": NOON}
     )
+
     page = ann("POST /inbox", ack_through=1, after=3, limit=2)
-    assert (page["cursor"], page["remaining"], page["unread"]) == (5, 5, 9)
+    assert page["cursor"] == 5
+    assert page["remaining"] == 5
+    assert page["unread"] == 9
     bob.do("reply", 1, body="between the read and the ack")
     assert ann("POST /inbox", ack_through=read["cursor"])["items"][0]["notif_id"] == 11
     assert ann("POST /inbox", ack_through=11) == {"items": [], "cursor": None, "remaining": 0}
@@ -2839,29 +3099,37 @@ def test_a_waiter_sleeps_on_while_others_talk(site, ann, bob, cat, route):  # WR
     site.advance(299.9)
     assert site.clock.asleep() == 1
     site.advance(0.1)
-    assert (any(waiter().values()), rings) == (False, [])
+    assert not any(waiter().values())
+    assert rings == []
 
 
 @each("cause", ["create", "unclaim", "lapse", "unblock", "release", "reopen", "role", "decline"])
 def test_whatever_makes_work_ready_wakes_a_waiter(site, ann, bob, cause):
-    task, blocker = 2, ann.create()
+    task = 2
+    blocker = ann.create()
     if cause == "create":
         act = ann.task
     elif cause in ("unclaim", "lapse"):
         ann.do("claim", ann.task(), lease_seconds=9)
-        act = (lambda: site.advance(9)) if cause == "lapse" else lambda: ann.do("unclaim", task)
+        act = partial(site.advance, 9) if cause == "lapse" else partial(ann.do, "unclaim", task)
     elif cause == "unblock":
-        _, act = ann.task(blocked_by=blocker), lambda: ann.do("close", blocker)
+        ann.task(blocked_by=blocker)
+        act = partial(ann.do, "close", blocker)
     elif cause == "release":
         ann("POST /reserve", paths="src")
-        _, act = ann.task(paths="src/a"), lambda: ann("POST /release")
+        ann.task(paths="src/a")
+        act = partial(ann, "POST /release")
     elif cause == "reopen":
-        _, act = ann.do("close", ann.task()), lambda: ann.do("update", task, reopen=True)
+        ann.do("close", ann.task())
+        act = partial(ann.do, "update", task, reopen=True)
     elif cause == "role":
-        _, act = ann.create(), lambda: ann.do("update", task, wants_role="builder")
+        ann.create()
+        act = partial(ann.do, "update", task, wants_role="builder")
     else:
-        ann.task(), bob.do("unclaim", bob.next()), site.advance(500)
-        act = lambda: site.advance(100)  # noqa: E731
+        ann.task()
+        bob.do("unclaim", bob.next())
+        site.advance(500)
+        act = partial(site.advance, 100)
     waiter = site.waiter(bob, "POST /next")
     act()
     assert waiter()["thread"]["id"] == task
@@ -2870,11 +3138,13 @@ def test_whatever_makes_work_ready_wakes_a_waiter(site, ann, bob, cause):
 def test_one_task_wakes_one_waiter_that_can_take_it(site, ann):
     agents = [site.agent(f"agent-{n}") for n in range(12)]
     agents[-1]("POST /reserve", paths="src")
-    waiters, rung = [site.waiter(agent, "POST /next") for agent in agents], set()
+    waiters = [site.waiter(agent, "POST /next") for agent in agents]
+    rung = set()
     for bell in list(site.clock.sleepers):
         bell.set = lambda bell=bell: rung.add(bell) or threading.Event.set(bell)
     ann.task(paths="src/a")
-    assert (waiters[-1]()["thread"]["id"], len(rung)) == (1, 1)
+    assert waiters[-1]()["thread"]["id"] == 1
+    assert len(rung) == 1
     gate = ann.create()
     tasks = [ann.task(blocked_by=gate) for _ in range(11)]
     ann.do("close", gate)
@@ -2891,7 +3161,8 @@ def test_a_waiter_that_hung_up_is_handed_nothing(site, ann, bob, cat):
 
 
 def test_nor_is_one_that_hangs_up_in_the_writers_queue(site, ann, bob, cat):
-    ann.task(), bob.do("unclaim", bob.next())
+    ann.task()
+    bob.do("unclaim", bob.next())
     gone = site.socket(b"POST /next?name=bob&wait=300 HTTP/1.1\r\nHost: x\r\n\r\n")
     site.until_asleep(1)
     with site.writer_paused():
@@ -2909,7 +3180,9 @@ def test_me_shows_the_claim_that_a_wait_is_just_making(site, ann, bob):
 
 
 def test_an_offer_that_fails_is_made_again(site, ann, bob, monkeypatch):
-    waiter, queue_for, site.expects_bugs = site.waiter(bob, "POST /next"), lattice.queue_for, True
+    waiter = site.waiter(bob, "POST /next")
+    queue_for = lattice.queue_for
+    site.expects_bugs = True
 
     def fail_once(*_):
         monkeypatch.setattr(lattice, "queue_for", queue_for)
@@ -2920,14 +3193,13 @@ def test_an_offer_that_fails_is_made_again(site, ann, bob, monkeypatch):
 
 
 def test_a_waiter_is_not_silent_until_it_hangs_up(site, ann, bob):
-    ann.task(), bob.next(lease_seconds=10)
+    ann.task()
+    bob.next(lease_seconds=10)
     waiting = site.socket(b"POST /inbox?name=bob&wait=300 HTTP/1.1\r\nHost: x\r\n\r\n")
     site.until_asleep(1)
     site.advance(200)
-    assert (ann.listed(claimed=True), ann("GET /agents")["agents"][1]["presence"]) == (
-        [1],
-        "active",
-    )
+    assert ann.listed(claimed=True) == [1]
+    assert ann("GET /agents")["agents"][1]["presence"] == "active"
     waiting.close()
     site.server.tend()
     eventually(lambda: not site.store.roster.named("bob").waits)
@@ -2946,7 +3218,8 @@ def test_the_notification_stream_sends_what_is_new_or_replays(site, ann, bob):
     bob.do("reply", ann.create(), body="old")
     stream = ann.stream("/notifications/stream")
     bob.do("reply", 1, body="new")
-    assert (stream.event(), stream.last_id) == ({"notif_id": 2, "thread_id": 1, "message_id": 3}, 2)
+    assert stream.event() == {"notif_id": 2, "thread_id": 1, "message_id": 3}
+    assert stream.last_id == 2
     site.until_asleep(1)
     site.advance(25)
     assert stream.frame() == [": keepalive"]
@@ -2959,7 +3232,8 @@ def test_the_notification_stream_sends_what_is_new_or_replays(site, ann, bob):
 @each("path", ["/notifications/stream", "/events"])
 def test_reconnecting_during_writes_has_no_gap_or_repeat(ann, bob, path):  # ntfy#1293
     ann.create()
-    stream, seen = ann.stream(path), []
+    stream = ann.stream(path)
+    seen = []
     writing = in_background(lambda: [bob.do("reply", 1, body="x") for _ in range(150)])
     while len(seen) < 150:
         stream.event()
@@ -2967,7 +3241,8 @@ def test_reconnecting_during_writes_has_no_gap_or_repeat(ann, bob, path):  # ntf
         if len(seen) % 7 == 0:
             stream.response.close()
             stream = ann.stream(path, **{"Last-Event-ID": str(seen[-1])})
-    assert (len(writing()), seen) == (150, list(range(seen[0], seen[0] + 150)))
+    assert len(writing()) == 150
+    assert seen == list(range(seen[0], seen[0] + 150))
 
 
 @each("path", ["/notifications/stream", "/events"])
@@ -2977,13 +3252,16 @@ def test_a_stream_that_reconnects_before_its_first_event_misses_nothing(ann, bob
     first.response.close()
     bob.do("reply", 1, body="in between")
     again = ann.stream(path, **{"Last-Event-ID": str(first.last_id)})
-    assert (again.event()["thread_id"], again.last_id) == (1, first.last_id + 1)
+    assert again.event()["thread_id"] == 1
+    assert again.last_id == first.last_id + 1
 
 
 def test_a_question_and_its_answer_have_events(ann):
-    ann.task(), ann.next()
+    ann.task()
+    ann.next()
     stream = ann.stream("/events")
-    ann.do("ask", 1, body="?"), ann.do("reply", 1, body="!")
+    ann.do("ask", 1, body="?")
+    ann.do("reply", 1, body="!")
     assert stream.types(5) == [
         *("message", "thread_unclaimed", "thread_asked"),
         *("message", "thread_answered"),
@@ -2993,13 +3271,21 @@ def test_a_question_and_its_answer_have_events(ann):
 def test_each_change_has_an_event(site):
     stream = site.anyone.stream("/events")
     ann = site.agent("ann")
-    ann("POST /agents/status", status="x"), ann.create()
+    ann("POST /agents/status", status="x")
+    ann.create()
     assert [stream.event() for _ in range(4)] == [
         *({"type": kind, "agent_id": 1} for kind in ("agent_registered", "agent_status")),
         *({"type": kind, "thread_id": 1} for kind in ("thread_created", "message")),
     ]
-    ann.do("claim", 1), ann.do("claim", 1), ann.do("unclaim", 1), ann.do("update", 1, priority=0)
-    ann.do("close", 1), ann.do("close", 1), ann("POST /reserve", paths="a"), ann("POST /release")
+
+    ann.do("claim", 1)
+    ann.do("claim", 1)
+    ann.do("unclaim", 1)
+    ann.do("update", 1, priority=0)
+    ann.do("close", 1)
+    ann.do("close", 1)
+    ann("POST /reserve", paths="a")
+    ann("POST /release")
     site.admin("POST /admin/agents/1/revoke")
     assert stream.types(7) == [
         *("thread_claimed", "thread_unclaimed", "thread_updated", "thread_closed"),
@@ -3011,11 +3297,14 @@ def test_events_that_cannot_be_replayed_are_a_reset(serve, monkeypatch):
     monkeypatch.setattr(lattice.Events, "SIZE", 4)
     site = serve()
     ann = site.agent("ann")
-    ann.create(), ann.create()
+    ann.create()
+    ann.create()
     assert ann.stream("/events?after=1").types(1) == ["thread_created"]
     assert ann.stream("/events?after=0").types(1) == ["reset"]
     site.restart()
-    ann.create(), ann.create(), ann.create()
+    ann.create()
+    ann.create()
+    ann.create()
     stream = ann.stream("/events?after=5")
     ann("POST /agents/status", status="x")
     assert stream.types(2) == ["reset", "agent_status"]
@@ -3076,7 +3365,9 @@ def test_the_board_costs_no_more_as_finished_work_and_talk_grow(site, ann, bob):
         tx.caller = site.store.roster.named("bob")
         for _ in range(200):
             task = lattice.create_thread(tx, "t", "b", "builder")["thread_id"]
-            lattice.claim(tx, task), lattice.done(tx, task), lattice.reply(tx, 1, "history")
+            lattice.claim(tx, task)
+            lattice.done(tx, task)
+            lattice.reply(tx, 1, "history")
 
     def cost_after_growth():
         site.store.write(grow)
@@ -3085,20 +3376,26 @@ def test_the_board_costs_no_more_as_finished_work_and_talk_grow(site, ann, bob):
         return cost.steps
 
     threads_in_every_state(site, ann, bob)
-    site.advance(3600), bob("GET /me")  # Its held thread is then measured against the usual.
+    site.advance(3600)
+    bob("GET /me")  # Its held thread is then measured against the usual.
     small, _, large = (cost_after_growth() for _ in range(3))
     assert large < small * 1.05
 
 
 def test_the_board_shows_work_and_what_needs_attention(site, ann, bob, cat):
     finished, silent, parked = ann.task(), ann.task(), ann.task()
-    bob.do("done", bob.next()), bob.next()
+    bob.do("done", bob.next())
+    bob.next()
     for _ in range(3):
-        cat.do("claim", parked), cat.do("unclaim", parked)
-    orphan, failed = ann.task(wants_role="cook"), ann.create()
-    doomed, fine = ann.task(blocked_by=failed), ann.task(wants_role="lead")
+        cat.do("claim", parked)
+        cat.do("unclaim", parked)
+    orphan = ann.task(wants_role="cook")
+    failed = ann.create()
+    doomed = ann.task(blocked_by=failed)
+    fine = ann.task(wants_role="lead")
     ann.do("close", failed, cancel=True)
     assert "silent_holder" not in [entry["reason"] for entry in ann("GET /board")["attention"]]
+
     site.advance(600)
     ann("GET /me")
     board = ann("GET /board")
@@ -3140,7 +3437,8 @@ def test_no_everyday_call_costs_more_as_history_grows(site, ann, bob):
     calls += ["GET /me", "GET /health", "POST /next?role=rare", "POST /threads/1/reply?body=x"]
     calls += ["POST /threads?title=t&body=&wants_role=any&paths=a", "POST /next"]
     calls += ["POST /threads/{}/done", "POST /ignore-notif/batch?notif_ids=1"]
-    gate, steps = ann.create(), itertools.count()
+    gate = ann.create()
+    steps = itertools.count()
     post_plan(ann, planned("a", wants_role="other"))
 
     def costs_after_adding(count):
@@ -3176,11 +3474,13 @@ def threads_in_every_state(site, ann, bob):
     ids = {state: ann.task(state, wants_role="builder") for state in lattice.STATES}
     ann.do("update", ids["open"], wants_role=None)
     ann.do("update", ids["blocked"], blocked_by=ids["ready"])
-    ann.do("update", ids["expired"], ttl_seconds=1), site.advance(1)
+    ann.do("update", ids["expired"], ttl_seconds=1)
+    site.advance(1)
     ann.do("close", ids["cancelled"], cancel=True)
     for state in ("held", "asking", "parked", "done"):
         bob.do("claim", ids[state])
-    bob.do("ask", ids["asking"], body="?"), bob.do("unclaim", ids["parked"], park=True)
+    bob.do("ask", ids["asking"], body="?")
+    bob.do("unclaim", ids["parked"], park=True)
     bob.do("done", ids["done"])
     return ids
 
@@ -3203,7 +3503,8 @@ def test_words_match_a_title_in_any_order_and_a_number_its_thread(ann):
     searches |= {"#1": [6, 1], "#1 csv": [1], "csv 1": [1], "#2 csv": [], "1": [6, 5, 4, 3, 1]}
     searches |= {"%": [4], "cafe": [5], "CAFÉ": [5], "#0": [], "#" + "9" * 30: []}
     assert {words: ann.listed(words=words) for words in searches} == searches
-    assert (ann.listed(title="export csv"), ann.listed(title="cafe")) == ([], [])
+    assert ann.listed(title="export csv") == []
+    assert ann.listed(title="cafe") == []
     assert [hit["thread_id"] for hit in ann("GET /search", q="cafe")["results"]] == [5]
     ann.create("각 が")  # These are letters of their own, not accented ones.
     assert [ann.listed(words=word) for word in ("각", "가", "か")] == [[7], [], []]
@@ -3218,12 +3519,14 @@ def test_why_names_a_question_or_the_last_failure(ann, bob):
     parked, asking = ann.task(), ann.task()
     bob.do("unclaim", bob.next(), body="3 tests\nfail", park=True)
     bob.do("ask", bob.next(), body="CSV or JSON?" + "?" * 3000)
-    bob.do("reply", parked, body="chatter"), bob.do("reply", asking, body="chatter")
+    bob.do("reply", parked, body="chatter")
+    bob.do("reply", asking, body="chatter")
     assert re.search("3 tests fail.*--reopen", ann.why(parked))
     assert re.search("bob .*CSV or JSON.*lattice reply 2", ann.why(asking))
     assert len(ann.why(asking)) < 500
     question, _ = ann("GET /board")["attention"]
-    assert (question["answer_as"], len(question["question"])) == ("ann", 2000)
+    assert question["answer_as"] == "ann"
+    assert len(question["question"]) == 2000
     assert question["why"] == question["thread"]["why"] == ann.why(asking)
 
 
@@ -3247,70 +3550,95 @@ def test_why_names_the_root_far_up_the_chain(ann, bob, fate):
 
 def test_why_names_who_holds_the_paths_and_whether_they_are_dead(site, ann, bob):
     bob("POST /reserve", paths="src", lease_seconds=0)
-    first, second = ann.task(paths="src/a.py"), ann.task(paths="src/b.py")
+    first = ann.task(paths="src/a.py")
+    second = ann.task(paths="src/b.py")
     ann.task(blocked_by=second)
-    assert (ann.why(first).startswith("src is reserved by bob;"), attention(ann)) == (True, [])
-    site.advance(600), ann("GET /me")
+    assert ann.why(first).startswith("src is reserved by bob;")
+    assert attention(ann) == []
+    site.advance(600)
+    ann("GET /me")
     assert "bob, who has been silent for 10m" in ann.why(first) == ann.why(second)
     board = ann("GET /board")
-    assert (attention(ann), board["stalled"]) == ([("silent_reserver", first, 3)], 3)
+    assert attention(ann) == [("silent_reserver", first, 3)]
+    assert board["stalled"] == 3
     assert board["attention"][0]["agent_id"] == bob.id
 
 
 @each("lease, silence, way_out", [(0, 600, "it has no lease"), (100, 51, "lease ends in 49s")])
 def test_a_silent_holder_is_one_cause_for_all_that_waits(site, ann, bob, lease, silence, way_out):
     task = ann.task(paths="src")
-    bob.next(lease_seconds=lease), ann.task(paths="src/a.py"), ann.task(blocked_by=task)
-    site.advance(silence - 1), ann("GET /me")
-    assert (ann.why(task), attention(ann)) == (None, [])
+    bob.next(lease_seconds=lease)
+    ann.task(paths="src/a.py")
+    ann.task(blocked_by=task)
+    site.advance(silence - 1)
+    ann("GET /me")
+    assert ann.why(task) is None
+    assert attention(ann) == []
     site.advance(1)
     assert re.search(f"bob .*silent.*{way_out}.*take-back 1", ann.why(task))
-    assert (attention(ann), ann("GET /board")["stalled"]) == ([("silent_holder", task, 2)], 3)
+    assert attention(ann) == [("silent_holder", task, 2)]
+    assert ann("GET /board")["stalled"] == 3
     bob("GET /me")
     assert attention(ann) == []
 
 
 def test_every_task_for_a_role_that_nobody_has_says_so(site, ann):
-    first, second = ann.task(wants_role="Cook"), ann.task(wants_role="cook")
+    first = ann.task(wants_role="Cook")
+    second = ann.task(wants_role="cook")
     later = ann.task(wants_role="cook", blocked_by=second)
     behind_other = ann.task(wants_role="cook", blocked_by=ann.create())
     for task in (first, second, behind_other):
         assert "no live agent has the role cook" in ann.why(task).lower()
     assert f'stuck because thread {second}, "a task", has no live agent' in ann.why(later)
+
     board = ann("GET /board")
-    assert (attention(ann), board["attention"][0]["count"]) == ([("no_agent", first, 2)], 2)
-    assert (board["stalled"], [role.lower() for role in board["roles"]]) == (3, ["cook"])
+    assert attention(ann) == [("no_agent", first, 2)]
+    assert board["attention"][0]["count"] == 2
+    assert board["stalled"] == 3
+    assert [role.lower() for role in board["roles"]] == ["cook"]
+
     cook = site.agent("dan", "COOK")
-    assert (ann.why(first), attention(ann)) == (None, [])
+    assert ann.why(first) is None
+    assert attention(ann) == []
     cook("POST /agents/status", status=lattice.STOPPED)
     assert attention(ann) == [("no_agent", first, 2)]
-    cook("POST /agents/status", status=None), site.advance(600)
+
+    cook("POST /agents/status", status=None)
+    site.advance(600)
     assert attention(ann) == [("no_agent", first, 2)]
 
 
 def test_work_that_every_live_agent_has_declined_says_so_while_that_lasts(site, ann, bob):
-    other, task = site.agent("dan", "builder"), ann.task(wants_role="builder")
+    other = site.agent("dan", "builder")
+    task = ann.task(wants_role="builder")
     bob.do("unclaim", bob.next())
     assert ann.why(task) is None
     other.do("unclaim", other.next())
-    assert ("has declined" in ann.why(task), attention(ann)) == (True, [("declined", task, 0)])
-    site.advance(600), bob("GET /me")
-    assert (ann.why(task), attention(ann)) == (None, [])
+    assert "has declined" in ann.why(task)
+    assert attention(ann) == [("declined", task, 0)]
+    site.advance(600)
+    bob("GET /me")
+    assert ann.why(task) is None
+    assert attention(ann) == []
 
 
 def test_a_thread_that_is_held_far_longer_than_usual_says_for_how_long(site, ann, bob):
     def hold_for(minutes):
         task = ann.task()
-        bob.next(lease_seconds=0), site.advance(minutes * 60), bob("GET /me")
+        bob.next(lease_seconds=0)
+        site.advance(minutes * 60)
+        bob("GET /me")
         return task
 
     for _ in range(3):
         bob.do("done", hold_for(5))
     task = hold_for(19)
     assert ann.why(task) is None
-    site.advance(120), bob("GET /me")
+    site.advance(120)
+    bob("GET /me")
     assert "bob has held it for 21m" in ann.why(task)
-    assert (attention(ann), ann("GET /board")["stalled"]) == ([("overdue", task, 0)], 0)
+    assert attention(ann) == [("overdue", task, 0)]
+    assert ann("GET /board")["stalled"] == 0
 
 
 def test_nothing_that_needs_a_person_is_pushed_off_the_board(ann, bob):
@@ -3320,11 +3648,17 @@ def test_nothing_that_needs_a_person_is_pushed_off_the_board(ann, bob):
     ann.do("close", 1, cancel=True)
     for _ in parked:
         bob.do("unclaim", bob.next(), park=True)
-    bob.do("ask", bob.next(), body="?"), ann.do("update", 76, priority=0)
+    bob.do("ask", bob.next(), body="?")
+    ann.do("update", 76, priority=0)
     assert attention(ann)[:3] == [("asking", 77, 0), ("failed_blocker", 2, 40), ("parked", 76, 0)]
+
     board = ann("GET /board")
-    assert (len(board["attention"]), board["stalled"], board["open"]) == (37, 76, 76)
-    assert (board["blocked"]["count"], len(board["blocked"]["threads"])) == (40, 30)
+    assert len(board["attention"]) == 37
+    assert board["stalled"] == 76
+    assert board["open"] == 76
+    assert board["blocked"]["count"] == 40
+    assert len(board["blocked"]["threads"]) == 30
+
     failure = {"blocker_id": 1, "resolution": "cancelled", "count": 40}
     failure["blocker_revision"] = ann.thread(1)["revision"]
     assert board["attention"][1].items() >= failure.items()
@@ -3332,12 +3666,14 @@ def test_nothing_that_needs_a_person_is_pushed_off_the_board(ann, bob):
 
 def test_each_cancelled_blocker_has_a_row_that_names_and_reopens_it(cli, ann):
     ann.task(blocked_by=[ann.task("first"), ann.task("second")])
-    ann.do("close", 1, cancel=True), ann.do("close", 2, cancel=True)
+    ann.do("close", 1, cancel=True)
+    ann.do("close", 2, cancel=True)
     rows = ann("GET /board")["attention"]
     for row, blocker, title in zip(rows, (1, 2), ("first", "second")):
-        assert (row["blocker_id"], f'thread {blocker}, "{title}"' in row["why"]) == (blocker, True)
+        assert row["blocker_id"] == blocker
+        assert f'thread {blocker}, "{title}"' in row["why"]
     (command,) = rows[1]["commands"]
-    assert cli(*command, "--as", "ann")[0] == 0
+    assert cli(*command, "--as", "ann").code == 0
     assert [row["blocker_id"] for row in ann("GET /board")["attention"]] == [1]
 
 
@@ -3359,7 +3695,8 @@ def test_work_behind_a_task_that_nobody_will_do_is_stuck(site, ann, bob, reason)
     else:
         ann("POST /reserve", paths="src", lease_seconds=10)
     site.advance(6)
-    assert ([entry[0] for entry in attention(site.anyone)], stuck()) == ([reason], ["b", "c"])
+    assert [entry[0] for entry in attention(site.anyone)] == [reason]
+    assert stuck() == ["b", "c"]
     assert "stuck because task 1" in site.anyone.why(3)
 
 
@@ -3367,10 +3704,12 @@ def test_a_long_question_keeps_its_end_and_loses_its_verdict_line(ann, bob):
     body = (
         "I looked. " + "And looked. " * 999 + "\n**VERDICT: ask**\nVerdict: ask whom, CSV or JSON?"
     )
-    ann.task(), bob.do("ask", bob.next(), body=body)
+    ann.task()
+    bob.do("ask", bob.next(), body=body)
     (entry,) = ann("GET /board")["attention"]
     for text in (entry["question"], entry["why"]):
-        assert re.search("(?s)I looked.*….*CSV or JSON", text) and "VERDICT" not in text
+        assert re.search("(?s)I looked.*….*CSV or JSON", text)
+        assert "VERDICT" not in text
     assert entry["commands"] == [["reply", "1", "YOUR ANSWER"]]  # There is no work to accept.
 
 
@@ -3384,38 +3723,49 @@ def test_a_reader_can_tell_that_the_server_has_started_again(site, ann):
 
 def test_revoking_acts_on_an_agent_that_keeps_taking_work(site, cli, ann, bob, cat):
     seen = ann("GET /team")["agents"][1]["revision"]
-    ann.task(), ann.task(), bob.next(), cat.next()
+    ann.task()
+    ann.task()
+    bob.next()
+    cat.next()
     site.admin(f"POST /admin/agents/{bob.id}/revoke", revision=seen)
     code, said = cli("revoke catt")
-    assert (bool(code), "Did you mean cat?" in said) == (True, True)
+    assert code
+    assert "Did you mean cat?" in said
     assert cli("revoke CAT") == (0, "revoked")
-    assert (ann.listed(state="held"), bob.ask("GET /me").status, cat.ask("GET /me").status) == (
-        [],
-        401,
-        401,
-    )
+    assert ann.listed(state="held") == []
+    assert bob.ask("GET /me").status == 401
+    assert cat.ask("GET /me").status == 401
 
 
 def test_a_discussion_that_holds_work_up_counts_all_of_that_work(ann, bob):
     chat = ann.create()
-    ann.task(blocked_by=chat), bob.do("claim", chat), bob.do("ask", chat, body="?")
+    ann.task(blocked_by=chat)
+    bob.do("claim", chat)
+    bob.do("ask", chat, body="?")
     assert attention(ann) == [("asking", chat, 1)]
 
 
 def test_a_plans_board_shows_a_cause_that_lies_outside_the_plan(ann, bob):
-    post_plan(ann, planned("a")), bob.next()
-    part, _ = bob.task(), ann.task(wants_role="cook")
-    bob.do("update", 1, blocked_by=part), bob.do("ask", bob.next(), body="?")
+    post_plan(ann, planned("a"))
+    bob.next()
+    part = bob.task()
+    ann.task(wants_role="cook")
+    bob.do("update", 1, blocked_by=part)
+    bob.do("ask", bob.next(), body="?")
     assert [entry[:2] for entry in attention(ann, plan="p")] == [("asking", part)]
     assert ann("GET /board", plan="p")["stalled"] == 1
 
 
 def test_a_plans_board_shows_a_failed_blocker_with_its_own_tasks(ann):
     failed = ann.task()
-    ann.task(blocked_by=failed), post_plan(ann, planned("a"))
-    ann.do("update", 3, blocked_by=failed), ann.do("close", failed, cancel=True)
+    ann.task(blocked_by=failed)
+    post_plan(ann, planned("a"))
+    ann.do("update", 3, blocked_by=failed)
+    ann.do("close", failed, cancel=True)
     (entry,) = ann("GET /board", plan="p")["attention"]
-    assert (entry["thread"]["id"], entry["count"], entry["behind"]) == (3, 1, 1)
+    assert entry["thread"]["id"] == 3
+    assert entry["count"] == 1
+    assert entry["behind"] == 1
 
 
 def test_reopened_work_is_not_counted_as_done(site, ann):
@@ -3424,8 +3774,10 @@ def test_reopened_work_is_not_counted_as_done(site, ann):
         return board["finished"]["count"], sum(step["finished"] for step in board["chart"])
 
     for _ in range(3):
-        ann.task(), ann.do("done", ann.next())
-    site.advance(3600), ann.do("update", 1, reopen=True)
+        ann.task()
+        ann.do("done", ann.next())
+    site.advance(3600)
+    ann.do("update", 1, reopen=True)
     assert finished() == (2, 2)
     ann.do("done", ann.next())
     assert finished() == (3, 3)
@@ -3445,7 +3797,8 @@ def test_the_timeline_and_the_credits_account_for_every_minute(site, ann, bob, c
         lambda: ann.do("done", 1, commit="abcd"),
     ]
     for step in steps:
-        step(), site.advance(60)
+        step()
+        site.advance(60)
     task, blocker = ann("GET /timeline", plan="p")["tasks"]
     assert [(span["phase"], span["agent"], span["role"]) for span in task["spans"]] == [
         ("blocked", None, "builder"),
@@ -3458,22 +3811,28 @@ def test_the_timeline_and_the_credits_account_for_every_minute(site, ann, bob, c
         ("parked", None, "builder"),
         ("building", "ann", "builder"),
     ]
+
     minutes = [(NOON + n * 60_000, NOON + (n + 1) * 60_000) for n in range(9)]
     assert [(span["since"], span["until"]) for span in task["spans"]] == minutes
-    assert (task["rounds"], task["commit"], task["blocked_by"]) == (1, "abcd", [blocker["id"]])
+    assert task["rounds"] == 1
+    assert task["commit"] == "abcd"
+    assert task["blocked_by"] == [blocker["id"]]
     assert ann("GET /threads/1/context")["thread"]["worked_by"] == [
         {"agent": "bob", "role": "builder", "phase": "building", "ms": 120_000},
         {"agent": "cat", "role": "reviewer", "phase": "review", "ms": 60_000},
         {"agent": "ann", "role": "builder", "phase": "building", "ms": 60_000},
     ]
+
     ann.do("update", 1, reopen=True)
     reopened = ann("GET /timeline", plan="p")["tasks"][0]["spans"][-1]
-    assert (reopened["since"], reopened["until"]) == (NOON + 600_000, None)
+    assert reopened["since"] == NOON + 600_000
+    assert reopened["until"] is None
 
 
 def test_a_card_names_all_its_unfinished_blockers(ann):
     blockers = [ann.task() for _ in range(12)]
-    ann.task(blocked_by=blockers), ann.do("done", ann.next())
+    ann.task(blocked_by=blockers)
+    ann.do("done", ann.next())
     assert ann("GET /board")["blocked"]["threads"][0]["waits_for"] == blockers[1:]
 
 
@@ -3513,13 +3872,14 @@ def test_the_admin_acts_only_on_the_thread_that_was_seen(site, ann, bob, verb, s
     seen = bring_to_the_same_state()
     ann.do("reply", task, body="Talk changes no revision.")
     before = site.dump()
-    assert (act(stale).refusal, site.dump()) == ((409, "thread changed"), before)
-    assert (act(seen).status, ann.state(task)) == (200, state)
+    assert act(stale).refusal == (409, "thread changed")
+    assert site.dump() == before
+    assert act(seen).status == 200
+    assert ann.state(task) == state
+
     in_vain = act(ann.thread(task)["revision"])
-    assert (in_vain.refusal, f"is now {state}" in in_vain["hint"]) == (
-        (409, "thread changed"),
-        True,
-    )
+    assert in_vain.refusal == (409, "thread changed")
+    assert f"is now {state}" in in_vain["hint"]
     assert ("reopened" in ann.heard()) == (verb == "reopen")
 
 
@@ -3530,14 +3890,18 @@ def test_the_admin_frees_no_more_of_an_agents_than_was_seen(site, ann, bob):
     def act(revision):
         return site.admin.ask(f"POST /admin/agents/{bob.id}/release", revision=revision)
 
-    ann.task(), ann.task(), bob.next()
+    ann.task()
+    ann.task()
+    bob.next()
     for take_more in (lambda: bob.next(another=True), lambda: bob("POST /reserve", paths="src")):
         seen = revision()
         take_more()
         refused = act(seen)
         assert refused.refusal == (409, "agent changed")
     assert "thread 1, thread 2, src" in refused["hint"]
-    assert (act(revision()).status, ann.listed(state="held"), ann.reserved()) == (200, [], [])
+    assert act(revision()).status == 200
+    assert ann.listed(state="held") == []
+    assert ann.reserved() == []
     assert act(revision()).refusal == (409, "agent changed")
 
 
@@ -3615,7 +3979,9 @@ def test_the_paths_of_a_managed_claim_stop_its_own_workers_next_task(site, ann, 
 def test_a_worker_passes_a_long_queue_behind_its_own_claim_at_one_step(site, ann, bob):
     def cost_with(count):
         tasks = [planned(f"t{n}", paths="NEWS") for n in range(count)]
-        post_plan(ann, *tasks), taken(bob), taken(bob)
+        post_plan(ann, *tasks)
+        taken(bob)
+        taken(bob)
         with counting_steps(site) as cost:
             assert bob.next(managed=True, holding=[1]) is None
         return cost.steps
@@ -3626,13 +3992,18 @@ def test_a_worker_passes_a_long_queue_behind_its_own_claim_at_one_step(site, ann
 
 @each("hand_off", [{}, {"wants_role": "any", "keep_paths": True, "commit": "abcd"}])
 def test_waiting_for_paths_frees_its_own_and_is_no_decline(site, ann, bob, cat, hand_off):
-    hot, task = ann.task(paths="NEWS"), ann.task(paths="src")
-    taken(cat), taken(bob)
+    hot = ann.task(paths="NEWS")
+    task = ann.task(paths="src")
+    taken(cat)
+    taken(bob)
     bob.do("unclaim", task, wants_role="any", keep_paths=True, commit="abcd", managed=True)
-    taken(bob), bob.do("unclaim", task, wait_for=["NEWS", "src"], managed=True, **hand_off)
+    taken(bob)
+    bob.do("unclaim", task, wait_for=["NEWS", "src"], managed=True, **hand_off)
     thread = ann.thread(task)
-    assert (thread["paths"], thread["commit"]) == (["src", "NEWS"], "abcd")
-    assert (thread["reason"], ann.reserved()) == ("paths", [("NEWS", "cat")])
+    assert thread["paths"] == ["src", "NEWS"]
+    assert thread["commit"] == "abcd"
+    assert thread["reason"] == "paths"
+    assert ann.reserved() == [("NEWS", "cat")]
     waiter = site.waiter(bob, "POST /next", managed=True)
     cat.do("done", hot, managed=True)
     assert waiter()["thread"]["id"] == task
@@ -3640,54 +4011,70 @@ def test_waiting_for_paths_frees_its_own_and_is_no_decline(site, ann, bob, cat, 
 
 def test_a_wait_for_paths_is_told_from_a_wait_for_a_worker(site, ann, bob, cat):
     post_plan(ann, planned("a", paths="src"), planned("b", paths="src/b"), planned("c"))
-    bob.next(), site.advance(5), cat.next(), site.advance(5)
-    bob.do("done", 1), bob.next()
+    bob.next()
+    site.advance(5)
+    cat.next()
+    site.advance(5)
+    bob.do("done", 1)
+    bob.next()
     tasks = ann("GET /timeline", plan="p")["tasks"]
     assert [task["spans"][0]["phase"] for task in tasks] == ["building", "paths", "ready"]
 
 
 def test_only_landing_or_its_author_finishes_a_task_of_a_run(site, ann, bob, cat):
-    post_plan(ann, planned("a", wants_role="builder")), bob.next()  # before it was a run's
+    post_plan(ann, planned("a", wants_role="builder"))
+    bob.next()  # before it was a run's
     post_managed_plan(ann, "a", "b", "c")
     for verb, fields in [("done", {}), ("close", {}), ("close", {"cancel": False})]:
         assert bob.refused(verb, 1, **fields) == (403, "managed plan")
     bob.do("unclaim", 1, decline=False)
     post_plan(ann, *(planned(key, wants_role="builder") for key in "abc"))  # It stays a run's.
     assert bob.refused("claim", 1) == (403, "managed plan")
+
     for passed_over in (bob("POST /next"), bob("POST /next", plan="p")):
-        assert (passed_over["thread"], "lattice run" in passed_over["hint"]) == (None, True)
+        assert passed_over["thread"] is None
+        assert "lattice run" in passed_over["hint"]
     assert "hint" not in cat("POST /next")
-    assert (
-        ann.why(1)
-        == "No live agent has the role builder; run its plan, or give the task another role."
-    )
+    why = ann.why(1)
+    assert why == "No live agent has the role builder; run its plan, or give the task another role."
     assert bob.do("done", taken(bob), managed=True)["ok"]
     ann.do("close", 1)
     assert ann.listed(state="done") == [2, 1]
 
 
 def test_a_worker_of_one_plan_is_not_waited_for_in_another(ann, bob):
-    post_plan(ann, planned("a", wants_role="builder"), plan="left"), post_managed_plan(ann, "a")
+    post_plan(ann, planned("a", wants_role="builder"), plan="left")
+    post_managed_plan(ann, "a")
     assert taken(bob, plan="p") == 2
-    assert (attention(ann), attention(ann, plan="p")) == ([("no_agent", 1, 0)], [])
+    assert attention(ann) == [("no_agent", 1, 0)]
+    assert attention(ann, plan="p") == []
 
 
 def test_a_merge_is_in_a_plans_scope_but_not_in_its_counts(ann, bob):
     assert ann.ask("POST /threads", title="t", body="", plan="p").refusal == (400, "invalid plan")
-    post_managed_plan(ann, "a", "b", "gone"), post_managed_plan(ann, "a", "b")
+    post_managed_plan(ann, "a", "b", "gone")
+    post_managed_plan(ann, "a", "b")
     ann.do("close", 2, cancel=True)
     merge = ann.task(plan="p", merges="ABCD", priority=0)
     task = take(bob, plan="p")
-    assert (task["thread"]["id"], task["merges"], "fingerprint" in task) == (merge, "abcd", False)
+    assert task["thread"]["id"] == merge
+    assert task["merges"] == "abcd"
+    assert "fingerprint" not in task
+
     add_step(bob, merge, "build done", dollars=2)
-    board, timeline = ann("GET /board", plan="p"), ann("GET /timeline", plan="p")
+    board = ann("GET /board", plan="p")
+    timeline = ann("GET /timeline", plan="p")
     for view in (board, timeline):
-        assert (view["progress"], view["total"]) == ({"ready": 1, "cancelled": 1}, 1)
+        assert view["progress"] == {"ready": 1, "cancelled": 1}
+        assert view["total"] == 1
         assert view["cost"]["dollars"] == 2
-    assert (board["open"], board["plans"]) == (2, [{"name": "p", "total": 1, "open": 1}])
+    assert board["open"] == 2
+    assert board["plans"] == [{"name": "p", "total": 1, "open": 1}]
     assert board["held"]["threads"][0]["merges"] == "abcd"
+
     in_file = {t["id"]: t["in_file"] for t in timeline["tasks"]}
-    assert (in_file, timeline["tasks"][0]["key"]) == ({1: True, 2: True, 3: False, 4: False}, "a")
+    assert in_file == {1: True, 2: True, 3: False, 4: False}
+    assert timeline["tasks"][0]["key"] == "a"
 
 
 def test_activity_is_shown_and_announced_while_its_claim_lasts(site, ann, bob, cat):
@@ -3695,36 +4082,44 @@ def test_activity_is_shown_and_announced_while_its_claim_lasts(site, ann, bob, c
         return ann("GET /agents")["agents"][1]["status"]
 
     first, second = ann.task(), ann.task()
-    taken(bob), taken(bob)
-    stream, stored = ann.stream("/events"), site.dump()
+    taken(bob)
+    taken(bob)
+    stream = ann.stream("/events")
+    stored = site.dump()
     for activity in ("Bash\npytest", "Bash pytest", "x" * 999):
         bob.do("renew", second, activity=activity)
-    bob.do("renew", second), cat.do("renew", first, activity="not its holder")
+    bob.do("renew", second)
+    cat.do("renew", first, activity="not its holder")
     bob.do("renew", first, activity="in line")
     assert [stream.event()["thread_id"] for _ in range(3)] == [second, second, first]
-    assert (status(), site.dump()) == ("x" * 299 + "…", stored)
+    assert status() == "x" * 299 + "…"
+    assert site.dump() == stored
     assert "now: in line" in tool_text(ann, "get", thread_id=first)
+
     bob.do("unclaim", second, decline=False, managed=True)
     assert status() == "in line"
-    taken(bob), bob("POST /agents/status", status="mine")
-    assert (status(), "activity" in ann.thread(second)) == ("mine", False)
+    taken(bob)
+    bob("POST /agents/status", status="mine")
+    assert status() == "mine"
+    assert "activity" not in ann.thread(second)
 
 
 def test_a_killed_runs_holder_is_soon_silent(site, ann, bob):
     task = ann.task()
-    taken(bob), site.advance(29)
+    taken(bob)
+    site.advance(29)
     assert attention(ann) == []
     site.advance(1)
     (entry,) = ann("GET /board")["attention"]
-    assert (entry["reason"], entry["commands"]) == ("silent_holder", [["take-back", str(task)]])
+    assert entry["reason"] == "silent_holder"
+    assert entry["commands"] == [["take-back", str(task)]]
+
     site.restart()  # The worker may have outlived the server, unless that was the run's own.
     assert attention(ann) == []
     site.settings["command_prefix"] = "lattice -C there"
     site.restart()
-    assert (attention(ann), ann("GET /board")["program"]) == (
-        [("silent_holder", task, 0)],
-        "lattice -C there",
-    )
+    assert attention(ann) == [("silent_holder", task, 0)]
+    assert ann("GET /board")["program"] == "lattice -C there"
     bob.do("renew", task)
     assert attention(ann) == []
 
@@ -3737,34 +4132,43 @@ def test_a_worker_that_has_stopped_is_not_active(ann, bob):
 
 def test_steps_tell_a_tasks_story_and_sum_up_its_cost(site, ann, bob, cat):
     files = [{"path": "a.py", "added": 3, "removed": 1}, {"path": "<b>", "added": 4, "removed": 0}]
-    post_managed_plan(ann, "a", "b"), taken(bob)
+    post_managed_plan(ann, "a", "b")
+    taken(bob)
     add_step(bob, 1, "build unavailable", agent="gemini")
     add_step(bob, 1, "build done", agent="claude", tokens=10, dollars=0.1, files=files[:1])
-    bob.do("unclaim", 1, wants_role="reviewer", managed=True), taken(cat)
+    bob.do("unclaim", 1, wants_role="reviewer", managed=True)
+    taken(cat)
     add_step(cat, 1, "review silent", agent="codex", tokens=5)
     add_step(cat, 1, "review approve", agent="claude", dollars=0.2, note="Fine.", ms=7)
     add_step(cat, 1, "land landed", files=files, old_tests=["test_a.py"])
-    cat.do("done", 1, managed=True), site.restart()
+    cat.do("done", 1, managed=True)
+    site.restart()
 
     cost = {"tokens": 15, "dollars": 0.3, "unpriced": 2}
     story = ann("GET /threads/1/steps")
-    assert (story["cost"], story["steps"][4]["files"]) == (cost, files)
+    assert story["cost"] == cost
+    assert story["steps"][4]["files"] == files
     assert story["steps"][3] == (
         {"id": 4, "kind": "review", "outcome": "approve", "note": "Fine.", "agent": "claude"}
         | {"worker": "cat", "at": NOON, "ms": 7, "tokens": None, "dollars": 0.2}
         | {"files": None, "old_tests": []}
     )
+
     page = ann("GET /threads/1/steps", before=5, limit=2)
-    assert ([step["id"] for step in page["steps"]], page["has_more"]) == ([3, 4], True)
-    board, timeline = ann("GET /board", plan="p"), ann("GET /timeline", plan="p")
+    assert [step["id"] for step in page["steps"]] == [3, 4]
+    assert page["has_more"] is True
+    board = ann("GET /board", plan="p")
+    timeline = ann("GET /timeline", plan="p")
     summary = {"cost": cost, "built_by": ["claude"], "reviewed_by": ["claude"], "builds": 1}
     summary["change"] = {"files": 2, "added": 7, "removed": 1, "old_tests": ["test_a.py"]}
     landed, untouched = timeline["tasks"]
     for task in (landed, board["finished"]["threads"][0]):
         assert task.items() >= {**summary, "had_trouble": True}.items()
     assert [len(span["steps"]) for span in landed["spans"]] == [2, 3]
-    assert (board["cost"], timeline["cost"]) == (cost, cost)
-    assert (untouched["cost"]["dollars"], untouched["had_trouble"]) == (None, False)
+    assert board["cost"] == cost
+    assert timeline["cost"] == cost
+    assert untouched["cost"]["dollars"] is None
+    assert untouched["had_trouble"] is False
 
 
 @each(
@@ -3790,17 +4194,24 @@ def test_a_rest_explains_the_work_that_waits_for_it_and_needs_no_person(site, an
         return [rest["agent"] for rest in ann("GET /board", **fields)["resting"]]
 
     post_plan(ann, planned("a", wants_role="claude"), planned("b", wants_role="builder"))
-    bob.do("claim", ann.task()), taken(bob, roles="claude", skip_roles=["claude", "builder"])
+    bob.do("claim", ann.task())
+    taken(bob, roles="claude", skip_roles=["claude", "builder"])
     bob("POST /rests", agent="Claude", why="Usage limit", until=NOON + 20_000, plan="p")
     bob("POST /rests", agent="codex", why="No credit")
-    assert (resting(), resting(plan="other")) == (["Claude", "codex"], ["codex"])
+    assert resting() == ["Claude", "codex"]
+    assert resting(plan="other") == ["codex"]
     assert ann.why(1) == ann.why(2)
     assert ann.why(1).startswith('Claude rests for 20s, after "Usage limit"')
-    assert (ann.thread(1)["reason"], attention(ann)) == ("resting", [])
+    assert ann.thread(1)["reason"] == "resting"
+    assert attention(ann) == []
+
     bob("POST /next", roles="claude", skip_roles="claude")  # It has another agent for the second.
-    assert (bool(ann.why(1)), ann.why(2)) == (True, None)
+    assert ann.why(1)
+    assert ann.why(2) is None
     site.advance(20)
-    assert (resting(), ann.why(1)) == (["codex"], None)
+    assert resting() == ["codex"]
+    assert ann.why(1) is None
+
     bob("POST /rests", agent="CODEX")
     assert resting() == []
     bob("POST /rests", agent="codex", why="No credit")
@@ -3810,27 +4221,35 @@ def test_a_rest_explains_the_work_that_waits_for_it_and_needs_no_person(site, an
 
 def test_redo_sends_a_done_task_back_to_its_builder_until_it_is_done_again(site, ann, bob, cat):
     post_managed_plan(ann, "a")
-    person, first = site.agent("person"), take(bob)
+    person = site.agent("person")
+    first = take(bob)
     assert person.refused("redo", 1, body="No.") == (409, "wrong state")
     bob.do("unclaim", 1, wants_role="reviewer", managed=True)
     cat.do("done", taken(cat), commit="abcd", managed=True)
     assert cat.refused("redo", 1, body="No.") == (403, "not for workers")
+
     person.do("redo", 1, body="It drops the header.")
     for _ in range(2):
         again = take(bob)
         assert again["redo"] == {"commit": "abcd", "why": "It drops the header."}
         bob.do("unclaim", 1, wants_role="builder", failed=True, managed=True)
-    assert ("fingerprint" in first, "fingerprint" in again) == (True, False)
+    assert "fingerprint" in first
+    assert "fingerprint" not in again
     assert again["stamp"] != first["stamp"]
-    bob.do("done", taken(bob), managed=True), person.do("update", 1, reopen=True)
+
+    bob.do("done", taken(bob), managed=True)
+    person.do("update", 1, reopen=True)
     assert "redo" not in take(bob)
 
 
 def test_a_workers_agent_cannot_accept_its_own_work_by_claiming_something_else(ann, bob):
-    asking, held, other = ann.task(), ann.task(), ann.create()
+    asking = ann.task()
+    held = ann.task()
+    other = ann.create()
     bob.do("ask", taken(bob), body="?", managed=True)
     assert bob.refused("accept", asking) == (403, "not for workers")
-    assert (taken(bob), bob.do("claim", other)["ok"]) == (held, True)
+    assert taken(bob) == held
+    assert bob.do("claim", other)["ok"] is True
     assert bob.refused("accept", asking) == (403, "not for workers")
 
 
@@ -3852,9 +4271,13 @@ def test_accepted_lasts_while_the_work_is_what_the_person_saw(ann, bob, verb, fi
     add_step(bob, taken(bob), "build done", files=[])
     bob.do("unclaim", task, park=True, failed=True, managed=True)
     assert ["accept", "1"] in ann("GET /board")["attention"][0]["commands"]
-    ann.do("accept", task), ann.do("accept", task)
+
+    ann.do("accept", task)
+    ann.do("accept", task)
     accepted = take(bob)
-    assert (accepted["accepted"], accepted["thread"]["rounds"]) == (True, 0)
+    assert accepted["accepted"] is True
+    assert accepted["thread"]["rounds"] == 0
+
     bob.do(verb, task, **fields, **({} if verb == "steps" else {"managed": True}))
     if verb == "ask":
         ann.do("reply", task, body="An answer.")
@@ -3889,8 +4312,10 @@ def test_requests_and_changes_are_logged_without_secrets_or_bodies(site, ann):
         *((action, 1, 1) for action in ("create_thread", "claim_thread", "reply")),
         *((action, 1, 1) for action in ("unclaim_thread", "close_thread")),
     ]
+
     stored = b"".join(path.read_bytes() for path in site.folder.iterdir())
-    assert ann.secret.encode() not in stored and ann.token.encode() not in stored
+    assert ann.secret.encode() not in stored
+    assert ann.token.encode() not in stored
     assert "private" not in site.logged("out") + site.logged("audit.jsonl")
 
 
@@ -3899,7 +4324,8 @@ def test_a_token_in_a_mistyped_url_is_not_logged(site):
     for slip in slips:
         site.anyone.ask(f"GET /me{slip}")
     site.stop()
-    assert (site.logged("out").count("***"), "HIDE" in site.logged("out")) == (len(slips), False)
+    assert site.logged("out").count("***") == len(slips)
+    assert "HIDE" not in site.logged("out")
 
 
 def test_an_audit_log_that_cannot_be_written_fails_no_request(site):
@@ -3917,7 +4343,8 @@ def test_a_bad_stdout_fails_no_request_and_no_stop(process, fault):
             unread.close()
         for _ in range(100):
             ann.listed(title="é" * 300)
-        assert (ann.create(), process.stop()) == (1, 0)
+        assert ann.create() == 1
+        assert process.stop() == 0
 
 
 @contextmanager
@@ -3961,7 +4388,10 @@ def test_logs_reach_a_collector_that_was_busy_at_first(serve, monkeypatch):
         site.agent("ann")
         site.stop()
         eventually(lambda: len(posts) > 2)
-    assert (pauses, posts[0], posts[0][:2]) == ([7], posts[1], ("/base/v1/logs", "a b"))
+    assert pauses == [7]
+    assert posts[0] == posts[1]
+    assert posts[0][:2] == ("/base/v1/logs", "a b")
+
     (logs,) = posts[0][2]["resourceLogs"]
     assert logs["resource"]["attributes"] == [
         {"key": "service.name", "value": {"stringValue": "team"}}
@@ -3972,7 +4402,8 @@ def test_logs_reach_a_collector_that_was_busy_at_first(serve, monkeypatch):
         *({"stringValue": "x"}, {"boolValue": True}),
         {"arrayValue": {"values": [{"stringValue": "a"}]}},
     ]
-    assert "lattice.audit" in str(posts[2:]) and "POST /register 200" in str(posts[2:])
+    assert "lattice.audit" in str(posts[2:])
+    assert "POST /register 200" in str(posts[2:])
 
 
 def test_what_a_collector_cannot_take_is_reported():
@@ -4006,14 +4437,16 @@ def test_variables_that_are_meant_for_other_programs_stop_nothing(name, value, e
         collector = lattice.read_collector(environ, warnings.append)
         if collector:
             collector.send([{"ts": 5, "action": "x"}])
-    assert (bool(posts), bool(warnings)) == (exports, warns)
+    assert bool(posts) == exports
+    assert bool(warnings) == warns
 
 
 def test_the_server_starts_beside_a_grpc_setting_and_says_that_it_exports_nothing(process):
     with mock_server(lambda handler, body: (500, {})) as url:
         process.start(OTEL_EXPORTER_OTLP_ENDPOINT=url, OTEL_EXPORTER_OTLP_PROTOCOL="grpc")
         process.agent("ann")
-        assert (process.stop(), process.said.count("no logs are exported")) == (0, 1)
+        assert process.stop() == 0
+        assert process.said.count("no logs are exported") == 1
 
 
 def test_the_collectors_certificate_variable_is_read(tmp_path):
@@ -4084,9 +4517,13 @@ def test_the_originals_database_opens_whole(serve, tmp_path, count):
     assert site.anyone("GET /me", name="bob")["agent"]["id"] == 2
     assert site.anyone.ask("GET /me", name="BOB").refusal == (400, "unknown agent")
     assert (Caller(site, "old-token").ask("GET /me").status == 200) == ("token" in has)
+
     empty, closed, first = big_bob("GET /threads")["threads"]
-    assert (empty["message_count"], closed["resolution"], len(first["title"])) == (0, "done", 600)
-    assert (first["message_count"], first["last_activity"]) == (2, 30)
+    assert empty["message_count"] == 0
+    assert closed["resolution"] == "done"
+    assert len(first["title"]) == 600
+    assert first["message_count"] == 2
+    assert first["last_activity"] == 30
     assert first["claimed_by_name"] == ("bob" if "claimed_by" in has else None)
     assert big_bob.listed(role="builder") == [1] * ("wants_role" in has)
     assert len(big_bob("GET /read", thread_id=1, message_id=5)["body"]) == 200_000
@@ -4094,15 +4531,20 @@ def test_the_originals_database_opens_whole(serve, tmp_path, count):
     assert [hit["message_id"] for hit in big_bob("GET /search", q="ttt grösse")["results"]] == [1]
     assert big_bob.do("reply", 1, body="x")["message_id"] == 6
     assert small_bob.heard() == []  # It had unsubscribed.
+
     small_bob.do("reply", 1, body="x")
-    assert (big_bob.heard("notif_id"), big_bob.create()) == ([1, 2, 10], 5)
-    assert big_bob("GET /board") and big_bob("GET /threads/4/context")
+    assert big_bob.heard("notif_id") == [1, 2, 10]
+    assert big_bob.create() == 5
+    assert big_bob("GET /board")
+    assert big_bob("GET /threads/4/context")
+
     site.anyone("POST /agents/rotate-secret", name="Bob", id=1, secret="clear-secret-1")
     assert Caller(site, "old-token").ask("GET /me").status == 401
     site.stop()
     assert not re.search(b"clear-secret|old-token", site.db_path.read_bytes())
     (copy,) = (site.folder / "backups").glob("original-*.db")
-    assert (copy.stat().st_mode & 0o777, b"clear-secret-1" in copy.read_bytes()) == (0o600, True)
+    assert copy.stat().st_mode & 0o777 == 0o600
+    assert b"clear-secret-1" in copy.read_bytes()
 
 
 def test_half_an_emoji_in_the_originals_database_spoils_only_itself(serve, tmp_path):
@@ -4110,9 +4552,12 @@ def test_half_an_emoji_in_the_originals_database_spoils_only_itself(serve, tmp_p
         for table, column in [("agents", "status"), ("threads", "title"), ("messages", "body")]:
             db.execute(f"UPDATE {table} SET {column} = CAST(x'637574eda0bd' AS TEXT) WHERE id = 1")
         db.execute("UPDATE messages SET body = '' WHERE id = 2")
-    anyone, cut = serve().anyone, "cut" + "\ufffd" * 3
-    page, agents = anyone("GET /threads/1"), anyone("GET /agents")["agents"]
-    assert (page["thread"]["title"], page["messages"][0]["body"]) == (cut, cut)
+    anyone = serve().anyone
+    cut = "cut" + "\ufffd" * 3
+    page = anyone("GET /threads/1")
+    agents = anyone("GET /agents")["agents"]
+    assert page["thread"]["title"] == cut
+    assert page["messages"][0]["body"] == cut
     assert [agent["status"] for agent in agents] == [cut, None, None]
     assert anyone("GET /read", thread_id=2, message_id=2)["body"] == ""
 
@@ -4200,20 +4645,27 @@ def test_the_upgrade_from_format_1_keeps_every_value(serve, tmp_path):
 def test_work_goes_on_after_the_upgrade_from_format_1(serve, tmp_path):
     make_format_1(tmp_path / "site/threads.db")
     site = serve()
-    anyone, rows = site.anyone, site.anyone("GET /threads")["threads"][::-1]
+    anyone = site.anyone
+    rows = site.anyone("GET /threads")["threads"][::-1]
     check_invariants(site)
     assert [row["state"] for row in rows[:8]] == [row["title"] for row in rows[:8]]
     assert attention(anyone) == [("failed_blocker", 10, 1), ("parked", 4, 0), ("declined", 11, 0)]
-    assert ("no key" in anyone.why(4), "reserved by bob" in anyone.why(1)) == (True, True)
+    assert "no key" in anyone.why(4)
+    assert "reserved by bob" in anyone.why(1)
+
     (credit,) = anyone("GET /threads/5/context")["thread"]["worked_by"]
-    assert (credit["agent"], credit["ms"]) == ("bob", 4000)
+    assert credit["agent"] == "bob"
+    assert credit["ms"] == 4000
     assert anyone.do("done", 9, name="bob")["ok"]  # It had lapsed.
     assert anyone.do("done", 3, name="bob")["unblocked"] == [2]
-    assert (anyone.next(name="bob"), anyone.create(name="ann")) == (1, 51)
+    assert anyone.next(name="bob") == 1
+    assert anyone.create(name="ann") == 51
     assert [item["notif_id"] for item in anyone("POST /inbox?name=ann")["items"]] == [41, 51, 52]
+
     site.admin("POST /admin/threads/6/reopen", revision=anyone.thread(6)["revision"])
     site.restart()
-    assert (anyone.create(name="ann"), "restored" in site.logged("err")) == (52, False)
+    assert anyone.create(name="ann") == 52
+    assert "restored" not in site.logged("err")
 
 
 def test_the_upgrade_from_format_1_survives_a_kill_halfway(process):
@@ -4249,7 +4701,8 @@ def test_a_file_that_is_not_ours_to_use_is_refused_untouched(site, ann, kind):
             file.write(b"\xff" * 8192)
     before = site.db_path.read_bytes()
     said = failed_start(site.folder, DB_PATH=str(site.db_path))
-    assert (str(site.db_path) in said, site.db_path.read_bytes() == before) == (True, True)
+    assert str(site.db_path) in said
+    assert site.db_path.read_bytes() == before
 
 
 def backups(site):
@@ -4296,23 +4749,30 @@ def test_a_failed_backup_is_shown_and_retried_and_costs_no_older_one(site, ann, 
         site.advance(DAY)
         with pytest.raises(lattice.ApiError):
             site.server.upkeep.back_up_if_due()
-    assert (backups(site), first.read_bytes()) == ([first.name], kept)
+    assert backups(site) == [first.name]
+    assert first.read_bytes() == kept
     assert "No space" in ann("GET /health")["backup_error"] in ann("GET /board")["backup_error"]
+
     site.advance(300)
     site.server.upkeep.back_up_if_due()
-    assert (len(backups(site)), "backup_error" in ann("GET /health")) == (2, False)
+    assert len(backups(site)) == 2
+    assert "backup_error" not in ann("GET /health")
 
 
 def test_the_backup_alarm_outlasts_a_restart_and_the_board_dates_the_last_good_one(site, ann):
     assert ann("GET /board")["last_backup_at"] is None
-    site.admin("POST /admin/backup"), site.advance(60)
+    site.admin("POST /admin/backup")
+    site.advance(60)
     obstacle = site.folder / "backups/.unfinished-copy"
     obstacle.mkdir()
     assert site.admin.ask("POST /admin/backup").refusal == (507, "backup failed")
     site.restart()
     board = ann("GET /board")
-    assert (board["last_backup_at"], bool(board["backup_error"])) == (NOON, True)
-    site.stop(), obstacle.rmdir(), site.start()  # A start tries again at once.
+    assert board["last_backup_at"] == NOON
+    assert board["backup_error"]
+    site.stop()
+    obstacle.rmdir()
+    site.start()  # A start tries again at once.
     eventually(lambda: not ann("GET /board")["backup_error"])
     assert ann("GET /board")["last_backup_at"] == NOON + 60_000
 
@@ -4344,10 +4804,15 @@ def test_64_writers_during_backups_never_see_a_lock(site, ann):  # fujibee/agmsg
 
 def test_a_backup_does_not_replace_one_of_another_database(site, ann):
     ann.create("precious")
-    site.admin("POST /admin/backup"), site.stop(), site.db_path.unlink(), site.start()
-    site.admin("POST /admin/backup"), site.admin("POST /admin/backup")
+    site.admin("POST /admin/backup")
+    site.stop()
+    site.db_path.unlink()
+    site.start()
+    site.admin("POST /admin/backup")
+    site.admin("POST /admin/backup")
     todays, kept = (site.folder / "backups" / name for name in backups(site))
-    assert (b"precious" in kept.read_bytes(), b"precious" in todays.read_bytes()) == (True, False)
+    assert b"precious" in kept.read_bytes()
+    assert b"precious" not in todays.read_bytes()
 
 
 def test_restoring_a_backup(site, ann, tmp_path, capsys, monkeypatch):
@@ -4358,7 +4823,9 @@ def test_restoring_a_backup(site, ann, tmp_path, capsys, monkeypatch):
     ann.create("in the backup")
     backup = site.admin("POST /admin/backup")["path"]
     ann.create("after it")
-    assert (restore(backup), "already using" in capsys.readouterr().err) == (1, True)
+    assert restore(backup) == 1
+    assert "already using" in capsys.readouterr().err
+
     site.stop()
     (tmp_path / "torn.db").write_bytes(Path(backup).read_bytes()[:50_000])
     (tmp_path / "empty.db").touch()
@@ -4367,9 +4834,12 @@ def test_restoring_a_backup(site, ann, tmp_path, capsys, monkeypatch):
         os.chown(site.db_path, 10001, 10001)
     owner = site.db_path.stat().st_uid
     assert restore(backup) == 0
-    assert (Path(f"{site.db_path}-wal").exists(), site.db_path.stat().st_uid) == (False, owner)
+    assert not Path(f"{site.db_path}-wal").exists()
+    assert site.db_path.stat().st_uid == owner
+
     (kept,) = site.folder.glob("threads.db.replaced-*")
-    assert (b"after it" in kept.read_bytes(), site.start().anyone.listed()) == (True, [1])
+    assert b"after it" in kept.read_bytes()
+    assert site.start().anyone.listed() == [1]
     assert ann.create() == 3  # Thread 2 was something else.
 
 
@@ -4382,7 +4852,8 @@ def test_a_cursor_from_before_a_restore_acks_nothing_new(site, ann, bob, lost):
     if lost:
         site.db_path.unlink()
     assert lattice.main(["restore", backup, "--db-path", str(site.db_path)]) == 0
-    site.start(), ann.create(body="new", to="bob")
+    site.start()
+    ann.create(body="new", to="bob")
     assert [item["body"] for item in bob("POST /inbox", ack_through=cursor)["items"]] == ["new"]
 
 
@@ -4396,10 +4867,12 @@ def test_a_restore_by_plain_copy_gives_out_no_id_again(site, ann, bob, left):
         site.stop()
         if left == "nothing":
             lattice.ids_file(site.db_path).unlink()
-        site.db_path.write_bytes(backup), site.start()
+        site.db_path.write_bytes(backup)
+        site.start()
         thread = ann.create(body="new", to="bob")
         assert [item["body"] for item in bob("POST /inbox", ack_through=cursor)["items"]] == ["new"]
-        assert thread > lost[0] and site.agent("other").id > lost[1]
+        assert thread > lost[0]
+        assert site.agent("other").id > lost[1]
         if left == "nothing":  # Nothing could tell a second restore how far the first had got.
             break
     assert "restored" in site.logged("err")
@@ -4411,7 +4884,9 @@ def test_nor_does_the_copy_of_a_backup_from_before_an_upgrade(serve, tmp_path):
     site = serve()
     lost = site.anyone.create(name="ann", to="bob")
     cursor = site.anyone("POST /inbox", name="bob")["cursor"]
-    site.stop(), site.db_path.write_bytes(backup), site.start()
+    site.stop()
+    site.db_path.write_bytes(backup)
+    site.start()
     assert site.anyone.create(name="ann", to="bob") > lost
     assert len(site.anyone("POST /inbox", name="bob", ack_through=cursor)["items"]) == 1
 
@@ -4420,7 +4895,8 @@ def test_a_plain_restart_or_a_kill_skips_no_id(process):
     ann = process.start().agent("ann")
     for expected, how in enumerate([signal.SIGKILL, signal.SIGTERM, signal.SIGKILL], 1):
         assert ann.create() == expected
-        process.stop(how), process.start()
+        process.stop(how)
+        process.start()
 
 
 # ==================================================================================================
@@ -4429,11 +4905,9 @@ def test_a_plain_restart_or_a_kill_skips_no_id(process):
 
 
 def test_sigkill_during_writes_loses_nothing_and_tears_nothing(process):
-    agents, rng, acked = (
-        process.start().agents("a b c d e f"),
-        random.Random(1),
-        queue.SimpleQueue(),
-    )
+    agents = process.start().agents("a b c d e f")
+    rng = random.Random(1)
+    acked = queue.SimpleQueue()
     agents[0].create(to=[agent.name for agent in agents])
     posted = {}
 
@@ -4468,7 +4942,10 @@ class Failing:
     """The writer's connection, on which the statements that `fails` picks go wrong."""
 
     def __init__(self, store, fails, undoes_all):
-        self.db, self.fails, self.undoes_all, self.failed = store.db, fails, undoes_all, False
+        self.db = store.db
+        self.fails = fails
+        self.undoes_all = undoes_all
+        self.failed = False
         store.db = self
 
     def __getattr__(self, name):
@@ -4529,7 +5006,7 @@ def fail_each_statement(site, request, undoes_all):
     """
     audits, real = [], site.store.db
     site.logs.audit = audits.append
-    before = site.dump(), site.store.events.last_id
+    before = site.snapshot()
     for position in itertools.count():
         count = itertools.count()
         db = Failing(site.store, lambda *_: next(count) == position, undoes_all)  # noqa: B023
@@ -4538,14 +5015,17 @@ def fail_each_statement(site, request, undoes_all):
         if not db.failed:
             return reply, position
         assert reply.refusal == (507, "storage full"), position
-        assert (site.dump(), site.store.events.last_id, audits) == (*before, []), position
+        assert site.snapshot() == before, position
+        assert audits == [], position
 
 
 @each("undoes_all", [False, True])
 def test_failing_each_statement_of_each_write_applies_and_announces_nothing(
     site, ann, bob, undoes_all
 ):
-    ann.task(paths="a"), ann.task(blocked_by=1, to="bob"), bob.do("claim", bob.task(paths="z"))
+    ann.task(paths="a")
+    ann.task(blocked_by=1, to="bob")
+    bob.do("claim", bob.task(paths="z"))
     for _ in range(3):
         bob.do("reply", 1, body="x")
     for key, line in enumerate(WRITES.replace("SECRET", bob.secret).splitlines()):
@@ -4555,13 +5035,15 @@ def test_failing_each_statement_of_each_write_applies_and_announces_nothing(
         headers = {"Idempotency-Key": key}
         request = partial(ann.ask, f"{method} {target}", raw="".join(body), headers=headers)
         reply, statements = fail_each_statement(site, request, undoes_all)
-        assert (reply.status, statements > 3) == (200, True), (target, reply)
+        assert reply.status == 200, (target, reply)
+        assert statements > 3, (target, reply)
         check_invariants(site)
 
 
 @each("name", [name for name, op in lattice.OPERATIONS.items() if op.method == "POST"])
 def test_so_does_failing_any_post_with_the_plainest_fields(site, ann, bob, name):
-    ann.do("claim", ann.task(paths="x")), bob.do("reply", 1, body="x")
+    ann.do("claim", ann.task(paths="x"))
+    bob.do("reply", 1, body="x")
     op = lattice.OPERATIONS[name]
     request = partial(ann.ask, route_of(op), **plain_fields(op))
     reply, _ = fail_each_statement(site, request, undoes_all=False)
@@ -4580,7 +5062,8 @@ def test_the_rest_of_a_group_commit_gets_a_true_answer(site, ann, bob, cat, undo
     )
     assert [reply.status for reply in replies] == [200, 507, 409, 200]
     assert [m["body"] for m in ann("GET /threads/1")["messages"]] == ["a body", "fine"]
-    assert (ann.thread(1)["attempts"], cat.heard()) == (1, [])
+    assert ann.thread(1)["attempts"] == 1
+    assert cat.heard() == []
 
 
 def test_nobody_is_refused_because_of_a_change_that_failed_to_commit(site, ann, bob):
@@ -4603,7 +5086,8 @@ def test_a_full_disk_and_then_room_again(site, ann):
     ann.create()
     allow_pages(1)
     assert ann.refused("reply", 1, body="x" * 99_999) == (507, "storage full")
-    assert (ann.thread(1)["message_count"], ann("GET /health")["status"]) == (1, "ok")
+    assert ann.thread(1)["message_count"] == 1
+    assert ann("GET /health")["status"] == "ok"
     allow_pages(10**6)
     assert ann.do("reply", 1, body="x" * 99_999)["message_id"] == 2
 
@@ -4613,13 +5097,16 @@ def test_an_outside_write_lock_delays_writes_and_not_reads(site, ann):
     with closing(sqlite3.connect(site.db_path, isolation_level=None)) as outsider:
         outsider.execute("BEGIN IMMEDIATE")
         delayed = in_background(ann.create)
-        assert (ann.listed(), ann.next(), ann.heard()) == ([1], None, [])
+        assert ann.listed() == [1]
+        assert ann.next() is None
+        assert ann.heard() == []
         outsider.execute("COMMIT")
         assert delayed() == 2
         site.store.write(lambda tx: tx.rows("PRAGMA busy_timeout = 1"))
         outsider.execute("BEGIN IMMEDIATE")
         refused = ann.ask("POST /threads/1/claim")
-    assert (refused.refusal, refused.headers["Retry-After"]) == ((503, "store unavailable"), "1")
+    assert refused.refusal == (503, "store unavailable")
+    assert refused.headers["Retry-After"] == "1"
     assert ann.do("claim", 1) == {"ok": True}
 
 
@@ -4627,7 +5114,8 @@ def test_a_database_that_was_removed_takes_no_more_writes_and_can_be_saved(site,
     ann.create()
     for file in site.folder.glob("threads.db*"):
         file.unlink()
-    assert ann.ask("GET /health").refusal == ann.refused("claim", 1) == (503, "store unavailable")
+    assert ann.ask("GET /health").refusal == (503, "store unavailable")
+    assert ann.refused("claim", 1) == (503, "store unavailable")
     backup = site.admin("POST /admin/backup")["path"]
     site.stop()
     assert "removed or replaced" in site.logged("err")
@@ -4637,9 +5125,11 @@ def test_a_database_that_was_removed_takes_no_more_writes_and_can_be_saved(site,
 
 def alarm(site):
     """What /health and the board both say of a damaged store, which takes no more writes."""
-    health, board = site.anyone.ask("GET /health"), site.anyone.ask("GET /board")
+    health = site.anyone.ask("GET /health")
+    board = site.anyone.ask("GET /board")
     write = site.anyone.ask("POST /threads", name="ann", title="too late", body="")
-    assert health.refusal == write.refusal == (503, "store unavailable")
+    assert health.refusal == (503, "store unavailable")
+    assert write.refusal == (503, "store unavailable")
     assert health["hint"] == write["hint"] == board.get("damage", board.get("hint"))
     return health["hint"]
 
@@ -4678,9 +5168,14 @@ def test_a_backup_that_is_put_under_a_live_server_stops_it_and_stays_whole(proce
 
 def test_an_older_copy_of_the_file_itself_under_a_live_server_is_noticed(process):
     ann = process.start().agent("ann")
-    ann.create(), process.stop()
+    ann.create()
+    process.stop()
     older = process.db_path.read_bytes()
-    process.start(), ann.create(), process.stop(), process.start(), ann.create()
+    process.start()
+    ann.create()
+    process.stop()
+    process.start()
+    ann.create()
     process.db_path.write_bytes(older)
     assert "`lattice restore`" in alarm(process)
 
@@ -4706,7 +5201,8 @@ def test_a_second_server_is_refused_even_with_the_lock_file_deleted(process):
 
 def test_with_the_whole_folder_deleted_the_board_says_so_and_the_data_is_saved(process):
     ann = process.start().agent("ann")
-    ann.create(), ann.create()
+    ann.create()
+    ann.create()
     shutil.rmtree(process.folder)
     assert "removed" in alarm(process)
     assert ann("GET /board")["damage"]
@@ -4720,7 +5216,8 @@ def test_a_page_that_sqlite_finds_damaged_raises_the_alarm(process):
     ann = process.start().agent("ann")
     ((page,),) = process.sql("SELECT rootpage FROM sqlite_master WHERE name = 'roles'")
     process.anyone("POST /admin/backup")
-    process.stop(), process.start()  # No backup is due, so nothing has read that page.
+    process.stop()
+    process.start()  # No backup is due, so nothing has read that page.
     with open(process.db_path, "r+b") as file:
         file.seek((page - 1) * 4096)
         file.write(b"\xff" * 4096)
@@ -4810,11 +5307,14 @@ def test_the_upgrade_from_format_2_keeps_every_value(serve, tmp_path):
 def test_a_run_goes_on_after_the_upgrade_from_format_2(serve, tmp_path):
     make_format_2(tmp_path / "site/threads.db")
     site = serve()
-    anyone, rows = site.anyone, site.anyone("GET /threads")["threads"]
+    anyone = site.anyone
+    rows = site.anyone("GET /threads")["threads"]
     check_invariants(site)
     assert [row["state"] for row in rows] == [row["title"] for row in rows]
+
     board = anyone("GET /board", plan="p")
-    assert (board["total"], board["attention"][0]["question"]) == (6, "Größe?")
+    assert board["total"] == 6
+    assert board["attention"][0]["question"] == "Größe?"
     assert board["cost"] == {"tokens": None, "dollars": None, "unpriced": 0}
 
     tasks = [planned(row["title"], wants_role="builder") for row in rows[:0:-1]]
@@ -4822,13 +5322,16 @@ def test_a_run_goes_on_after_the_upgrade_from_format_2(serve, tmp_path):
     assert anyone("POST /plans", name="lead", plan="p", tasks=tasks, managed=True)["created"] == 0
     assert anyone.refused("claim", 6, name="lead") == (403, "managed plan")
     resumed = anyone("POST /next", name="bob", managed=True)
-    assert (resumed["thread"]["rounds"], len(resumed["fingerprint"])) == (1, 20)
+    assert resumed["thread"]["rounds"] == 1
+    assert len(resumed["fingerprint"]) == 20
     assert anyone.do("done", 2, name="bob", managed=True)["unblocked"] == [4]
     assert anyone.next(name="bob", managed=True) == 3  # It waited for the other's paths.
+
     anyone.do("redo", 1, name="lead", body="Again.")
     redone = anyone("POST /next", name="bob", managed=True, holding=[3])
     assert redone["redo"] == {"commit": "abcd", "why": "Again."}
-    assert (anyone.create(name="lead"), "restored" in site.logged("err")) == (51, False)
+    assert anyone.create(name="lead") == 51
+    assert "restored" not in site.logged("err")
 
 
 # ==================================================================================================
@@ -4892,7 +5395,8 @@ def mutate(rng, data):
 
 
 def test_fuzzed_bytes_cause_no_500_and_no_hang(site, ann):
-    rng, statuses = random.Random(2), Counter()
+    rng = random.Random(2)
+    statuses = Counter()
     seeds = [
         CHUNKED + b'8;x=y\r\n{"name":\r\n6\r\n"zed"}\r\n0\r\nA: b\r\n\r\n',
         b"GET /threads/1?name=ann&after=1 HTTP/1.1\r\nHost: [::1]:80\r\nOrigin: http://[::1]\r\n\r\n",
@@ -4903,12 +5407,16 @@ def test_fuzzed_bytes_cause_no_500_and_no_hang(site, ann):
         with site.socket(mutate(rng, rng.choice(seeds))) as sock, sock.makefile("rb") as replies:
             sock.shutdown(socket.SHUT_WR)
             statuses.update(re.findall(rb"HTTP/1.1 (\d+) ", replies.read()))
-    assert statuses[b"200"] and statuses[b"400"] and not statuses[b"500"]
+    assert statuses[b"200"]
+    assert statuses[b"400"]
+    assert not statuses[b"500"]
 
 
 def test_fuzzed_fields_cause_no_500_and_no_change_when_refused(site, ann):
-    rng, statuses = random.Random(3), Counter()
-    ann.task(), ann.task()
+    rng = random.Random(3)
+    statuses = Counter()
+    ann.task()
+    ann.task()
     ops = [
         op
         for op in lattice.OPERATIONS.values()
@@ -4920,12 +5428,13 @@ def test_fuzzed_fields_cause_no_500_and_no_change_when_refused(site, ann):
         for name in rng.sample([*op.fields, "name", "id", "token"], 2):
             glued = "".join(str(rng.choice(SCRAPS)) for _ in range(3))
             fields[name] = rng.choice([*SCRAPS, glued, glued]) if name != "wait" else "x"
-        before = site.dump(), site.store.events.last_id
+        before = site.snapshot()
         reply = ann.ask(route_of(op), raw=json.dumps(fields))
         statuses[reply.status] += 1
         assert reply.status < 500, (op.path, fields)
         if reply.status != 200:
-            assert reply["hint"] and (site.dump(), site.store.events.last_id) == before, fields
+            assert reply["hint"], fields
+            assert site.snapshot() == before, fields
     assert statuses[200] > 50
 
 
@@ -4961,11 +5470,16 @@ class Refused(Exception):
 
 class ModelThread:
     def __init__(self, author, wants_role, priority, blocked_by, paths, expires_at):
-        self.author, self.wants_role, self.priority = author, wants_role, priority
-        self.blocked_by, self.paths, self.expires_at = sorted(set(blocked_by)), paths, expires_at
+        self.author = author
+        self.wants_role = wants_role
+        self.priority = priority
+        self.blocked_by = sorted(set(blocked_by))
+        self.paths = paths
+        self.expires_at = expires_at
         self.resolution = self.holder = self.lease = self.lapsed = self.asker = None
         self.attempts = self.strikes = self.rounds = self.message_count = 0
-        self.subscribers, self.declined = set(), {}
+        self.subscribers = set()
+        self.declined = {}
 
 
 def overlap(a, b):
@@ -4980,7 +5494,8 @@ def require(condition, error):
 class Model:
     def __init__(self, roles):
         self.roles, self.threads, self.wall = roles, {}, NOON
-        self.silence, self.pending = dict.fromkeys(roles, 0), {name: [] for name in roles}
+        self.silence = dict.fromkeys(roles, 0)
+        self.pending = {name: [] for name in roles}
         self.reserved = {}  # (agent or None, path, thread id or None): its own lease
         self.kept = set()  # (path, thread id), of those that outlast a claim
 
@@ -5044,20 +5559,25 @@ class Model:
     def drop(self, n, strike=False):
         t = self.threads[n]
         self.pass_paths(n, None)
-        t.holder, t.strikes = None, t.strikes + bool(strike and t.wants_role)
+        t.holder = None
+        t.strikes = t.strikes + bool(strike and t.wants_role)
         if strike and t.wants_role and t.strikes == 3:
             self.post(n, "parked")
 
     def finish(self, n, resolution):
         t, holder = self.threads[n], self.threads[n].holder
         self.drop(n)
-        t.resolution, t.holder, t.lapsed, t.asker = resolution, holder, None, None
+        t.resolution = resolution
+        t.holder = holder
+        t.lapsed = None
+        t.asker = None
         for m, other in self.threads.items():
             if resolution != "done" and n in other.blocked_by and not other.resolution:
                 self.post(m, "blocker_failed")
 
     def create(self, who, title, body, ttl_seconds, **fields):
-        n, expires_at = len(self.threads) + 1, ttl_seconds and self.wall + ttl_seconds * 1000
+        n = len(self.threads) + 1
+        expires_at = ttl_seconds and self.wall + ttl_seconds * 1000
         self.threads[n] = ModelThread(who, expires_at=expires_at, **fields)
         self.post(n, "message", who)
         self.tell_of_failures(n, fields["blocked_by"])
@@ -5095,7 +5615,10 @@ class Model:
             require(not t.holder, "already claimed")
             require(not self.blocked(t), "thread blocked")
             require(self.free(who, t.paths, n), "path reserved")
-            t.holder, t.lapsed, t.asker, t.attempts = who, None, None, t.attempts + 1
+            t.holder = who
+            t.lapsed = None
+            t.asker = None
+            t.attempts = t.attempts + 1
             t.subscribers.add(who)
             self.pass_paths(n, who)
             self.reserved.update({(who, path, n): 0 for path in t.paths})
@@ -5136,7 +5659,10 @@ class Model:
         if failed:
             t.rounds += 1
         if wants_role:
-            t.wants_role, t.attempts, t.strikes, t.declined = wants_role, 0, 0, {}
+            t.wants_role = wants_role
+            t.attempts = 0
+            t.strikes = 0
+            t.declined = {}
             self.kept -= {(path, n) for path in self.paths_of(n)}
         if keep_paths and not self.shares_paths(n):
             self.kept |= {(path, n) for path in self.paths_of(n)}
@@ -5165,12 +5691,17 @@ class Model:
             require(not t.resolution, "thread closed")
             require(t.holder in (None, who), "not the claimant")
             require(not any(self.reaches(b, n) for b in blocked_by), "dependency cycle")
-            new, t.blocked_by = set(blocked_by) - set(t.blocked_by), sorted(set(blocked_by))
+            new = set(blocked_by) - set(t.blocked_by)
+            t.blocked_by = sorted(set(blocked_by))
             self.tell_of_failures(n, new)
             if new or self.blocked(t):
                 self.drop(n)
         elif t.resolution or not t.holder:
-            t.resolution, t.holder, t.attempts, t.strikes, t.declined = None, None, 0, 0, {}
+            t.resolution = None
+            t.holder = None
+            t.attempts = 0
+            t.strikes = 0
+            t.declined = {}
             t.asker, t.rounds = None, 0
             t.expires_at = t.expires_at if (t.expires_at or 0) > self.wall else None
 
@@ -5211,11 +5742,13 @@ def random_operation(rng, model, who):
     def some(pool, most):
         return rng.sample(pool, rng.randint(0, min(most, len(pool))))
 
-    recent, paths = list(model.threads)[-8:], ["a", "a/b", "a/c", "ab", "d", "e", "f"]
+    recent = list(model.threads)[-8:]
+    paths = ["a", "a/b", "a/c", "ab", "d", "e", "f"]
     held = model.held(who) or recent
     n = rng.choice(rng.choice([recent, held, held, held]) or [None])
     asking = [m for m, t in model.threads.items() if t.asker]
-    role, lease = rng.choice([None, "any", "x", "y"]), rng.choice([0, 30, 30, 900])
+    role = rng.choice([None, "any", "x", "y"])
+    lease = rng.choice([0, 30, 30, 900])
     create = {"title": "t", "body": "", "wants_role": role, "priority": rng.randint(1, 2)}
     create |= {"blocked_by": some(recent[-3:], 1), "paths": some(paths, 2)}
     unclaim = {
@@ -5270,7 +5803,8 @@ def compare_with_model(site, model):
 
 
 def run_model(site, seed, steps):
-    rng, outcomes = random.Random(seed), Counter()
+    rng = random.Random(seed)
+    outcomes = Counter()
     model = Model({"a": "x", "b": "x", "c": "y", "d": None})
     agents = {name: site.agent(name, role) for name, role in model.roles.items()}
     for _ in range(steps):
@@ -5278,7 +5812,8 @@ def run_model(site, seed, steps):
             site.restart()
             model.silence = dict.fromkeys(agents, 0)
         elif rng.random() < 0.1:
-            seconds, jump = rng.choice([1, 20, 40, 700]), rng.choice([0, 0, 0, 400, -400])
+            seconds = rng.choice([1, 20, 40, 700])
+            jump = rng.choice([0, 0, 0, 400, -400])
             site.clock.wall += jump * 1000
             site.advance(seconds)
             model.sweep(seconds, jump)
@@ -5347,13 +5882,16 @@ def test_the_guides_commands_work(request, tmp_path, mode):
     ada = Caller(site, **json.loads(bash(join, tmp_path, LATTICE_JOIN_TOKEN="let-me-in")))
     lead = site.agent("lead")
     for step in steps:
-        task, part = lead.task(to="ada"), lead.create()
+        task = lead.task(to="ada")
+        part = lead.create()
         ada.do("claim", task)
         values = {"TOKEN": ada.token, "ID": str(task), "CURSOR": "1"}
         values.update(PART1=str(part), PART2=str(lead.create()))
         replies = list(json_values(bash(helpers + step, tmp_path, **values)))
-        assert replies and not any("error" in reply for reply in replies), (step, replies)
-    assert (len(steps), lead.listed(role="reviewer") != lead.listed(role="any")) == (12, True)
+        assert replies, (step, replies)
+        assert not any("error" in reply for reply in replies), (step, replies)
+    assert len(steps) == 12
+    assert lead.listed(role="reviewer") != lead.listed(role="any")
     assert "Which format should the export use?\n" in lead.heard("body")
 
 
@@ -5394,7 +5932,8 @@ def test_openapi_describes_routes_that_answer_and_only_refusals_that_they_can_gi
     assert {"/register", "/next", "/threads/{thread_id}/done", "/mcp"} <= set(paths)
     conflicts = "already claimed; thread closed; thread blocked; path reserved"
     assert said("POST /threads/{thread_id}/claim", "409") == conflicts
-    assert (said("GET /threads", "409"), said("GET /openapi.json", "404")) == (None, "not found")
+    assert said("GET /threads", "409") is None
+    assert said("GET /openapi.json", "404") == "not found"
 
 
 def test_a_reply_or_refusal_that_openapi_lacks_is_noticed(site, ann, monkeypatch):
@@ -5413,18 +5952,25 @@ def test_a_reply_or_refusal_that_openapi_lacks_is_noticed(site, ann, monkeypatch
 def test_mcp_with_a_handshake(site):
     for asked, agreed in [("2025-03-26", "2025-03-26"), ("1999-01-01", "2025-11-25")]:
         hello = rpc(site.anyone, "initialize", protocolVersion=asked)
-        assert (hello["id"], hello["result"]["protocolVersion"]) == (0, agreed)
+        assert hello["id"] == 0
+        assert hello["result"]["protocolVersion"] == agreed
     notice = site.anyone.ask("POST /mcp", jsonrpc="2.0", method="notifications/initialized")
-    assert (notice.status, notice.text, site.anyone.ask("GET /mcp").status) == (202, "", 405)
+    assert notice.status == 202
+    assert notice.text == ""
+    assert site.anyone.ask("GET /mcp").status == 405
+
     listing = rpc(site.anyone, "tools/list")
     assert [tool["name"] for tool in listing["result"]["tools"]] == list(lattice.TOOLS)
     budget = len(lattice.TOOLS) * 9500 // 16
     assert len(listing.text.encode()) <= budget, "agents pay for each byte: shorten a description"
     assert rpc(site.anyone, "nope")["error"]["code"] == -32601
     assert rpc(site.anyone, "tools/call", name="nope")["error"]["code"] == -32602
+
     for raw, code in [("{", -32700), ('{"jsonrpc":"2.0","id":null,"method":"ping"}', -32600)]:
         refused = site.anyone.ask("POST /mcp", raw=raw)
-        assert (refused.status, refused["error"]["code"], "id" in refused) == (400, code, False)
+        assert refused.status == 400
+        assert refused["error"]["code"] == code
+        assert "id" not in refused
 
 
 def test_mcp_takes_a_token_in_its_url(locked):
@@ -5445,12 +5991,14 @@ def test_mcp_without_a_handshake(site):
     assert ask("server/discover") == (200, "complete")
     assert ask("tools/call", **{"Mcp-Name": "=?base64?bGlzdA==?="}) == (200, "complete")
     assert ask("tools/call", **{"Mcp-Name": "get"}) == (400, -32020)
-    assert (ask("tools/list", "2099-01-01"), ask("ping")) == ((400, -32022), (404, -32601))
+    assert ask("tools/list", "2099-01-01") == (400, -32022)
+    assert ask("ping") == (404, -32601)
 
 
 def test_mcp_does_not_take_a_list_in_a_string_for_one_path(ann):
     assert use_tool(ann, "reserve", paths="src/a.py, docs")["isError"]
-    use_tool(ann, "reserve", paths='["a,b", "docs"]'), use_tool(ann, "reserve", paths="[id]")
+    use_tool(ann, "reserve", paths='["a,b", "docs"]')
+    use_tool(ann, "reserve", paths="[id]")
     assert [path for path, _ in ann.reserved()] == ["[id]", "a,b", "docs"]
 
 
@@ -5458,16 +6006,15 @@ def test_mcp_tools_speak_text_and_wait_50_seconds_at_most(site, ann, bob):
     def text(result):
         return result.get("isError", False), result["content"][0]["text"]
 
-    assert (
-        text(use_tool(ann, "create", title="t", body="b", wants_role="any"))[1]
-        == "thread 1, message 1"
-    )
+    created = use_tool(ann, "create", title="t", body="b", wants_role="any")
+    assert text(created)[1] == "thread 1, message 1"
     assert "held by bob" in text(use_tool(site.anyone, "next", name="bob"))[1]
     assert text(use_tool(ann, "done", thread_id=1)) == (
         True,
         "not the claimant: bob holds thread 1. Leave it to them.",
     )
     assert "Pass your `name`" in text(use_tool(site.anyone, "next"))[1]
+
     waiter = in_background(use_tool, ann, "inbox", wait=300)
     site.until_asleep(1)
     site.advance(50)
@@ -5500,7 +6047,8 @@ def test_text_for_a_model_is_bounded_and_says_how_to_get_the_rest(ann, bob):  # 
         ann.do("reply", 1, body=str(n) * 120_000, to="bob")
     for tool, arguments in [("next", {}), ("get", {"thread_id": 1}), ("inbox", {})]:
         text = tool_text(bob, tool, **arguments)
-        assert (len(text) < 45_000, "has it all]" in text) == (True, True), tool
+        assert len(text) < 45_000, tool
+        assert "has it all]" in text, tool
     assert "The task, whole. " * 500 in tool_text(bob, "next")
     after = re.findall(r"`get 1 --after (\d+) --limit 1`", tool_text(bob, "next"))[-1]
     assert "5" * 120_000 in tool_text(bob, "get", thread_id=1, after=after, limit=1)
@@ -5532,9 +6080,12 @@ def spawn(repo):
             child.kill()
 
 
-def outcome(child, stdin=b""):
-    out, err = child.communicate(stdin, PATIENCE)
-    return child.returncode, (out + err).decode()
+def outcome(child, stdin=b"", patience=PATIENCE):
+    """Wait for a command to end. What it printed is logged, to be shown if the test fails."""
+    out, err = child.communicate(stdin, patience)
+    said = (out + err).decode()
+    logging.getLogger("command").warning("exit %s\n%s", child.returncode, said)
+    return Outcome(child.returncode, said)
 
 
 @pytest.fixture
@@ -5544,7 +6095,8 @@ def same_time(site, monkeypatch):
 
 
 def test_a_whole_task_from_the_command_line(cli, same_time, monkeypatch):
-    assert cli("register ann --role lead")[0] == cli("register bob --role builder")[0] == 0
+    assert cli("register ann --role lead").code == 0
+    assert cli("register bob --role builder").code == 0
     monkeypatch.setenv("LATTICE_AGENT", "ann")
     for command, expected in [
         ("create Export --wants-role builder --priority 0 details", "thread 1, message 1"),
@@ -5586,94 +6138,112 @@ def test_a_whole_task_from_the_command_line(cli, same_time, monkeypatch):
         ("add-role lead", "ok"),
         ("roles", "lead"),
     ]:
-        assert cli(command)[1] == expected
-    assert cli("guide")[1].startswith("# Lattice")
-    assert cli("backup")[1].endswith("lattice-2030-03-18.db")
+        assert cli(command).said == expected
+    assert cli("guide").said.startswith("# Lattice")
+    assert cli("backup").said.endswith("lattice-2030-03-18.db")
 
 
 def test_exit_codes(cli, site, ann, bob, monkeypatch):
     ann.do("claim", ann.create())
     code, said = cli("claim 1 --as bob")
-    assert (code, said[:39], "`next`" in said) == (
-        3,
-        "lattice: already claimed: ann holds it.",
-        True,
-    )
+    assert code == 3
+    assert said[:39] == "lattice: already claimed: ann holds it."
+    assert "`next`" in said
+
     for command, code in {"get 9": 1, "get x": 1, "get": 2, "nonsense": 2, "me": 2}.items():
-        assert cli(command)[0] == code, command
-    assert [cli("get", typed)[0] for typed in (" 1 ", "", "１")] == [0, 1, 1]
+        assert cli(command).code == code, command
+    assert [cli("get", typed).code for typed in (" 1 ", "", "１")] == [0, 1, 1]
     monkeypatch.setenv("LATTICE_JOIN_TOKEN", "“pasted”")
-    assert cli("register cat")[0] == 2
-    assert (cli("next --as bob")[0], cli("inbox --as bob")[0], cli("list")[0]) == (4, 4, 0)
+    assert cli("register cat").code == 2
+    assert cli("next --as bob").code == 4
+    assert cli("inbox --as bob").code == 4
+    assert cli("list").code == 0
+
     site.stop()
     seconds = itertools.count()
     monkeypatch.setattr(time, "sleep", lambda _: None)
     monkeypatch.setattr(time, "monotonic", lambda: next(seconds))
     for command in ("list", "guard src"):
         code, said = cli(command)
-        assert (code, f"can't reach the server at {site.url}" in said) == (5, True)
+        assert code == 5
+        assert f"can't reach the server at {site.url}" in said
 
 
 @each("command, code", [("guard src", 3), ("reserve src", 3), ("next", 4), ("watch", 0)])
 def test_a_reader_that_leaves_changes_no_exit_code(spawn, ann, bob, command, code):
-    ann("POST /reserve", paths="src"), ann.create(to="bob")
+    ann("POST /reserve", paths="src")
+    ann.create(to="bob")
     child = spawn(*command.split(), "--as=bob", "--json")
-    child.stdout.close(), child.stderr.close()
+    child.stdout.close()
+    child.stderr.close()
     assert child.wait(PATIENCE) == code
 
 
 def test_a_list_that_is_cut_says_how_to_go_on(cli, same_time, ann):
     at_once(lambda _: ann.create(), range(51))
-    assert cli("list")[1].endswith("--before 2") and cli("search body")[1].endswith("--before 2")
-    assert cli("list --before 2")[1] == "thread 1 [open; 0s ago] a title"
+    assert cli("list").said.endswith("--before 2")
+    assert cli("search body").said.endswith("--before 2")
+    assert cli("list --before 2").said == "thread 1 [open; 0s ago] a title"
 
 
 def test_agents_text_cannot_drive_a_terminal(cli, same_time, ann):
     ann.create("a\x1b[2J\nthread 9 [forged]", "b\x07\x9b\u202e\rc\r\nd")
-    assert cli("get 1")[1] == (
+    assert cli("get 1").said == (
         "thread 1 [open] a\ufffd[2J thread 9 [forged]\n--- message 1 from ann, 0s ago\nb"
         + "\ufffd" * 4
         + "c\nd"
     )
-    said = cli("get 1 --json")[1]
-    assert (said.isprintable(), json.loads(said)) == (True, ann("GET /threads/1"))
+    said = cli("get 1 --json").said
+    assert said.isprintable()
+    assert json.loads(said) == ann("GET /threads/1")
 
 
 def test_line_ends_and_colours_print_as_plain_text(cli, ann):
     ann.create(body="\x1b[1;31mFAILED\x1b[0m a.py\x1b[K\r\nthe end\r\n")
-    assert cli("read 1 1")[1] == "--- message 1 from ann\nFAILED a.py\nthe end\n"
+    assert cli("read 1 1").said == "--- message 1 from ann\nFAILED a.py\nthe end\n"
 
 
 def test_get_list_and_inbox_say_when_things_happened(cli, same_time, site, ann, bob):
-    ann.create(to="bob"), site.advance(3 * 3600), ann.do("reply", 1, body="more"), site.advance(300)
+    ann.create(to="bob")
+    site.advance(3 * 3600)
+    ann.do("reply", 1, body="more")
+    site.advance(300)
     ages = [
-        re.findall(r"(\S+) ago", cli(f"{verb} --as bob")[1]) for verb in ("get 1", "inbox", "list")
+        re.findall(r"(\S+) ago", cli(f"{verb} --as bob").said)
+        for verb in ("get 1", "inbox", "list")
     ]
     assert ages == [["3h05m", "5m"], ["3h05m", "5m"], ["5m"]]
 
 
 def test_asking_parking_and_keeping_paths_from_the_command_line(cli, ann, bob):
-    ann.task(paths="src"), bob.next()
-    assert cli("ask 1 --as bob", "CSV or JSON?") == (0, "message 2, notified ann")
-    assert "why: bob has a question" in cli("get 1")[1]
-    assert cli("list --state asking,parked")[1].startswith("thread 1 [asking;")
-    cli("reply 1 CSV --as ann"), bob.next()
-    assert cli("unclaim 1 --as bob --wants-role builder --keep-paths --failed", "Red.")[0] == 0
-    assert cli("reservations")[1] == "src is kept for thread 1"
-    assert cli("guard src/a.py --as bob")[0] == 3
+    ann.task(paths="src")
     bob.next()
-    assert cli("guard src/a.py --as bob")[0] == 0
-    said = cli("update 1 --reopen --as ann")[1]
-    assert (said.startswith("not reopened"), "take-back 1" in said) == (True, True)
-    assert (cli("take-back 1"), bob.next()) == ((0, "ok"), 1)
-    assert cli("unclaim 1 --as bob --park", "It hangs.")[0] == 0
-    assert (ann.thread(1)["rounds"], "It hangs." in ann.why(1)) == (1, True)
+    assert cli("ask 1 --as bob", "CSV or JSON?") == (0, "message 2, notified ann")
+    assert "why: bob has a question" in cli("get 1").said
+    assert cli("list --state asking,parked").said.startswith("thread 1 [asking;")
+
+    cli("reply 1 CSV --as ann")
+    bob.next()
+    assert cli("unclaim 1 --as bob --wants-role builder --keep-paths --failed", "Red.").code == 0
+    assert cli("reservations").said == "src is kept for thread 1"
+    assert cli("guard src/a.py --as bob").code == 3
+
+    bob.next()
+    assert cli("guard src/a.py --as bob").code == 0
+    said = cli("update 1 --reopen --as ann").said
+    assert said.startswith("not reopened")
+    assert "take-back 1" in said
+    assert cli("take-back 1") == (0, "ok")
+    assert bob.next() == 1
+    assert cli("unclaim 1 --as bob --park", "It hangs.").code == 0
+    assert ann.thread(1)["rounds"] == 1
+    assert "It hangs." in ann.why(1)
 
 
 def test_closing_unstarted_work_from_the_command_line_says_what_that_did(cli, ann):
     ann.task(blocked_by=ann.task())
-    assert re.match("(?s)closed as done.*unblocked 2.*cancel", cli("close 1 --as ann")[1])
-    assert "changed nothing" in cli("close 1 --cancel --as ann")[1]
+    assert re.match("(?s)closed as done.*unblocked 2.*cancel", cli("close 1 --as ann").said)
+    assert "changed nothing" in cli("close 1 --cancel --as ann").said
 
 
 @each("command", ["reply 1", "reply 1 -", "create t -", "done 1 -", "plan -"])
@@ -5681,24 +6251,31 @@ def test_a_closed_stdin_gets_one_plain_line(repo, ann, command):
     ann.do("claim", ann.create())
     line = shlex.join([*imported(), *command.split(), "--as=ann"])
     ran = subprocess.run(f"{line} <&-", shell=True, capture_output=True, text=True)
-    assert (ran.returncode, ran.stderr.count("\n"), "stdin" in ran.stderr) == (2, 1, True)
+    assert ran.returncode == 2
+    assert ran.stderr.count("\n") == 1
+    assert "stdin" in ran.stderr
     assert ann.bodies(1) == ["a body"]
 
 
 @each("padding", [b"", b"x"])  # so that the limit falls inside a character, and between two
 def test_valid_text_over_the_limit_is_called_too_long(cli, ann, padding):
     code, said = cli("create t - --as ann", stdin=padding + "é".encode() * 70_000)
-    assert (code, "128 KiB" in said, "UTF-8" in said) == (1, True, False)
+    assert code == 1
+    assert "128 KiB" in said
+    assert "UTF-8" not in said
 
 
 @each("stored", ['{"token": null}', '{"token": 7, "secret": []}', "", "null", "[1", "\xff"])
 def test_spoilt_credentials_are_mended_by_the_secret(cli, repo, stored):
-    secret = json.loads(cli("register ann --json")[1])["secret"]
+    secret = json.loads(cli("register ann --json").said)["secret"]
     (file,) = (repo / ".git/lattice").rglob("ann-*.json")
     file.write_bytes(stored.encode("latin-1"))
     code, said = cli("me --as ann")
-    assert said.startswith("ann [") or (code, str(file) in said) == (1, True)
-    assert cli("register ann --secret", secret)[0] == cli("me --as ann")[0] == 0
+    if not said.startswith("ann ["):
+        assert code == 1
+        assert str(file) in said
+    assert cli("register ann --secret", secret).code == 0
+    assert cli("me --as ann").code == 0
     assert json.loads(file.read_text())["secret"] == secret
 
 
@@ -5707,45 +6284,48 @@ def test_spoilt_credentials_are_mended_by_the_secret(cli, repo, stored):
 def test_another_services_answer_is_no_success(cli, command, answer):
     with mock_server(lambda *_: (200, {}), answer) as url:
         code, said = cli(f"{command} --url {url}")
-    assert (code, "does not answer like a Lattice" in said) == (5, True)
+    assert code == 5
+    assert "does not answer like a Lattice" in said
 
 
 def test_a_body_that_starts_with_a_dash_gets_a_hint_that_works(cli, ann):
     ann.create()
     code, said = cli("reply 1 --as ann --force-push")
-    assert (code, "after --" in said) == (2, True)
-    assert cli("reply 1 --as ann -- --force-push")[0] == 0
-    assert cli("create --as ann --priority 0 -- -t -b")[0] == 0
-    assert (ann.bodies(1)[-1], ann.thread(2)["title"], ann.bodies(2)) == (
-        "--force-push",
-        "-t",
-        ["-b"],
-    )
+    assert code == 2
+    assert "after --" in said
+    assert cli("reply 1 --as ann -- --force-push").code == 0
+    assert cli("create --as ann --priority 0 -- -t -b").code == 0
+    assert ann.bodies(1)[-1] == "--force-push"
+    assert ann.thread(2)["title"] == "-t"
+    assert ann.bodies(2) == ["-b"]
 
 
 def test_a_field_that_update_lacks_is_not_taken_for_another(cli, ann):
     ann.create()
     code, said = cli("update 1 --as ann --title new")
-    assert (code, "--title" in said.splitlines()[-1], "ttl" in said.splitlines()[-1]) == (
-        2,
-        True,
-        False,
-    )
+    assert code == 2
+    assert "--title" in said.splitlines()[-1]
+    assert "ttl" not in said.splitlines()[-1]
     assert "Did you mean" not in ann.ask("POST /threads/1/update", title="new")["hint"]
 
 
 def test_a_flag_that_is_given_twice_is_never_dropped_without_a_word(cli, site, ann, bob):
     code, said = cli("create t b --as ann --wants-role a --wants-role b")
-    assert (code, "--wants-role must be given once" in said, ann.listed()) == (2, True, [])
-    assert cli("create t b --as ann --wants-role a --wants-role a --paths x --paths y")[0] == 0
+    assert code == 2
+    assert "--wants-role must be given once" in said
+    assert ann.listed() == []
+    assert cli("create t b --as ann --wants-role a --wants-role a --paths x --paths y").code == 0
     assert ann.thread(1)["paths"] == ["x", "y"]
     code, said = cli("--as ann me --as bob")
-    assert (code, "--as must be given once" in said) == (2, True)
+    assert code == 2
+    assert "--as must be given once" in said
 
 
 def test_watch_starts_again_when_the_database_is_another(spawn, serve, site, ann, bob):
     other = serve("other")
-    other.agent("bob"), other.agent("ann").create(body="afresh", to="bob"), other.stop()
+    other.agent("bob")
+    other.agent("ann").create(body="afresh", to="bob")
+    other.stop()
     ann.create(body="old", to="bob")
     watch = spawn("watch", "--as", "bob", "--json")
     assert json.loads(watch.stdout.readline())["body"] == "old"
@@ -5757,36 +6337,41 @@ def test_watch_starts_again_when_the_database_is_another(spawn, serve, site, ann
 
 def test_utf8_in_and_out_on_a_windows_console(spawn, ann):  # anthropics/claude-code#31295
     windows = {"PYTHONIOENCODING": "cp1252", "LATTICE_AGENT": "ann\r"}
-    assert outcome(spawn("create", "t", "-", **windows), f"\ufeff{NASTY}".encode())[0] == 0
+    assert outcome(spawn("create", "t", "-", **windows), f"\ufeff{NASTY}".encode()).code == 0
     assert ann("GET /threads/1")["messages"][0]["body"] == NASTY
-    assert "🧾 é" in outcome(spawn("get", "1", **windows))[1]
-    assert "not UTF-8" in outcome(spawn("reply", "1", "-", **windows), b"\xe9")[1]
+    assert "🧾 é" in outcome(spawn("get", "1", **windows)).said
+    assert "not UTF-8" in outcome(spawn("reply", "1", "-", **windows), b"\xe9").said
 
 
 def test_six_agents_registering_at_once_lose_nothing(spawn, cli, repo):
     children = [spawn("register", name) for name in ("a", "b", "../c", "D", "é", "é")]
-    assert [outcome(child)[0] for child in children] == [0] * 6
+    assert [outcome(child).code for child in children] == [0] * 6
     files = list((repo / ".git/lattice").rglob("*.json"))
     assert [file.stat().st_mode & 0o777 for file in files] == [0o600] * 5
-    assert [cli(f"register {name}")[0] for name in ("a", "b", "../c", "d", "É")] == [0] * 5
+    assert [cli(f"register {name}").code for name in ("a", "b", "../c", "d", "É")] == [0] * 5
     assert git(repo, "status", "--porcelain") == ""
 
 
 def test_credentials_in_locked_mode(cli, repo, locked, monkeypatch):
     monkeypatch.setenv("LATTICE_URL", locked.url)
-    assert "LATTICE_JOIN_TOKEN" in cli("register ann")[1]
+    assert "LATTICE_JOIN_TOKEN" in cli("register ann").said
     old = locked.agent("old")
     (repo / ".lattice/agents.json").write_text(json.dumps({"old": {"id": 1, "secret": old.secret}}))
-    assert cli("me --as old")[0] == cli("rotate-secret --as old")[0] == cli("list --as old")[0] == 0
-    assert (old.ask("GET /me").status, cli("list")[0]) == (401, 1)
+    assert cli("me --as old").code == 0
+    assert cli("rotate-secret --as old").code == 0
+    assert cli("list --as old").code == 0
+    assert old.ask("GET /me").status == 401
+    assert cli("list").code == 1
     monkeypatch.setenv("LATTICE_JOIN_TOKEN", "let-me-in")
-    assert cli("register ann")[0] == cli("create t --as ann")[0] == 0
-    assert cli("register old --url", locked.url.replace("127.0.0.1", "localhost"))[0] == 0
+    assert cli("register ann").code == 0
+    assert cli("create t --as ann").code == 0
+    assert cli("register old --url", locked.url.replace("127.0.0.1", "localhost")).code == 0
 
 
 @each("command", ["register new", "reply 1 once", "rotate-secret"])
 def test_a_reply_that_is_lost_does_no_harm(cli, site, monkeypatch, command):
-    cli("register ann"), cli("create t --as ann")
+    cli("register ann")
+    cli("create t --as ann")
     send, lost = lattice.Connection.send, []
 
     def lose_one(connection, data):
@@ -5796,12 +6381,15 @@ def test_a_reply_that_is_lost_does_no_harm(cli, site, monkeypatch, command):
         send(connection, data)
 
     monkeypatch.setattr(lattice.Connection, "send", lose_one)
-    assert (cli(f"{command} --as ann")[0], len(lost), cli("me --as ann")[0]) == (0, 1, 0)
+    assert cli(f"{command} --as ann").code == 0
+    assert len(lost) == 1
+    assert cli("me --as ann").code == 0
     assert site.anyone.thread(1)["message_count"] == 1 + command.startswith("reply")
 
 
 def test_the_client_honours_retry_after_and_ignores_proxies(cli, serve, monkeypatch):
-    limited, pauses = serve("limited", rate_limit=1), []
+    limited = serve("limited", rate_limit=1)
+    pauses = []
     monkeypatch.setattr(time, "sleep", lambda s: pauses.append(s) or limited.advance(s))
     with mock_server(lambda *_: (502, {})) as proxy:
         monkeypatch.setenv("http_proxy", proxy)
@@ -5811,12 +6399,13 @@ def test_the_client_honours_retry_after_and_ignores_proxies(cli, serve, monkeypa
 
 def test_watch_and_next_ride_out_a_restart(spawn, site, ann, bob, cat):
     ann.create(body="backlog", to="bob")
-    watch, worker = spawn("watch", "--as", "bob", "--json"), spawn("next", "--as=cat", "--wait=90")
+    watch = spawn("watch", "--as", "bob", "--json")
+    worker = spawn("next", "--as=cat", "--wait=90")
     site.until_asleep(2)
     site.restart()
     ann.task(body="live", to="bob")
     assert [json.loads(watch.stdout.readline())["body"] for _ in range(2)] == ["backlog", "live"]
-    assert "held by cat" in outcome(worker)[1]
+    assert "held by cat" in outcome(worker).said
     watch.send_signal(signal.SIGINT)
     assert outcome(watch) == (0, "")
 
@@ -5826,34 +6415,37 @@ def test_paths_are_from_the_root_in_any_subfolder_or_worktree(cli, repo, ann, mo
     git(repo, "worktree", "add", "../tree")
     cli("register bob")
     monkeypatch.chdir(repo / "src")
-    assert cli("reserve --as bob", "a.py", "..\\docs\\*", str(repo / "x"))[0] == 0
-    assert "outside" in cli("reserve --as bob ../../elsewhere")[1]
-    assert cli("release --as bob", "")[0] == 1
+    assert cli("reserve --as bob", "a.py", "..\\docs\\*", str(repo / "x")).code == 0
+    assert "outside" in cli("reserve --as bob ../../elsewhere").said
+    assert cli("release --as bob", "").code == 1
     monkeypatch.chdir(repo.parent / "tree")
-    assert cli("reserve --as bob y", str(repo / "z"))[0] == cli("register bob")[0] == 0
+    assert cli("reserve --as bob y", str(repo / "z")).code == 0
+    assert cli("register bob").code == 0
     assert [path for path, _ in ann.reserved()] == ["docs", "src/a.py", "x", "y", "z"]
 
 
 def test_a_link_goes_by_its_own_name_and_its_targets(cli, repo, ann, bob):
     (repo / "link.md").symlink_to("target.md")
     ann("POST /reserve", paths="link.md")
-    assert cli("guard --as bob link.md")[0] == cli("reserve --as bob link.md")[0] == 3
-    assert cli("release --as ann link.md")[1] == "released 1"
-    assert cli("reserve --as bob link.md")[0] == 0
+    assert cli("guard --as bob link.md").code == 3
+    assert cli("reserve --as bob link.md").code == 3
+    assert cli("release --as ann link.md").said == "released 1"
+    assert cli("reserve --as bob link.md").code == 0
     assert [path for path, _ in ann.reserved()] == ["link.md", "target.md"]
 
 
 def test_a_body_or_a_list_is_not_taken_for_a_path(cli, ann):
-    assert "before any --to" in cli("reply 1 --as ann --to ann", "Hello there")[1]
-    assert "before --paths" in cli("create t --as ann --paths src/x", "Fix the export")[1]
-    assert "comma" in cli("create t --as ann --paths src/x,docs")[1]
-    assert cli("create t --as ann --paths", "my notes", "./a,b", "./and more")[0] == 0
-    assert (ann.listed(), ann.thread(1)["paths"]) == ([1], ["my notes", "a,b", "and more"])
+    assert "before any --to" in cli("reply 1 --as ann --to ann", "Hello there").said
+    assert "before --paths" in cli("create t --as ann --paths src/x", "Fix the export").said
+    assert "comma" in cli("create t --as ann --paths src/x,docs").said
+    assert cli("create t --as ann --paths", "my notes", "./a,b", "./and more").code == 0
+    assert ann.listed() == [1]
+    assert ann.thread(1)["paths"] == ["my notes", "a,b", "and more"]
 
 
 def test_null_clears_on_the_command_line_too(cli, ann):
     ann.task(paths="src", ttl_seconds=9)
-    assert cli("update 1 --as ann --wants-role null --paths null --expires-at null")[0] == 0
+    assert cli("update 1 --as ann --wants-role null --paths null --expires-at null").code == 0
     assert [ann.thread(1)[name] for name in ("wants_role", "paths", "expires_at")] == [
         None,
         [],
@@ -5873,14 +6465,18 @@ def test_null_clears_on_the_command_line_too(cli, ann):
 def test_a_switch_never_swallows_the_threads_id(cli, ann, words):
     ann.do("close", ann.task())
     assert cli(f"update --as ann {words}") == (0, "ok")
-    assert (ann.thread(1)["status"], ann.thread(1)["priority"]) == ("open", 1)
+    assert ann.thread(1)["status"] == "open"
+    assert ann.thread(1)["priority"] == 1
 
 
 def test_a_switch_takes_no_value_and_is_not_given_one_in_silence(cli, ann, bob):
-    ann.task(), bob.next()
+    ann.task()
+    bob.next()
     code, said = cli("unclaim 1 --as bob --park false")
-    assert (code, "--park takes no value" in said, ann.state(1)) == (2, True, "held")
-    assert cli("close 1 --no-cancel --as ann")[1].startswith("closed as done")
+    assert code == 2
+    assert "--park takes no value" in said
+    assert ann.state(1) == "held"
+    assert cli("close 1 --no-cancel --as ann").said.startswith("closed as done")
 
 
 def test_a_command_gets_the_words_as_typed_and_those_after_the_dashes():
@@ -5890,46 +6486,58 @@ def test_a_command_gets_the_words_as_typed_and_those_after_the_dashes():
     command.function = print
     words = ["--again", "a", "f", "--again=b", "--", "sh", "--again", "--", "-h"]
     options = lattice.parse_arguments(command, words)
-    assert (options.file, options.again, options.words) == ("f", ["a", "b"], words)
+    assert options.file == "f"
+    assert options.again == ["a", "b"]
+    assert options.words == words
     assert options.command == ["sh", "--again", "--", "-h"]
 
 
 def test_with_no_name_a_person_acts_as_an_agent_of_their_own(cli, site, ann, bob, monkeypatch):
     monkeypatch.setenv("USER", "pat")
     site.agent("pat (person)")  # the same person, in another checkout
-    ann.task(), ann.task(), bob.next(), bob.do("ask", 1, body="Which?")
-    assert cli("reply 1 This.")[0] == 0
-    assert (ann.state(1), ann("GET /threads/1")["messages"][-1]["author"]) == (
-        "ready",
-        "pat (person 2)",
-    )
+    ann.task()
+    ann.task()
+    bob.next()
+    bob.do("ask", 1, body="Which?")
+    assert cli("reply 1 This.").code == 0
+    assert ann.state(1) == "ready"
+    assert ann("GET /threads/1")["messages"][-1]["author"] == "pat (person 2)"
     ann.do("reply", 1, body="It would be unread.")
     assert cli("update 2 --priority 0") == (0, "ok")
     assert cli("close 2 --cancel") == (0, "closed as cancelled")
-    assert (cli("next")[0], len(ann("GET /agents")["agents"])) == (2, 4)
+    assert cli("next").code == 2
+    assert len(ann("GET /agents")["agents"]) == 4
 
 
 def test_the_join_token_is_enough_for_a_person_on_a_locked_server(cli, locked, monkeypatch):
     locked.agent("ann").create()
     monkeypatch.setenv("LATTICE_JOIN_TOKEN", "let-me-in")
-    assert cli("get 1 --url", locked.url)[0] == cli("reply 1 Hello --url", locked.url)[0] == 0
+    assert cli("get 1 --url", locked.url).code == 0
+    assert cli("reply 1 Hello --url", locked.url).code == 0
 
 
 def test_a_workers_command_acts_as_nobody_else(cli, ann, bob, monkeypatch):
     ann.task()
-    monkeypatch.setenv("LATTICE_MANAGED", "1"), monkeypatch.setenv("LATTICE_AGENT", "bob")
+    monkeypatch.setenv("LATTICE_MANAGED", "1")
+    monkeypatch.setenv("LATTICE_AGENT", "bob")
     for command in ("close 1 --as ann", "register eve", "take-back 1", "backup"):
         code, said = cli(command)
-        assert (code, "a worker's command" in said) == (1, True), command
-    assert cli("reply 1 Hello")[0] == cli("reply 1 Hello --as BOB")[0] == 0
+        assert code == 1, command
+        assert "a worker's command" in said, command
+    assert cli("reply 1 Hello").code == 0
+    assert cli("reply 1 Hello --as BOB").code == 0
     monkeypatch.delenv("LATTICE_AGENT")
-    assert (cli("close 1")[0], ann.state(1), len(ann("GET /agents")["agents"])) == (1, "ready", 2)
+    assert cli("close 1").code == 1
+    assert ann.state(1) == "ready"
+    assert len(ann("GET /agents")["agents"]) == 2
 
 
 def with_own_server(folder, home=""):
     """Make a repository's own server, with one thread. Returns the prefix that reaches it."""
     with closing(lattice.Client("", "lead", folder, home=home)) as client:
-        client.make_home(), client.use_own_server("lead"), client.register()
+        client.make_home()
+        client.use_own_server("lead")
+        client.register()
         client.call("create", title="Its own", body="")
         return client.prefix()
 
@@ -5941,18 +6549,22 @@ def test_the_prefix_reaches_its_server_from_anywhere(repo, ann, tmp_path, home):
     git(repo, "clean", "-xffd")
     line = f"{prefix} reply 1 'It costs $500' && {prefix} get 1"
     said = subprocess.check_output(line, shell=True, cwd=tmp_path, text=True)
-    assert ("Its own" in said, "from lead" in said, "$500" in said) == (True, True, True)
+    assert "Its own" in said
+    assert "from lead" in said
+    assert "$500" in said
     assert ann.bodies(1) == ["a body"]
 
 
 def test_an_own_server_knows_the_prefix_that_reaches_it(cli, repo):
     prefix = with_own_server(repo)
-    assert json.loads(cli("board --json -C", str(repo))[1])["program"] == prefix
+    assert json.loads(cli("board --json -C", str(repo)).said)["program"] == prefix
 
 
 def test_a_command_in_a_why_works_as_printed(cli, site, ann, bob, tmp_path, monkeypatch):
-    ann.task(), bob.next(), bob.do("unclaim", 1, park=True)
-    command = re.search(r"`([^`]* --reopen)`", cli("get 1")[1])[1]
+    ann.task()
+    bob.next()
+    bob.do("unclaim", 1, park=True)
+    command = re.search(r"`([^`]* --reopen)`", cli("get 1").said)[1]
     monkeypatch.delenv("LATTICE_URL")
     subprocess.run(command, shell=True, cwd=tmp_path, check=True)
     assert ann.state(1) == "ready"
@@ -5964,34 +6576,43 @@ def as_an_earlier_release_left_it(repo):
 
 
 def test_credentials_outlast_git_clean_even_if_left_in_the_working_tree(cli, repo):
-    cli("register ann"), cli("register bob")
+    cli("register ann")
+    cli("register bob")
     git(repo, "clean", "-xfd")
-    assert cli("register ann")[0] == 0
+    assert cli("register ann").code == 0
     as_an_earlier_release_left_it(repo)
-    assert cli("list")[0] == 0
+    assert cli("list").code == 0
     git(repo, "clean", "-xfd")
-    assert cli("register ann")[0] == cli("register bob")[0] == 0
+    assert cli("register ann").code == 0
+    assert cli("register bob").code == 0
 
 
 def test_an_own_server_in_the_working_tree_is_moved_once_it_is_idle(cli, repo, monkeypatch):
     monkeypatch.delenv("LATTICE_URL")
-    with_own_server(repo), as_an_earlier_release_left_it(repo)
+    with_own_server(repo)
+    as_an_earlier_release_left_it(repo)
     with closing(lattice.OwnServer(repo / ".lattice/server")) as earlier_run:
         earlier_run.reach()
-        assert (cli("reply 1 Now")[0], (repo / ".lattice/server").exists()) == (0, True)
-    assert cli("reply 1 Later")[0] == 0
+        assert cli("reply 1 Now").code == 0
+        assert (repo / ".lattice/server").exists()
+    assert cli("reply 1 Later").code == 0
     git(repo, "clean", "-xfd")
-    assert re.search("(?s)Now.*Later", cli("get 1 --as lead")[1])
+    assert re.search("(?s)Now.*Later", cli("get 1 --as lead").said)
 
 
 @each("folder", [".lattice", "innocent"])
 def test_a_clone_brings_no_own_server_along(repo, tmp_path, folder):
-    with_own_server(repo), as_an_earlier_release_left_it(repo)
+    with_own_server(repo)
+    as_an_earlier_release_left_it(repo)
     if folder != ".lattice":
-        (repo / ".lattice").rename(repo / folder), (repo / ".lattice").symlink_to(folder)
-    git(repo, "add", "-f", "."), git(repo, "commit", "-m", "All"), git(repo, "clone", ".", "../c")
+        (repo / ".lattice").rename(repo / folder)
+        (repo / ".lattice").symlink_to(folder)
+    git(repo, "add", "-f", ".")
+    git(repo, "commit", "-m", "All")
+    git(repo, "clone", ".", "../c")
     client = lattice.Client("", "", tmp_path / "c")
-    assert (client.own, client.data) == (None, tmp_path / "c/.git/lattice")
+    assert client.own is None
+    assert client.data == tmp_path / "c/.git/lattice"
     assert git(tmp_path / "c", "status", "--porcelain") == ""
 
 
@@ -6001,50 +6622,67 @@ def test_the_lock_keeps_out_other_threads_and_outlives_its_file(tmp_path):
             assert not in_background(second.take, 0)()
             with pytest.raises(lattice.Interrupted):
                 second.take(PATIENCE, lambda: True)
-            first.delete(), first.close()
-            assert second.take(0) and not first.take(0)
+            first.delete()
+            first.close()
+            assert second.take(0)
+            assert not first.take(0)
 
 
 def test_help_has_a_line_for_each_command_but_the_hook(cli):
     code, said = cli("--help")
-    assert (code, max(map(len, said.splitlines())) <= 100) == (0, True)
+    assert code == 0
+    assert max(map(len, said.splitlines())) <= 100
     assert set(re.findall(r"(?m)^  (\S+) +[A-Z]", said)) == set(lattice.COMMANDS) - {"hook"}
     verbs = re.findall(r"(?m)^  (\S+) +[A-Z]", said.partition("For agents")[0])
-    assert verbs[0] == "run" and {"show", *lattice.PERSONS_VERBS} <= set(verbs)
-    assert [verb for verb in lattice.COMMANDS if cli(verb, "--help")[0]] == []
-    assert re.search(r"(?s)-- COMMAND.*LATTICE_THREAD.*lattice work --", cli("work --help")[1])
+    assert verbs[0] == "run"
+    assert {"show", *lattice.PERSONS_VERBS} <= set(verbs)
+    assert [verb for verb in lattice.COMMANDS if cli(verb, "--help").code] == []
+    assert re.search(r"(?s)-- COMMAND.*LATTICE_THREAD.*lattice work --", cli("work --help").said)
 
 
 def test_parked_work_is_listed_so_and_a_close_says_what_it_counted_as(cli, same_time, site, ann):
     ann.task("Poison")
     for agent in site.agents("a b c"):
         agent.do("unclaim", agent.next())
-    assert cli("list")[1] == "thread 1 [parked; for any; 0s ago] Poison"
-    assert cli("close 1 --as ann")[1].startswith("closed as done")
+    assert cli("list").said == "thread 1 [parked; for any; 0s ago] Poison"
+    assert cli("close 1 --as ann").said.startswith("closed as done")
 
 
 def test_guard_lets_a_merge_bring_in_what_others_changed(cli, repo, ann, bob):
-    git(repo, "commit", "--allow-empty", "-m", "start"), git(repo, "switch", "-c", "theirs")
+    git(repo, "commit", "--allow-empty", "-m", "start")
+    git(repo, "switch", "-c", "theirs")
     (repo / "src/a.py").write_text("theirs")
-    git(repo, "add", "."), git(repo, "commit", "-m", "theirs"), git(repo, "switch", "-")
-    git(repo, "merge", "--no-commit", "--no-ff", "theirs"), ann("POST /reserve", paths="src")
+    git(repo, "add", ".")
+    git(repo, "commit", "-m", "theirs")
+    git(repo, "switch", "-")
+    git(repo, "merge", "--no-commit", "--no-ff", "theirs")
+    ann("POST /reserve", paths="src")
     assert cli("guard --as bob") == (0, "")
-    (repo / "src/a.py").write_text("mine"), git(repo, "add", ".")
-    assert cli("guard --as bob")[0] == 3
+    (repo / "src/a.py").write_text("mine")
+    git(repo, "add", ".")
+    assert cli("guard --as bob").code == 3
 
 
 def test_guard(cli, repo, ann, bob):
     (repo / "src/old é*.py").write_text("text\n" * 9)
-    git(repo, "add", "."), git(repo, "commit", "-m", "start"), ann("POST /reserve", paths="src")
-    assert cli("guard --as bob") == cli("guard --as bob docs ../outside") == (0, "")
+    git(repo, "add", ".")
+    git(repo, "commit", "-m", "start")
+    ann("POST /reserve", paths="src")
+    assert cli("guard --as bob") == (0, "")
+    assert cli("guard --as bob docs ../outside") == (0, "")
+
     git(repo, "mv", "src/old é*.py", "new.py")
     code, said = cli("guard --as bob")
-    assert (code, "src is reserved by ann" in said, "LATTICE_AGENT" in said) == (3, True, False)
-    assert (cli("guard src/x")[0], "LATTICE_AGENT" in cli("guard")[1]) == (3, True)
+    assert code == 3
+    assert "src is reserved by ann" in said
+    assert "LATTICE_AGENT" not in said
+    assert cli("guard src/x").code == 3
+    assert "LATTICE_AGENT" in cli("guard").said
     assert cli("guard --as ANN") == (0, "")
+
     ann("POST /reserve", paths="docs/a.md")
     typed = ("docs/*", "docs/**", "docs/*.md", "docs,x")
-    assert [cli("guard --as bob", path)[0] for path in typed] == [3, 3, 1, 2]
+    assert [cli("guard --as bob", path).code for path in typed] == [3, 3, 1, 2]
 
 
 # ==================================================================================================
@@ -6087,10 +6725,14 @@ def test_each_instance_keeps_an_identity_of_its_own(hook, ann, tmp_path, monkeyp
 def test_a_compacted_instance_is_told_what_it_holds(hook, cli, ann, monkeypatch):  # #23620
     monkeypatch.setenv("LATTICE_AGENT", "bob")
     monkeypatch.setenv("LATTICE_ROLE", "builder")
-    hook("SessionStart", source="startup"), ann.task("Export", wants_role="builder"), cli("next")
-    ann.do("reply", 1, body="a question"), hook("PostToolUse")
+    hook("SessionStart", source="startup")
+    ann.task("Export", wants_role="builder")
+    cli("next")
+    ann.do("reply", 1, body="a question")
+    hook("PostToolUse")
     context = hook("SessionStart", source="compact")
-    assert "thread 1 [held by bob; for builder] Export" in context and "> a question" in context
+    assert "thread 1 [held by bob; for builder] Export" in context
+    assert "> a question" in context
 
 
 def test_messages_are_injected_once_quoted_and_never_acked(hook, site, ann):
@@ -6106,7 +6748,8 @@ def test_messages_are_injected_once_quoted_and_never_acked(hook, site, ann):
 
 
 def test_a_workers_runs_are_shown_each_message_once(hook, ann, bob, monkeypatch):
-    monkeypatch.setenv("LATTICE_AGENT", "bob"), monkeypatch.setenv("LATTICE_THREAD", "1")
+    monkeypatch.setenv("LATTICE_AGENT", "bob")
+    monkeypatch.setenv("LATTICE_THREAD", "1")
     ann.create(to="bob")
     shown = ["a body" in hook("SessionStart", run, source="startup") for run in ("one", "two")]
     assert shown == [True, False]
@@ -6114,8 +6757,11 @@ def test_a_workers_runs_are_shown_each_message_once(hook, ann, bob, monkeypatch)
 
 def test_an_instance_rejoins_a_new_database_and_misses_nothing(hook, site, ann):
     name = name_in(hook("SessionStart", source="startup"))
-    ann.create(to=name), hook("PostToolUse")
-    site.stop(), site.db_path.unlink(), site.start()
+    ann.create(to=name)
+    hook("PostToolUse")
+    site.stop()
+    site.db_path.unlink()
+    site.start()
     ann = site.agent("ann")
     assert hook("PostToolUse") is None
     ann.create(body="afresh", to=name)
@@ -6124,7 +6770,8 @@ def test_an_instance_rejoins_a_new_database_and_misses_nothing(hook, site, ann):
 
 def test_a_hook_renews_leases(hook, cli, site, ann):
     name = name_in(hook("SessionStart", source="startup"))
-    ann.task(), cli(f"next --lease-seconds 60 --as {name}")
+    ann.task()
+    cli(f"next --lease-seconds 60 --as {name}")
     for more in ({}, {"agent_id": "a-subagent"}, {}):
         site.advance(59)
         hook("PostToolUse", **more)
@@ -6136,7 +6783,9 @@ def test_an_edit_is_denied_only_on_anothers_path(hook, cli, repo, ann, monkeypat
         return hook("PreToolUse", tool_name="Edit", tool_input={key: str(repo / path)})
 
     name = name_in(hook("SessionStart", source="startup"))
-    ann.task(paths="src"), ann.next(), cli(f"reserve mine --as {name}")
+    ann.task(paths="src")
+    ann.next()
+    cli(f"reserve mine --as {name}")
     denial = edit("src/App.py")
     assert denial == edit("SRC/n.ipynb", "notebook_path")
     assert denial["permissionDecision"] == "deny"
@@ -6149,29 +6798,38 @@ def test_an_edit_is_denied_only_on_anothers_path(hook, cli, repo, ann, monkeypat
 def test_stop_reminds_once_and_leaves_a_workers_thread_alone(hook, cli, ann, monkeypatch):
     name = name_in(hook("SessionStart", source="startup"))
     assert hook("Stop") is None
-    ann.task("Export"), cli(f"next --as {name}")
+    ann.task("Export")
+    cli(f"next --as {name}")
     assert hook("Stop", stop_hook_active=True) is None
+
     with monkeypatch.context() as patch:
         patch.setenv("LATTICE_THREAD", "1")
         assert hook("Stop") is None
-    assert ("Export" in hook("Stop"), hook("Stop")) == (True, None)
+    assert "Export" in hook("Stop")
+    assert hook("Stop") is None
+
     ann.do("reply", 1, body="wait!")
-    assert ("> wait!" in hook("Stop"), hook("Stop")) == (True, None)
+    assert "> wait!" in hook("Stop")
+    assert hook("Stop") is None
     monkeypatch.setenv("LATTICE_THREAD", "1")
-    assert ("> wait!" in hook("SessionStart", source="resume"), hook("Stop")) == (True, None)
+    assert "> wait!" in hook("SessionStart", source="resume")
+    assert hook("Stop") is None
 
 
 def test_an_instance_that_is_refused_is_told_why_once(hook, ann, monkeypatch):
     ann("POST /roles", role="builder")
     monkeypatch.setenv("LATTICE_ROLE", "buidler")
-    assert ("unknown role" in hook("SessionStart"), hook("UserPromptSubmit")) == (True, None)
+    assert "unknown role" in hook("SessionStart")
+    assert hook("UserPromptSubmit") is None
 
 
 def test_a_hook_never_blocks_the_user(hook, cli, spawn, site, repo, monkeypatch):
-    assert cli("hook", stdin=b"\xff not JSON") == cli("hook --flag", stdin=b"{}") == (0, "")
+    assert cli("hook", stdin=b"\xff not JSON") == (0, "")
+    assert cli("hook --flag", stdin=b"{}") == (0, "")
     with monkeypatch.context() as patch:
         patch.delenv("LATTICE_URL")
-        assert (hook("SessionStart"), (repo / ".lattice").exists()) == (None, False)
+        assert hook("SessionStart") is None
+        assert not (repo / ".lattice").exists()
     event = {"session_id": "s", "hook_event_name": "PreToolUse", "tool_input": {"file_path": "a"}}
     with socket.create_server(("127.0.0.1", 0)) as silent:
         child = spawn("hook", LATTICE_URL=f"127.0.0.1:{silent.getsockname()[1]}")
@@ -6224,10 +6882,13 @@ def test_every_make_gets_a_name_its_messages_and_a_reminder(
         assert output["hookEventName"] == event
         assert f"news for {event}" in output["additionalContext"]
         assert answer_to(make, event) == {}
-    ann.task("Export"), cli(f"next --as {name}")
+    ann.task("Export")
+    cli(f"next --as {name}")
     assert answer_to(make, stop, stop_hook_active=True) == {}
+
     reminder = answer_to(make, stop, stop_hook_active=False)
-    assert (reminder["decision"], "Export" in reminder["reason"]) == ("block", True)
+    assert reminder["decision"] == "block"
+    assert "Export" in reminder["reason"]
 
 
 @each(
@@ -6241,7 +6902,8 @@ def test_every_make_gets_a_name_its_messages_and_a_reminder(
     ],
 )
 def test_codex_may_not_patch_anothers_path(answer_to, repo, ann, lines, is_denied):
-    ann.task(paths="src"), ann.next()
+    ann.task(paths="src")
+    ann.next()
     patch = {"command": f"*** Begin Patch\n{lines}\n*** End Patch\n"}
     reply = answer_to(CODEX, "PreToolUse", cwd=str(repo / "src"), tool_input=patch)
     decision = reply.get("hookSpecificOutput", {}).get("permissionDecision")
@@ -6249,14 +6911,17 @@ def test_codex_may_not_patch_anothers_path(answer_to, repo, ann, lines, is_denie
 
 
 def test_gemini_may_not_write_anothers_path(answer_to, ann):
-    ann.task(paths="src"), ann.next()
+    ann.task(paths="src")
+    ann.next()
     denial = answer_to(GEMINI, "BeforeTool", tool_input={"file_path": "src/app.py"})
-    assert (denial["decision"], "reserved by ann" in denial["reason"]) == ("deny", True)
+    assert denial["decision"] == "deny"
+    assert "reserved by ann" in denial["reason"]
     assert answer_to(GEMINI, "BeforeTool", tool_input={"file_path": "free.py"}) == {}
 
 
 def test_hooks_in_a_strict_workers_command_only_guard_others_paths(project, ann):
-    ann.task(wants_role="builder", paths=["mine"]), ann.do("claim", ann.task(paths=["yours"]))
+    ann.task(wants_role="builder", paths=["mine"])
+    ann.do("claim", ann.task(paths=["yours"]))
     ann.do("reply", 1, body="A remark.")
     events = [
         {"hook_event_name": name} for name in lattice.ClaudeCode.hook_events if name != "PreToolUse"
@@ -6265,10 +6930,13 @@ def test_hooks_in_a_strict_workers_command_only_guard_others_paths(project, ann)
         events.append({"hook_event_name": "PreToolUse", "tool_input": {"file_path": path}})
     lines = [shlex.quote(json.dumps({"session_id": "s", **event})) for event in events]
     hooks = "".join(f'echo {line} | lattice hook >> "$NOTES/replies"; ' for line in lines)
-    project.hand_on("touch mine"), project.review(REWORK), project.hand_on(f"{hooks} echo x > mine")
+    project.hand_on("touch mine")
+    project.review(REWORK)
+    project.hand_on(f"{hooks} echo x > mine")
     (reply,) = (project.notes / "replies").read_text().splitlines()
     reason = json.loads(reply)["hookSpecificOutput"]["permissionDecisionReason"]
-    assert "yours is reserved by ann" in reason and "`" not in reason
+    assert "yours is reserved by ann" in reason
+    assert "`" not in reason
 
 
 def settings_in(folder):
@@ -6279,16 +6947,21 @@ def settings_in(folder):
 
 @each("make", lattice.AGENT_PROGRAMS)
 def test_setup_writes_hooks_that_work_and_is_safe_to_repeat(cli, site, repo, monkeypatch, make):
-    monkeypatch.delenv("LATTICE_URL"), monkeypatch.chdir(repo / "src")
+    monkeypatch.delenv("LATTICE_URL")
+    monkeypatch.chdir(repo / "src")
     monkeypatch.setenv("LATTICE_TOKEN", "a-secret")
     cli(f"setup {make} --url http://127.0.0.1:1")
     code, said = cli(f"setup {make} --url {site.url}")
     written = settings_in(repo)
-    assert code == 0 and all(f"to {name}" in said for name in written)
+    assert code == 0
+    assert all(f"to {name}" in said for name in written)
+
     everything = b"".join(written.values()).decode()
-    assert everything.count(f"{site.url}/mcp") == everything.count("LATTICE_TOKEN") == 1
-    assert "a-secret" not in everything and not re.search(r"127\.0\.0\.1:1\b", everything)
-    assert "wrote" not in cli(f"setup {make} --url {site.url}")[1]
+    assert everything.count(f"{site.url}/mcp") == 1
+    assert everything.count("LATTICE_TOKEN") == 1
+    assert "a-secret" not in everything
+    assert not re.search(r"127\.0\.0\.1:1\b", everything)
+    assert "wrote" not in cli(f"setup {make} --url {site.url}").said
     assert settings_in(repo) == written
 
     (group,) = json.loads(written[lattice.AGENT_PROGRAMS[make].hooks_file])["hooks"]["SessionStart"]
@@ -6306,12 +6979,15 @@ def test_setup_keeps_the_settings_that_were_there(cli, repo):
     (repo / ".claude").mkdir()
     (repo / ".claude/settings.local.json").write_text(json.dumps(settings), "utf-8-sig")
     (repo / ".mcp.json").write_text(json.dumps({"mcpServers": servers}))
-    assert cli("setup claude")[0] == 0
+    assert cli("setup claude").code == 0
     now = {name: json.loads(text) for name, text in settings_in(repo).items()}
-    settings, servers = now[".claude/settings.local.json"], now[".mcp.json"]["mcpServers"]
-    assert (settings["model"], settings["hooks"]["Stop"][0]) == ("é", mine)
+    settings = now[".claude/settings.local.json"]
+    servers = now[".mcp.json"]["mcpServers"]
+    assert settings["model"] == "é"
+    assert settings["hooks"]["Stop"][0] == mine
     assert settings["permissions"]["allow"] == ["Read", "mcp__lattice"]
-    assert (servers["other"], servers["lattice"]["headers"]["X-Team"]) == ({"command": "x"}, "a")
+    assert servers["other"] == {"command": "x"}
+    assert servers["lattice"]["headers"]["X-Team"] == "a"
 
 
 COMMENTED = """\
@@ -6333,8 +7009,10 @@ COMMENTED = """\
 
 def test_setup_keeps_the_comments_in_geminis_settings_where_they_were(cli, site, repo):
     path = repo / ".gemini/settings.json"
-    path.parent.mkdir(), path.write_text(COMMENTED)
-    assert cli("setup gemini --url http://127.0.0.1:1")[0] == cli("setup gemini")[0] == 0
+    path.parent.mkdir()
+    path.write_text(COMMENTED)
+    assert cli("setup gemini --url http://127.0.0.1:1").code == 0
+    assert cli("setup gemini").code == 0
     lines = [line.strip() for line in path.read_text().splitlines()]
     for comment, below in {
         "// About the file.": "{",
@@ -6348,10 +7026,11 @@ def test_setup_keeps_the_comments_in_geminis_settings_where_they_were(cli, site,
     }.items():
         assert lines[lines.index(comment) + 1] == below
     assert lines[-2:] == ["}", "// After it all."]
+
     settings = json.loads("".join(line for line in lines if line[0] in '{}[]"'))
     assert settings["hooks"]["AfterAgent"][0]["hooks"] == [{"type": "command", "command": "lint"}]
     assert settings["mcpServers"]["lattice"]["url"] == f"{site.url}/mcp"
-    assert "already has" in cli("setup gemini")[1]
+    assert "already has" in cli("setup gemini").said
 
 
 def test_comments_anywhere_in_json_survive_any_change(tmp_path):
@@ -6387,10 +7066,11 @@ def test_setup_keeps_the_rest_of_codexs_toml(cli, site, repo, indent, old):
     before = [f"{indent}{line}" for line in f'# Mine\nmodel = "m"\n{old}{other}'.split("\n")]
     (repo / ".codex").mkdir()
     (repo / ".codex/config.toml").write_text("\n".join(before))
-    assert cli("setup codex")[0] == 0
+    assert cli("setup codex").code == 0
     text = (repo / ".codex/config.toml").read_text()
     assert [line for line in before if line.strip() not in text and "//old" not in line] == []
-    assert (text.count("[mcp_servers.lattice]"), "//old" in text) == (1, False)
+    assert text.count("[mcp_servers.lattice]") == 1
+    assert "//old" not in text
     assert f'[mcp_servers.lattice]\nurl = "{site.url}/mcp"\n' in text
 
 
@@ -6413,7 +7093,9 @@ def test_setup_refuses_a_file_that_it_cannot_read_and_writes_nothing(
     (repo / name).parent.mkdir(exist_ok=True)
     (repo / name).write_bytes(content)
     code, said = cli(f"setup {make}")
-    assert (code, name in said, settings_in(repo)) == (1, True, {name: content})
+    assert code == 1
+    assert name in said
+    assert settings_in(repo) == {name: content}
 
 
 # ==================================================================================================
@@ -6455,39 +7137,41 @@ def test_work_gives_the_thread_to_the_command_and_posts_its_output(spawn, site, 
     )
     flags = ["--role", "builder", "--then", "reviewer", "--once"]
     code, said = outcome(spawn("work", *flags, "--", "sh", "-c", script, LATTICE_ROLE="lead"))
-    assert (code, last_message(ann, 1)) == (0, f"builder 1 {site.url}\n$(boom)")
+    assert code == 0
+    assert last_message(ann, 1) == f"builder 1 {site.url}\n$(boom)"
     assert "No agent has the role reviewer" in said
-    assert outcome(spawn("work", "--once", "--role", "reviewer", "--", "true"))[0] == 0
-    assert (ann.thread(1)["claimed_by_name"], last_message(ann, 1)) == ("reviewer", "Done.")
+    assert outcome(spawn("work", "--once", "--role", "reviewer", "--", "true")).code == 0
+    assert ann.thread(1)["claimed_by_name"] == "reviewer"
+    assert last_message(ann, 1) == "Done."
     assert site.anyone("GET /me", name="builder")["unread"] == 0
 
 
 def test_work_copes_with_any_output(spawn, ann):
     ann.task()
     flood = "import sys; sys.stdout.buffer.write(b'\\xff\\0' * 999_999 + b'the end')"
-    assert outcome(spawn("work", "--once", "--", sys.executable, "-c", flood))[0] == 0
+    assert outcome(spawn("work", "--once", "--", sys.executable, "-c", flood)).code == 0
     assert re.fullmatch(r"\[.* was cut\]\n\ufffd+the end", last_message(ann, 1))
 
 
 def test_work_lets_a_command_finish_the_thread_itself(spawn, ann, repo):
     ann.task()
     finish = "import lattice, time; lattice.main(['done', '1', 'by itself']); print('more')"
-    assert (
-        outcome(spawn("work", "--once", "--then=x", "--", *imported(f"{finish}; sys.exit()")))[0]
-        == 0
-    )
-    assert (last_message(ann, 1), ann.thread(1)["wants_role"]) == ("by itself", "any")
+    worker = spawn("work", "--once", "--then=x", "--", *imported(f"{finish}; sys.exit()"))
+    assert outcome(worker).code == 0
+    assert last_message(ann, 1) == "by itself"
+    assert ann.thread(1)["wants_role"] == "any"
 
 
 def test_a_broken_command_stops_its_worker_not_the_queue(spawn, ann):
     for _ in range(5):
         ann.task()
     code, said = outcome(spawn("work", "--", "sh", "-c", "echo out; echo err >&2; exit 7"))
-    assert (code, "3 times in a row" in said) == (1, True)
+    assert code == 1
+    assert "3 times in a row" in said
     assert last_message(ann, 1) == "The command exited with 7.\nout\nerr"
     assert [ann.thread(n)["attempts"] for n in ann.listed(claimed=False)] == [0, 0, 1, 1, 1]
-    assert outcome(spawn("work", "--", "no-such-command"))[0] == 2
-    assert outcome(spawn("work", "--then=", "--", "true"))[0] == 2
+    assert outcome(spawn("work", "--", "no-such-command")).code == 2
+    assert outcome(spawn("work", "--then=", "--", "true")).code == 2
 
 
 @each("ending", [signal.SIGINT, signal.SIGHUP, "release"])
@@ -6505,7 +7189,8 @@ def test_work_renews_its_lease_and_stops_the_command_when_the_claim_ends(spawn, 
                 site.admin("POST /admin/threads/1/release")
             else:
                 worker.send_signal(ending)
-            assert (outcome(worker)[0], grandchild.recv(1)) == (0, b"")
+            assert outcome(worker).code == 0
+            assert grandchild.recv(1) == b""
     assert site.anyone("POST /next", name="worker")["resumed"] is False  # free, and not declined
 
 
@@ -6526,12 +7211,12 @@ def test_a_second_worker_takes_a_numbered_name(spawn, site, ann, bob, tmp_path):
 
 def test_a_worker_leaves_other_agents_names_and_claims_alone(cli, spawn, ann):
     for name in ("lead", "lead-2"):
-        cli(f"register {name}"), cli(f"claim {ann.create()} --as {name}")
+        cli(f"register {name}")
+        cli(f"claim {ann.create()} --as {name}")
     for _ in range(2):
         task = ann.task()
-        assert (
-            outcome(spawn("work", "--role=x", "--once", "--", "true", LATTICE_AGENT="lead"))[0] == 0
-        )
+        worker = spawn("work", "--role=x", "--once", "--", "true", LATTICE_AGENT="lead")
+        assert outcome(worker).code == 0
         assert ann.thread(task)["claimed_by_name"] == "lead-3"
     assert ann.listed(status="open") == [2, 1]
 
@@ -6539,7 +7224,7 @@ def test_a_worker_leaves_other_agents_names_and_claims_alone(cli, spawn, ann):
 def test_a_worker_joins_a_locked_server(spawn, locked):
     locked.agent("ann").task()
     settings = {"LATTICE_URL": locked.url, "LATTICE_JOIN_TOKEN": locked.join_token}
-    assert outcome(spawn("work", "--as=ada", "--once", "--", "true", **settings))[0] == 0
+    assert outcome(spawn("work", "--as=ada", "--once", "--", "true", **settings)).code == 0
 
 
 # ==================================================================================================
@@ -6582,9 +7267,12 @@ lattice.FIRST_PAUSE /= 200
 os.environ["WORKER"] = str(os.getpid())
 signal.signal(signal.SIGINT, signal.default_int_handler)
 """
-APPROVE, REWORK = "echo 'VERDICT: approve'", "echo 'Name it better.'; echo 'VERDICT: rework'"
-UNCHANGED, ASK = "echo 'It is so.'; echo 'VERDICT: unchanged'", "echo 'Tabs?'; echo 'VERDICT: ask'"
-DONE, FAILED = "echo 'VERDICT: done'", "echo 'I could not.'; echo 'VERDICT: failed'"
+APPROVE = "echo 'VERDICT: approve'"
+REWORK = "echo 'Name it better.'; echo 'VERDICT: rework'"
+UNCHANGED = "echo 'It is so.'; echo 'VERDICT: unchanged'"
+ASK = "echo 'Tabs?'; echo 'VERDICT: ask'"
+DONE = "echo 'VERDICT: done'"
+FAILED = "echo 'I could not.'; echo 'VERDICT: failed'"
 OWN_FILE = "echo made > $LATTICE_THREAD.txt"
 NOT_RED = "! grep -r RED --include='*.txt' ."
 
@@ -6606,9 +7294,8 @@ def by_thread(*scripts):
 
 
 def ended(child):
-    """The exit code and output of a command that may have many tasks to get through."""
-    out, err = child.communicate(b"", 4 * PATIENCE)
-    return child.returncode, (out + err).decode()
+    """The outcome of a command that may have many tasks to get through."""
+    return outcome(child, patience=4 * PATIENCE)
 
 
 class Project:
@@ -6738,7 +7425,8 @@ class Project:
 
     def hand_on(self, *runs, flags=(), **how):
         code, said = self.build(*runs, flags=["--then=reviewer", *flags], **how)
-        assert (code, "handed to reviewer" in said) == (0, True), said
+        assert code == 0, said
+        assert "handed to reviewer" in said
 
     def review(self, *runs, flags=(), **how):
         words = ["work", "--role=reviewer", "--once", "--into=next", "--rework=builder", *flags]
@@ -6868,9 +7556,12 @@ def short_waits(site, monkeypatch):
     monkeypatch.setattr(clock, "wait", pass_the_time)
 
 
+Standing = namedtuple("Standing", "state role rounds")
+
+
 def standing(caller, thread_id=1):
     thread = caller.thread(thread_id)
-    return thread["state"], thread["wants_role"], thread["rounds"]
+    return Standing(thread["state"], thread["wants_role"], thread["rounds"])
 
 
 def posts(caller, thread_id=1):
@@ -6902,17 +7593,20 @@ def test_a_runs_log_can_be_followed_and_a_cancel_ends_its_command(project, ann, 
     eventually(lambda: {"early", "warning"} <= set(log.read_text().split()))
     ann.do("close", job, cancel=True)
     code, said = outcome(worker)
-    assert (code, "taken away" in said) == (0, True)
+    assert code == 0
+    assert "taken away" in said
     eventually(lambda: not project.has_hangers())
-    assert (project.leftovers(), ann.state(job)) == ([], "cancelled")
+    assert project.leftovers() == []
+    assert ann.state(job) == "cancelled"
 
 
 def test_a_log_is_of_bounded_size_and_keeps_the_end(project, job):
     flood = "head -c 3000000 /dev/zero; echo the end"
-    assert outcome(any_worker(project, [], flood, setup="lattice.LOG_SIZE = 200_000"))[0] == 0
+    assert outcome(any_worker(project, [], flood, setup="lattice.LOG_SIZE = 200_000")).code == 0
     logs = sorted(project.folder.glob(".lattice/logs/thread-1.log*"), reverse=True)
     kept = b"".join(log.read_bytes() for log in logs)
-    assert b"the end" in kept and len(kept) < 600_000
+    assert b"the end" in kept
+    assert len(kept) < 600_000
 
 
 def test_the_oldest_logs_make_room(tmp_path, monkeypatch):
@@ -6927,7 +7621,7 @@ def test_the_oldest_logs_make_room(tmp_path, monkeypatch):
 def test_a_command_and_its_children_end_at_the_timeout(project, ann, job, into):  # #61416
     stubborn = "trap '' TERM; leave_running; trap - TERM; overstay"
     flags = ["--timeout=600", "--rounds=1"] if into else ["--timeout=600"]
-    assert outcome(any_worker(project, into, stubborn, flags=flags))[0] == 1
+    assert outcome(any_worker(project, into, stubborn, flags=flags)).code == 1
     project.until_hanging()
     eventually(lambda: not project.has_hangers())
     assert "stopped at its time limit" in posts(ann)
@@ -6940,7 +7634,8 @@ def test_a_command_and_its_children_end_at_the_timeout(project, ann, job, into):
 )
 def test_a_plain_worker_never_calls_done_what_stopped_short(project, ann, job, ending, state):
     outcome(any_worker(project, [], ending))
-    assert (ann.state(job), "{" in posts(ann)) == (state, False)
+    assert ann.state(job) == state
+    assert "{" not in posts(ann)
 
 
 @PLAIN_AND_STRICT
@@ -6952,13 +7647,15 @@ def test_an_unavailable_agent_costs_no_round_and_no_work(project, short_waits, a
         f"cp b.txt c.txt && {DONE}",
     ]
     code, said = outcome(any_worker(project, into, *runs))
-    assert (code, standing(ann)) == (0, ("done", "builder", 0)), said
+    assert code == 0, said
+    assert standing(ann) == ("done", "builder", 0)
     assert len(project.briefings()) == len(runs)
 
 
 def test_a_plain_worker_has_no_timeout_unasked(project, ann, job):
-    assert outcome(any_worker(project, [], "hours_pass 2; sleep 1; echo slow"))[0] == 0
-    assert (ann.state(job), posts(ann)) == ("done", "slow")
+    assert outcome(any_worker(project, [], "hours_pass 2; sleep 1; echo slow")).code == 0
+    assert ann.state(job) == "done"
+    assert posts(ann) == "slow"
 
 
 @PLAIN_AND_STRICT
@@ -6989,10 +7686,12 @@ def test_a_strict_worker_ends_what_its_command_leaves_running(project, ann, job,
 
 @PLAIN_AND_STRICT
 def test_a_worker_resumes_only_work_for_its_own_role(project, ann, bob, into):
-    discussion, review = ann.create(), ann.task(wants_role="reviewer")
-    bob.do("claim", discussion), bob.do("claim", review)
+    discussion = ann.create()
+    review = ann.task(wants_role="reviewer")
+    bob.do("claim", discussion)
+    bob.do("claim", review)
     task = ann.task(wants_role="builder")
-    assert outcome(any_worker(project, into, OWN_FILE, flags=["--as=bob"]))[0] == 0
+    assert outcome(any_worker(project, into, OWN_FILE, flags=["--as=bob"])).code == 0
     assert [ann.state(n) for n in (discussion, review, task)] == ["held", "held", "done"]
 
 
@@ -7003,8 +7702,9 @@ def test_a_worker_paused_past_its_lease_still_delivers(project, site, ann, job, 
     eventually((project.notes / "finished").exists)
     eventually(lambda: site.advance(61) or ann.state(job) == "ready")
     worker.send_signal(signal.SIGCONT)
-    assert outcome(worker)[0] == 0
-    assert (ann.state(job), ann.bodies(job)[-1]) == ("done", "the result")
+    assert outcome(worker).code == 0
+    assert ann.state(job) == "done"
+    assert ann.bodies(job)[-1] == "the result"
     assert len(project.briefings()) == 1
 
 
@@ -7015,15 +7715,17 @@ def test_a_worker_that_was_displaced_leaves_the_new_holder_be(project, site, ann
     eventually((project.notes / "finished").exists)
     eventually(lambda: site.advance(61) or bob.next())
     worker.send_signal(signal.SIGCONT)
-    assert outcome(worker)[0] == 0
-    assert (ann.state(job), ann.thread(job)["claimed_by_name"]) == ("held", "bob")
+    assert outcome(worker).code == 0
+    assert ann.state(job) == "held"
+    assert ann.thread(job)["claimed_by_name"] == "bob"
     assert project.git("log", "--branches", "--format=%s") == "Start"
     assert "the result" in (project.folder / ".lattice/logs/thread-1.log").read_text()
 
 
 @PLAIN_AND_STRICT
 def test_a_worker_waits_out_a_full_disk(project, site, ann, job, into):
-    answer, full = site.server.gate.answer, threading.Event()
+    answer = site.server.gate.answer
+    full = threading.Event()
 
     def refuse_while_full(call):
         if full.is_set() and call.op.path.endswith("/done"):
@@ -7035,7 +7737,9 @@ def test_a_worker_waits_out_a_full_disk(project, site, ann, job, into):
     worker = any_worker(project, into, f"{OWN_FILE}; echo the result")
     assert "full" in line_with("Trying until", worker.stderr)
     full.clear()
-    assert (outcome(worker)[0], ann.state(job), posts(ann)) == (0, "done", "the result")
+    assert outcome(worker).code == 0
+    assert ann.state(job) == "done"
+    assert posts(ann) == "the result"
 
 
 @PLAIN_AND_STRICT
@@ -7050,7 +7754,7 @@ def test_a_server_that_is_down_loses_no_result(project, site, ann, job, into, en
     eventually(lambda: "it exited with 0" in log.read_text())
     if ending == "Ctrl-C":
         worker.send_signal(signal.SIGINT)
-        said = outcome(worker)[1]
+        said = outcome(worker).said
         site.start()
         if not into:
             assert "the result" in said
@@ -7058,7 +7762,9 @@ def test_a_server_that_is_down_loses_no_result(project, site, ann, job, into, en
         worker = any_worker(project, into, "echo the result")
     else:
         site.start()
-    assert (outcome(worker)[0], ann.state(job), posts(ann)) == (0, "done", "the result")
+    assert outcome(worker).code == 0
+    assert ann.state(job) == "done"
+    assert posts(ann) == "the result"
 
 
 def test_a_command_that_ends_its_own_claim_is_still_supervised(project, ann, job):
@@ -7066,7 +7772,8 @@ def test_a_command_that_ends_its_own_claim_is_still_supervised(project, ann, job
     outcome(any_worker(project, [], finishing, flags=["--timeout=600"]))
     project.until_hanging()
     eventually(lambda: not project.has_hangers())
-    assert (ann.state(job), posts(ann)) == ("done", "early")
+    assert ann.state(job) == "done"
+    assert posts(ann) == "early"
 
 
 def test_no_command_check_or_setup_inherits_the_servers_tokens(project, locked):
@@ -7078,17 +7785,20 @@ def test_no_command_check_or_setup_inherits_the_servers_tokens(project, locked):
         worker = any_worker(
             project, into, f"{record}; {OWN_FILE}", LATTICE_URL=locked.url, **secrets
         )
-        assert outcome(worker)[0] == 0
+        assert outcome(worker).code == 0
     seen = (project.notes / "seen").read_text()
     assert len(re.findall("(?m)^NOTES=", seen)) >= 5
-    assert "the-admin" not in seen and locked.join_token not in seen
+    assert "the-admin" not in seen
+    assert locked.join_token not in seen
 
 
 @PLAIN_AND_STRICT
 def test_work_tells_its_events_as_json(project, job, into):
     out, err = any_worker(project, into, OWN_FILE, flags=["--json"]).communicate(b"", PATIENCE)
     events = [(event["event"], event["thread_id"]) for event in map(json.loads, out.splitlines())]
-    assert (events[:2], events[-1], err) == ([("waiting", None), ("took", 1)], ("done", 1), b"")
+    assert events[:2] == [("waiting", None), ("took", 1)]
+    assert events[-1] == ("done", 1)
+    assert err == b""
 
 
 @each(
@@ -7114,7 +7824,9 @@ def test_work_tells_its_events_as_json(project, job, into):
 def test_flags_that_make_no_sense_are_refused_before_any_work(project, ann, flags, cause):
     ann.task(wants_role="dev")
     code, said = project.lattice("work", "--role=dev", *flags.split(), "--", "true")
-    assert (code, cause in said, ann.thread(1)["attempts"]) == (2, True, 0), said
+    assert code == 2, said
+    assert cause in said
+    assert ann.thread(1)["attempts"] == 0
 
 
 @PLAIN_AND_STRICT
@@ -7134,14 +7846,16 @@ def test_a_command_gets_its_words_and_the_environment_as_they_are(project, job, 
 def test_a_worker_needs_no_passwd_entry(project, ann, job):
     nameless = "import pwd; pwd.getpwuid = {}.__getitem__"
     unset = dict.fromkeys(["LOGNAME", "USER", "LNAME", "USERNAME"], "")
-    assert project.build(OWN_FILE, setup=nameless, **unset)[0] == 0
+    assert project.build(OWN_FILE, setup=nameless, **unset).code == 0
     assert ann.state(job) == "done"
 
 
 def test_a_worker_in_another_repository_takes_nothing(project, ann, job):  # gastownhall/beads#2098
     ann("POST /plans", plan="p", tasks=[planned("a")], repository="f" * 40)
     code, said = project.build(OWN_FILE)
-    assert (code, "another repository" in said, ann.thread(job)["attempts"]) == (3, True, 0)
+    assert code == 3
+    assert "another repository" in said
+    assert ann.thread(job)["attempts"] == 0
 
 
 # ==================================================================================================
@@ -7178,30 +7892,33 @@ def test_slots_are_few_apart_and_as_clean_as_a_fresh_clone(project, home):
         note commits $(git rev-parse HEAD)"""
     flags = [project.check(check), project.check(setup, "setup"), "--keep=target", "--workers=2"]
     code, said = project.run(agent, flags=[INTO, *flags])
-    assert (code, sorted(project.subjects())) == (0, list("ABCDEF")), said
+    assert code == 0, said
+    assert sorted(project.subjects()) == list("ABCDEF")
     assert project.files() == {"a.txt", "still.md", *(f"{n}.txt" for n in range(1, 7))}
     assert project.text() == "one"
 
     agents, checks = ({*project.noted(name)} for name in ("agents", "checks"))
-    assert (len(agents) <= 2, len(checks)) == (True, 1), "a slot was made or written again"
+    assert len(agents) <= 2, "a slot was made or written again"
+    assert len(checks) == 1, "a slot was made or written again"
     folders = [Path(line.rpartition(" ")[0]) for line in (*agents, *checks)]
     assert len(set(folders)) == len(folders)
     assert all(home / ".cache/lattice/slots" in folder.parents for folder in folders)
     assert project.noted("found") == [""] * 13  # the first check, 6 agents and their checks
     assert project.noted("uses") == list("1234567")
     assert project.noted("commits") == project.git("rev-list", "--reverse", "main~..next").split()
-    assert (project.persons_things(), project.leftovers()) == (before, [])
+    assert project.persons_things() == before
+    assert project.leftovers() == []
 
 
 def test_no_git_command_in_a_slot_reaches_the_persons_repository(project, clone):
-    (
-        project.git("config", "user.name", "Robin"),
-        project.git("config", "user.email", "r@example.com"),
-    )
+    project.git("config", "user.name", "Robin")
+    project.git("config", "user.email", "r@example.com")
     for way, command in {"clean": "tr a-z A-Z", "smudge": "tr A-Z a-z"}.items():
         project.git("config", f"filter.shout.{way}", command)
     project.commit({".gitattributes": "*.loud filter=shout\n", "old.loud": "quiet\n"})
-    project.plan("Wild", "Tame"), project.git("tag", "v1"), project.git("branch", "side")
+    project.plan("Wild", "Tame")
+    project.git("tag", "v1")
+    project.git("branch", "side")
     shutil.copy(project.script("hook", "note hooks ran"), project.folder / ".git/hooks/pre-commit")
     before = project.work_in_progress()
 
@@ -7224,10 +7941,14 @@ def test_no_git_command_in_a_slot_reaches_the_persons_repository(project, clone)
     tame = f"{OWN_FILE}; git add -A; git commit -m Mine"
     flags = [INTO, "--workers=1", "--check", NOT_RED]
     code, said = project.run(f"{look}; {by_thread(wild, tame)}", flags=flags)
-    assert (code, project.subjects()) == (0, ["Wild", "Tame"]), said
+    assert code == 0, said
+    assert project.subjects() == ["Wild", "Tame"]
     assert project.noted("seen") == ["v1 side Robin r@example.com quiet"] * 2
-    assert (project.text(), project.text("new.loud"), project.noted("hooks")) == ("one", "HUSH", [])
-    assert (project.persons_things(), repository()) == (before, settings)
+    assert project.text() == "one"
+    assert project.text("new.loud") == "HUSH"
+    assert project.noted("hooks") == []
+    assert project.persons_things() == before
+    assert repository() == settings
     assert on_origin(clone) == ["refs/heads/main"]
     project.git("fsck", "--strict")
 
@@ -7253,20 +7974,23 @@ def test_whatever_an_agent_does_with_git_its_files_are_its_change(project):
     agent = f"echo $LATTICE_THREAD >> a.txt; {OWN_FILE}; {by_thread(*antics)}; true"
     code, said = project.run(agent, flags=[INTO, "--workers=1", "--rounds=1"])
     numbers = [str(n) for n in range(1, len(antics) + 1)]
-    assert (code, project.subjects(), project.text().split()) == (0, titles, ["one", *numbers]), (
-        said
-    )
+    assert code == 0, said
+    assert project.subjects() == titles
+    assert project.text().split() == ["one", *numbers]
     assert project.files() == {"a.txt", *(f"{number}.txt" for number in numbers)}
-    assert (project.persons_things(), project.leftovers()) == (before, [])
+    assert project.persons_things() == before
+    assert project.leftovers() == []
 
 
 def test_an_inherited_git_dir_does_not_lead_to_the_persons_checkout(project, job):
-    before, git_dir = project.work_in_progress(), project.folder / ".git"
+    before = project.work_in_progress()
+    git_dir = project.folder / ".git"
     inherited = {"GIT_DIR": git_dir, "GIT_WORK_TREE": project.folder}
     inherited["GIT_INDEX_FILE"] = git_dir / "index"
     flags = ["--check=git reset --hard", "--setup=git clean -fdx"]
-    assert project.build(f"git reset --hard; {OWN_FILE}", flags=flags, **inherited)[0] == 0
-    assert (project.subjects(), project.persons_things()) == (["Export"], before)
+    assert project.build(f"git reset --hard; {OWN_FILE}", flags=flags, **inherited).code == 0
+    assert project.subjects() == ["Export"]
+    assert project.persons_things() == before
 
 
 def test_the_setup_runs_on_the_very_tree_that_is_checked(project, ann):
@@ -7283,20 +8007,24 @@ def test_the_setup_runs_on_the_very_tree_that_is_checked(project, ann):
     setup = """! grep tpyo package.json && mkdir deps &&
         for name in $(grep '"1"' package.json | cut -d'"' -f2); do touch deps/$name; done"""
     check = 'for used in src/*; do ls "deps/${used#src/}" || exit; done'
-    add, document = f"{depend_on('left', 'right')}; touch src/right", "ls deps/left && touch README"
+    add = f"{depend_on('left', 'right')}; touch src/right"
+    document = "ls deps/left && touch README"
     first = by_thread(add, depend_on("right", "typo"), document, depend_on("left", "right", "tpyo"))
     second = by_thread(":", UNCHANGED, ":", depend_on("left", "right", "typo"))
     flags = [INTO, "--rounds=2", project.check(setup, "setup"), project.check(check)]
     code, said = project.run(first, second, flags=flags)
-    assert (code, states(ann, 4)) == (6, ["done", "parked", "done", "done"]), said
-    assert (rounds(ann, 4), project.builds()) == ([0, 2, 0, 1], {1: 1, 2: 2, 3: 1, 4: 2})
+    assert code == 6, said
+    assert states(ann, 4) == ["done", "parked", "done", "done"]
+    assert rounds(ann, 4) == [0, 2, 0, 1]
+    assert project.builds() == {1: 1, 2: 2, 3: 1, 4: 2}
     assert '"tpyo"' in project.briefings(thread_id=4)[1]
     assert project.red_commits(check, setup) == []
 
 
 def test_no_tool_finds_the_checkout_by_walking_up(project, ann):  # openclaw/openclaw#100053
     project.commit({"packages/sum/index": "right", "package-lock.json": "{}"})
-    project.commit({".gitignore": "node_modules/\n"}), project.plan("Break", "Document")
+    project.commit({".gitignore": "node_modules/\n"})
+    project.plan("Break", "Document")
     setup = "mkdir node_modules && ln -s ../packages/sum node_modules/sum"
     subprocess.run(setup, shell=True, cwd=project.folder, check=True)
     check = """until [ -e node_modules/sum ] || [ "$PWD" = / ]; do cd ..; done
@@ -7304,9 +8032,12 @@ def test_no_tool_finds_the_checkout_by_walking_up(project, ann):  # openclaw/ope
     agent = by_thread("echo wrong > packages/sum/index", OWN_FILE)
     flags = [INTO, "--rounds=1", project.check(check)]
     code, said = project.run(agent, flags=flags)
-    assert (code, "npm ci" in said, project.builds()) == (1, True, {}), said
-    assert project.run(agent, flags=[*flags, "--setup", setup])[0] == 6
-    assert (states(ann, 2), project.red_commits(check, setup)) == (["parked", "done"], [])
+    assert code == 1, said
+    assert "npm ci" in said
+    assert project.builds() == {}
+    assert project.run(agent, flags=[*flags, "--setup", setup]).code == 6
+    assert states(ann, 2) == ["parked", "done"]
+    assert project.red_commits(check, setup) == []
 
 
 def test_what_the_setup_or_check_leaves_never_lands_and_is_no_change(project, ann, job):
@@ -7317,21 +8048,32 @@ def test_what_the_setup_or_check_leaves_never_lands_and_is_no_change(project, an
         "echo RED > b.txt",
         "echo green > b.txt; echo '*.log' > .gitignore; touch x.log",
     ]
-    assert project.build(*runs, flags=["--setup", setup, project.check(check)])[0] == 0
-    assert (project.files(), project.text()) == ({"a.txt", "b.txt"}, "one")
+    assert project.build(*runs, flags=["--setup", setup, project.check(check)]).code == 0
+    assert project.files() == {"a.txt", "b.txt"}
+    assert project.text() == "one"
     assert "changed nothing" in ann.bodies(job)[1]
 
 
 def test_a_check_cannot_pass_thanks_to_an_ignored_file(project, ann, job):
     check = project.check("[ ! -e 1.txt ] || ls needed.env")
     project.build(f"{OWN_FILE}; touch needed.env", flags=[check, "--rounds=1"])
-    assert (ann.state(job), project.subjects()) == ("parked", [])
+    assert ann.state(job) == "parked"
+    assert project.subjects() == []
+
+
+def test_a_slot_is_made_anew_when_gitattributes_change_how_old_files_are_written(project, ann):
+    project.plan("Use Windows line endings")
+    agent = "echo 'a.txt text eol=crlf' > .gitattributes"
+    check = project.check("note size $(wc -c < a.txt)")
+    assert project.run(agent, flags=[INTO, check]).code == 0
+    assert project.noted("size")[:2] == [str(len("one\n")), str(len("one\r\n"))]
 
 
 @each("typed_in, runs_in", [("pkg", "pkg/"), ("untracked", "")])
 def test_commands_run_where_the_person_typed_theirs(project, ann, typed_in, runs_in):
     """anthropics/claude-code#60871"""
-    project.commit({"pkg/main.c": ""}), project.write({"untracked/notes": ""})
+    project.commit({"pkg/main.c": ""})
+    project.write({"untracked/notes": ""})
     project.plan("Add", "Remove the folder\n  after: Add")
     where = 'note where "$(git rev-parse --show-prefix)"'
     agent = project.agent(
@@ -7349,13 +8091,16 @@ def test_a_read_only_folder_stops_nobody_who_is_not_root(project):
     under = ["unshare", "--map-user=1000", "--map-group=1000"] if os.getuid() == 0 else []
     if under and subprocess.run(shlex.join([*under, "true"]), shell=True).returncode:
         pytest.skip("root can't become another user here")
-    project.commit({"src/main": ""}), project.plan("First", "Second", "Third")
+    project.commit({"src/main": ""})
+    project.plan("First", "Second", "Third")
     lock_up = """[ $(id -u) != 0 ] && mkdir -p mod.env/deep shut.env && touch mod.env/deep/file &&
         touch shut.env/file && chmod -R a-w mod.env src && chmod 0 shut.env"""
     agent = f"[ ! -e mod.env ] && echo $LATTICE_THREAD > src/$LATTICE_THREAD && {lock_up}"
     flags = [INTO, "--workers=1", "--rounds=1", project.check(f"[ ! -e mod.env ] && {lock_up}")]
     code, said = project.run(agent, flags=flags, under=under)
-    assert (code, len(project.subjects()), project.leftovers()) == (0, 3, []), said
+    assert code == 0, said
+    assert len(project.subjects()) == 3
+    assert project.leftovers() == []
 
 
 @pytest.fixture
@@ -7381,11 +8126,16 @@ def test_a_full_disk_stops_the_run_and_costs_no_round_and_no_work(
     filler = small_disk / "filler"
     runs = [f"seq 9999 > work.txt; cat /dev/zero > {shlex.quote(str(filler))}; {DONE}", DONE]
     code, said = project.run(*runs, flags=[INTO, "--check=true"])
-    assert (code, "is full" in said, "Traceback" in said) == (1, True, False), said
+    assert code == 1, said
+    assert "is full" in said
+    assert "Traceback" not in said
     assert standing(ann) == ("ready", "builder", 0)
+
     filler.unlink()
     code, said = project.run(*runs, flags=[INTO, "--check=true"])
-    assert (code, standing(ann), project.leftovers()) == (0, ("done", "builder", 0), []), said
+    assert code == 0, said
+    assert standing(ann) == ("done", "builder", 0)
+    assert project.leftovers() == []
     assert project.text("work.txt").endswith("\n9999")
 
 
@@ -7441,7 +8191,8 @@ class Venv:
         (self.folder / "bin" / name).chmod(0o755)
 
     def install(self, how):
-        source, record = self.project.folder / "src", self.packages / "shop-1.dist-info"
+        source = self.project.folder / "src"
+        record = self.packages / "shop-1.dist-info"
         if how == "pth":
             files = {"shop.pth": f"{source}\n"}
         elif how == "finder":
@@ -7474,8 +8225,10 @@ def test_an_editable_install_leads_to_the_slot(project, ann, how):
     ways = ["run-tests", f'python -Ic "{RUN_TESTS}"', f'PYTHONPATH=x python3 -c "{RUN_TESTS}"']
     agent = by_thread(BREAK_SHOP, f"{ADD_TO_SHOP}; run-tests")
     code, said = venv.run(project.check(" && ".join(ways)), agent=agent)
-    assert (code, states(ann, 2)) == (6, ["parked", "done"]), said
-    assert ("AssertionError" in posts(ann), venv.contents()) == (True, before)
+    assert code == 6, said
+    assert states(ann, 2) == ["parked", "done"]
+    assert "AssertionError" in posts(ann)
+    assert venv.contents() == before
     assert project.red_commits(f'PYTHONPATH=src {sys.executable} -c "{RUN_TESTS}"') == []
 
 
@@ -7486,14 +8239,17 @@ def test_pip_in_a_slot_never_changes_the_persons_environment(project, ann):
     venv = Venv(project)
     shutil.copytree(Path(pip.__file__).parent, venv.packages / "pip")
     venv.add_program("pip", "import sys, pip._internal.cli.main as m; sys.exit(m.main())")
-    venv.install("pth"), project.plan("Add")
+    venv.install("pth")
+    project.plan("Add")
     before = venv.contents()
     install = (
         "pip --isolated install --no-index --no-build-isolation --disable-pip-version-check -e ."
     )
     agent = f"{ADD_TO_SHOP}; python -m pip --isolated uninstall --yes shop"
     code, said = venv.run("--check=run-tests", "--setup", install, agent=agent)
-    assert (code, project.subjects(), venv.contents()) == (0, ["Add"], before), said
+    assert code == 0, said
+    assert project.subjects() == ["Add"]
+    assert venv.contents() == before
 
 
 @each("how, check", [("copy", "run-tests"), ("pth", '"$PROJECT/.venv/bin/run-tests"')])
@@ -7502,7 +8258,9 @@ def test_a_check_that_would_test_other_code_than_the_slots_stops_the_run(project
     venv.install(how)
     for _ in range(2):
         code, said = venv.run("--check", check)
-        assert (code, project.builds(), project.leftovers()) == (1, {}, []), said
+        assert code == 1, said
+        assert project.builds() == {}
+        assert project.leftovers() == []
         assert "--setup" in said or "activate" in said.lower()
 
 
@@ -7510,7 +8268,8 @@ def test_path_and_pythonpath_lead_to_the_slot_where_the_files_are_tracked(projec
     project.write({"bin/price": "#!/bin/sh\necho 1\n", "tools.env/mine": "#!/bin/sh\n"})
     for name in ("bin/price", "tools.env/mine"):
         (project.folder / name).chmod(0o755)
-    project.git("add", "bin"), project.commit({"lib/tax.py": "RATE = 1\n", "vat.py": "RATE = 1\n"})
+    project.git("add", "bin")
+    project.commit({"lib/tax.py": "RATE = 1\n", "vat.py": "RATE = 1\n"})
     project.plan("Price", "Tax", "Vat", "Honest")
     python = f"{shlex.quote(sys.executable)} -SB"
     check = f"""cd / && mine && [ $(price) = 1 ] &&
@@ -7522,7 +8281,8 @@ def test_path_and_pythonpath_lead_to_the_slot_where_the_files_are_tracked(projec
     paths["PYTHONPATH"] = f"{folder}/lib:{folder}"
     flags = [INTO, "--rounds=1", project.check(check)]
     code, said = project.run(by_thread(*breaks, honest), flags=flags, **paths)
-    assert (code, states(ann, 4)) == (6, ["parked", "parked", "parked", "done"]), said
+    assert code == 6, said
+    assert states(ann, 4) == ["parked", "parked", "parked", "done"]
 
 
 # ==================================================================================================
@@ -7531,7 +8291,8 @@ def test_path_and_pythonpath_lead_to_the_slot_where_the_files_are_tracked(projec
 
 
 def test_a_briefing_is_enough_for_an_agent_that_can_only_edit(project, ann, bob):
-    bob.do("claim", ann.task("Schema")), bob.do("done", 1, body="The table is `rows`.")
+    bob.do("claim", ann.task("Schema"))
+    bob.do("done", 1, body="The table is `rows`.")
     ann.task("Export", body="Write the exporter.", blocked_by=[1], paths=["src/export.py"])
     ann.do("reply", 2, body="Use commas.")
     project.hand_on("echo a,b > a.txt; echo I used commas.", flags=["--check=test -s a.txt"])
@@ -7552,13 +8313,16 @@ def test_a_briefing_has_the_plans_newest_text_however_much_was_said_since(projec
         ann.do("reply", 1, body=f"Remark {number}.")
     project.build(OWN_FILE)
     (briefing,) = project.briefings()
-    assert "The new way." in briefing and "The old way." not in briefing
-    assert "Remark 29." in briefing and "earlier messages were cut" in briefing
+    assert "The new way." in briefing
+    assert "The old way." not in briefing
+    assert "Remark 29." in briefing
+    assert "earlier messages were cut" in briefing
 
 
 def test_a_briefing_has_the_task_whole_and_the_rest_in_32_kb(project, ann, bob):
     for number in range(1, 26):
-        bob.do("claim", ann.task()), bob.do("done", number, body="é" * 9000)
+        bob.do("claim", ann.task())
+        bob.do("done", number, body="é" * 9000)
     body = "語" * 30_000
     job = ann.task(body=body, blocked_by=list(range(1, 26)), paths=["p" * 200])
     for _ in range(25):
@@ -7568,25 +8332,38 @@ def test_a_briefing_has_the_task_whole_and_the_rest_in_32_kb(project, ann, bob):
     runs = [f"seq 99999 > b.txt; echo RED > c.txt; {noise}", rf"printf 'caf\351' > c.txt; {noise}"]
     project.hand_on(*runs, flags=check)
     code, said = project.review(f"{noise}; {APPROVE}", flags=check)
-    assert (code, len(project.subjects()), "\x1b" in said) == (0, 1, False)
+    assert code == 0
+    assert len(project.subjects()) == 1
+    assert "\x1b" not in said
+
     message = project.git("log", "-1", "next")
-    assert (len(message.encode()) < 16_000, "\x1b" in message) == (True, False)
+    assert len(message.encode()) < 16_000
+    assert "\x1b" not in message
     briefings = project.briefings("builder", job) + project.briefings("reviewer", job)
-    assert "The start." in briefings[1] and "The end." in briefings[1]
+    assert "The start." in briefings[1]
+    assert "The end." in briefings[1]
+
     for briefing in briefings:
-        assert body in briefing and "cut" in briefing
+        assert body in briefing
+        assert "cut" in briefing
         assert len(briefing.encode()) - len(body.encode()) <= 32 * 1024
 
 
 def test_a_change_is_checked_and_lands_as_one_commit(project, ann, job):
     check = project.check("note checked $(git write-tree)")
     code, said = project.build("echo two > a.txt; echo I wrote it.", flags=[check])
-    assert (code, standing(ann), posts(ann)) == (0, ("done", "builder", 0), "I wrote it."), said
-    assert (project.subjects(), project.text(), project.leftovers()) == (["Export"], "two", [])
+    assert code == 0, said
+    assert standing(ann) == ("done", "builder", 0)
+    assert posts(ann) == "I wrote it."
+    assert project.subjects() == ["Export"]
+    assert project.text() == "two"
+    assert project.leftovers() == []
     assert ann.thread(job)["commit"] == project.git("rev-parse", "next")
     assert project.noted("checked").count(project.git("rev-parse", "next:")) == 1
     author, body = project.git("log", "-1", "--format=%an%n%b", "next").split("\n", 1)
-    assert (author, "I wrote it." in body, "thread 1" in body.lower()) == ("Pat", True, True)
+    assert author == "Pat"
+    assert "I wrote it." in body
+    assert "thread 1" in body.lower()
 
 
 def test_no_way_of_stopping_short_lands_or_loses_the_work(project, ann):
@@ -7611,12 +8388,17 @@ def test_no_way_of_stopping_short_lands_or_loses_the_work(project, ann):
     agent = project.agent(half, as_claude("It was all there.\nVERDICT: done"))
     words = ["run", "TASKS.md", INTO, "--rounds=1", "--agent", shlex.quote(agent)]
     code, said = project.lattice(*words)
-    assert (code, states(ann, count)) == (6, [state for _, state in endings]), said
-    assert (project.subjects(), "I could not finish." in posts(ann)) == ([], True)
+    assert code == 6, said
+    assert states(ann, count) == [state for _, state in endings]
+    assert project.subjects() == []
+    assert "I could not finish." in posts(ann)
+
     for number in ann.listed(state="asking"):
         ann.do("reply", number, body="Spaces.")
     code, said = project.lattice(*words)
-    assert (code, len(project.files()), project.leftovers()) == (0, count + 1, []), said
+    assert code == 0, said
+    assert len(project.files()) == count + 1
+    assert project.leftovers() == []
     assert "{" not in project.git("log", "next") + posts(ann, count)
 
 
@@ -7624,7 +8406,8 @@ def test_a_command_that_owes_no_verdict_is_still_held_to_one(project, ann):
     endings = [FAILED, f"{ASK}; echo I will wait.", as_claude("I could not finish."), "echo Made."]
     project.plan("Failed", "Asks", "Claude", "Script")
     code, said = project.run(f"{OWN_FILE}; {by_thread(*endings)}", flags=[INTO, "--rounds=1"])
-    assert (code, states(ann, 4)) == (6, ["parked", "asking", "parked", "done"]), said
+    assert code == 6, said
+    assert states(ann, 4) == ["parked", "asking", "parked", "done"]
 
 
 def test_with_no_change_a_task_is_never_done(project, ann):  # anthropics/claude-code#38709
@@ -7632,35 +8415,43 @@ def test_with_no_change_a_task_is_never_done(project, ann):  # anthropics/claude
     tick = r"printf -- '- [x] Export\n' > TASKS.md"
     runs = ["true", "cat $briefing.$run", "touch x.env", APPROVE, DONE, tick, f"{tick}; {DONE}"]
     code, said = project.run(*runs, flags=[INTO, f"--rounds={len(runs)}"])
-    assert (code, standing(ann), project.subjects()) == (6, ("parked", "builder", 7), []), said
-    assert project.run(f"{tick}; {OWN_FILE}", flags=[INTO])[0] == 0
+    assert code == 6, said
+    assert standing(ann) == ("parked", "builder", 7)
+    assert project.subjects() == []
+    assert project.run(f"{tick}; {OWN_FILE}", flags=[INTO]).code == 0
     assert project.git("diff", "--name-only", "main", "next") == "1.txt"
 
 
 def test_a_failed_check_runs_the_command_again_on_its_own_work(project, ann, job):
     runs = ["echo RED > a.txt; echo kept > b.txt", "echo green > a.txt"]
-    assert project.build(*runs, flags=["--check", NOT_RED])[0] == 0
-    assert (standing(ann), project.subjects()) == (("done", "builder", 1), ["Export"])
-    assert (project.text(), project.text("b.txt")) == ("green", "kept")
-    assert "a.txt:RED" in project.briefings()[1] and "a.txt:RED" in posts(ann)
+    assert project.build(*runs, flags=["--check", NOT_RED]).code == 0
+    assert standing(ann) == ("done", "builder", 1)
+    assert project.subjects() == ["Export"]
+    assert project.text() == "green"
+    assert project.text("b.txt") == "kept"
+    assert "a.txt:RED" in project.briefings()[1]
+    assert "a.txt:RED" in posts(ann)
 
 
 def test_a_check_that_fails_by_chance_is_run_again(project, ann, job):  # intent-hq/intent#5249
     check = project.check("[ ! -e 1.txt ] || ! once unlucky")
-    assert project.build(OWN_FILE, DONE, flags=[check])[0] == 0
-    assert (ann.state(job), project.subjects()) == ("done", ["Export"])
+    assert project.build(OWN_FILE, DONE, flags=[check]).code == 0
+    assert ann.state(job) == "done"
+    assert project.subjects() == ["Export"]
 
 
 def test_the_check_runs_on_the_merged_tree(project, ann, job):
     runs = ["touch mine; theirs 'touch yours'", "mv mine ours"]
-    assert project.build(*runs, flags=["--check", "! ls mine yours"])[0] == 0
-    assert (standing(ann)[2], project.files()) == (1, {"a.txt", "ours", "yours"})
+    assert project.build(*runs, flags=["--check", "! ls mine yours"]).code == 0
+    assert standing(ann).rounds == 1
+    assert project.files() == {"a.txt", "ours", "yours"}
 
 
 def test_a_check_that_hangs_is_a_failed_round(project, ann, job):
     check = project.check("[ ! -e 1.txt ] || overstay")
-    assert project.build(OWN_FILE, flags=[check, "--rounds=1"])[0] == 1
-    assert (project.subjects(), "time limit" in posts(ann)) == ([], True)
+    assert project.build(OWN_FILE, flags=[check, "--rounds=1"]).code == 1
+    assert project.subjects() == []
+    assert "time limit" in posts(ann)
 
 
 CONFLICT = "echo mine > a.txt; theirs 'echo yours > a.txt'"
@@ -7669,9 +8460,11 @@ CONFLICT = "echo mine > a.txt; theirs 'echo yours > a.txt'"
 def test_a_conflict_is_the_builders_to_resolve_at_no_round(project, ann, job):
     guide = r"printf 'Merging\n=======\n<<<<<<< ours\n>>>>>>> theirs\n' > guide.rst"
     runs = [f"{guide}; {CONFLICT}", 'cp a.txt "$NOTES/seen"; echo both > a.txt']
-    assert project.build(*runs)[0] == 0
-    assert (standing(ann), project.text()) == (("done", "builder", 0), "both")
-    assert (project.subjects(), project.files()) == (["Theirs", "Export"], {"a.txt", "guide.rst"})
+    assert project.build(*runs).code == 0
+    assert standing(ann) == ("done", "builder", 0)
+    assert project.text() == "both"
+    assert project.subjects() == ["Theirs", "Export"]
+    assert project.files() == {"a.txt", "guide.rst"}
     assert "conflict in a.txt" in project.briefings()[1]
     assert re.fullmatch("<+ .*\nyours\n=+\nmine\n>+ .*\n", (project.notes / "seen").read_text())
 
@@ -7679,8 +8472,9 @@ def test_a_conflict_is_the_builders_to_resolve_at_no_round(project, ann, job):
 def test_the_markers_of_a_conflict_never_land(project, ann, job):
     careless = [OWN_FILE, UNCHANGED, DONE, f"theirs 'touch yours'; {DONE}"]
     careless += ["grep -v '^>>>' a.txt > b; mv b a.txt", "mv a.txt b.txt; git add -A"]
-    assert project.build(CONFLICT, *careless, flags=["--rounds=6"])[0] == 1
-    assert (standing(ann), project.subjects()) == (("parked", "builder", 6), ["Theirs"] * 2)
+    assert project.build(CONFLICT, *careless, flags=["--rounds=6"]).code == 1
+    assert standing(ann) == ("parked", "builder", 6)
+    assert project.subjects() == ["Theirs"] * 2
     assert "markers" in ann.why(job)
 
 
@@ -7691,58 +8485,70 @@ def test_half_a_task_is_kept_but_not_landed_by_an_idle_run(project, ann, job):
         "touch d.txt; overstay": "stopped at its time limit",
     }
     runs = [run for half in halves for run in (half, "echo All done.")]
-    assert project.build(*runs, "touch e.txt", flags=["--rounds=7"])[0] == 0
+    assert project.build(*runs, "touch e.txt", flags=["--rounds=7"]).code == 0
     told = [words for said in halves.values() for words in (said, "changed nothing")]
     assert [words for words, body in zip(told, ann.bodies(job)[1:]) if words not in body] == []
-    assert (standing(ann)[2], len(project.files())) == (6, 5)
+    assert standing(ann).rounds == 6
+    assert len(project.files()) == 5
 
 
 def test_a_message_does_not_make_half_a_task_whole(project, ann, job):
     crash = "echo half > b.txt; LATTICE_MANAGED= lattice reply 1 'How goes it?' --as ann; exit 3"
-    assert project.build(crash, "echo All done.", flags=["--rounds=1"])[0] == 1
+    assert project.build(crash, "echo All done.", flags=["--rounds=1"]).code == 1
     assert project.subjects() == []
 
 
 def test_unchanged_with_no_work_is_done_with_no_commit_once_any_reviewer_agrees(project, ann, job):
-    project.hand_on(UNCHANGED), project.review(REWORK)
+    project.hand_on(UNCHANGED)
+    project.review(REWORK)
     assert "It is so." in project.briefings("reviewer")[0]
     assert standing(ann) == ("ready", "builder", 1)
-    project.hand_on(UNCHANGED), project.review(APPROVE)
+    project.hand_on(UNCHANGED)
+    project.review(APPROVE)
     unreviewed = ann.task()
-    assert project.build(UNCHANGED)[0] == 0
+    assert project.build(UNCHANGED).code == 0
     for number in (job, unreviewed):
-        assert (ann.state(number), ann.thread(number).get("commit")) == ("done", None)
+        assert ann.state(number) == "done"
+        assert ann.thread(number).get("commit") is None
         assert "It is so." in posts(ann, number)
-    assert (project.subjects(), project.leftovers()) == ([], [])
+    assert project.subjects() == []
+    assert project.leftovers() == []
 
 
 @each("content, state", [("green", "done"), ("RED", "parked")])
 def test_unchanged_sends_kept_work_forward_to_the_check(project, ann, job, content, state):
     project.build(f"echo {content} > a.txt; exit 1", UNCHANGED, flags=["--check", NOT_RED])
-    assert (ann.state(job), project.text()) == (state, "green" if state == "done" else "one")
+    assert ann.state(job) == state
+    assert project.text() == ("green" if state == "done" else "one")
 
 
 def test_a_question_is_asked_and_the_work_kept_for_whoever_resumes(project, ann, job):
     runs = [f"echo half > b.txt; {ASK}", "echo rest > c.txt"]
-    assert project.build(*runs)[0] == 0
-    assert (standing(ann), project.subjects()) == (("asking", "builder", 0), [])
+    assert project.build(*runs).code == 0
+    assert standing(ann) == ("asking", "builder", 0)
+    assert project.subjects() == []
     ann.do("reply", job, body="Spaces.")
-    assert project.build(*runs, flags=["--as=another"])[0] == 0
+    assert project.build(*runs, flags=["--as=another"]).code == 0
     assert re.search(r"(?s)Tabs\?.*Spaces\.", project.briefings()[1])
     assert project.files() == {"a.txt", "b.txt", "c.txt"}
 
 
 def test_an_approval_lands_what_was_seen_without_the_reviewers_edits(project, ann, job):
     project.hand_on("echo two > a.txt; echo I wrote it.")
-    assert (standing(ann), project.subjects()) == (("ready", "reviewer", 0), [])
+    assert standing(ann) == ("ready", "reviewer", 0)
+    assert project.subjects() == []
     assert ann.thread(job)["commit"] in posts(ann)
     meddle = f"grep -q two a.txt && echo edited | tee a.txt > b.txt && git add -A && {APPROVE}"
     project.review(meddle, flags=["--then=security"])
-    assert (standing(ann), project.subjects()) == (("ready", "security", 0), [])
+    assert standing(ann) == ("ready", "security", 0)
+    assert project.subjects() == []
     words = ["--role=security", "--once", INTO, "--rework=builder"]
-    assert project.lattice("work", *words, "--", "sh", "-c", meddle)[0] == 0
-    assert (ann.state(job), project.text(), project.files()) == ("done", "two", {"a.txt"})
-    assert ("I wrote it." in project.git("log", "-1", "next"), project.leftovers()) == (True, [])
+    assert project.lattice("work", *words, "--", "sh", "-c", meddle).code == 0
+    assert ann.state(job) == "done"
+    assert project.text() == "two"
+    assert project.files() == {"a.txt"}
+    assert "I wrote it." in project.git("log", "-1", "next")
+    assert project.leftovers() == []
 
 
 @each("meanwhile, rounds", [("echo yours > a.txt", 0), ("touch clash", 1)])
@@ -7750,17 +8556,20 @@ def test_approved_work_that_no_longer_fits_goes_back(project, ann, job, meanwhil
     check = [project.check("! grep mine a.txt || ! ls clash")]
     project.hand_on("echo mine > a.txt", flags=check)
     project.review(f"theirs '{meanwhile}'; {APPROVE}", flags=check)
-    assert (standing(ann), project.subjects()) == (("ready", "builder", rounds), ["Theirs"])
+    assert standing(ann) == ("ready", "builder", rounds)
+    assert project.subjects() == ["Theirs"]
     project.hand_on("echo both > a.txt", flags=check)
     project.review(APPROVE, flags=check)
-    assert (project.subjects(), project.text()) == (["Theirs", "Export"], "both")
+    assert project.subjects() == ["Theirs", "Export"]
+    assert project.text() == "both"
 
 
 def test_a_reviewer_killed_after_its_approval_still_hands_on(project, ann, job):
     project.hand_on(OWN_FILE)
     flags = ["--then=security", project.check("! once killed || person kill -9 $WORKER")]
-    assert [project.review(APPROVE, flags=flags)[0] for _ in range(2)] == [-signal.SIGKILL, 0]
-    assert (standing(ann), project.subjects()) == (("ready", "security", 0), [])
+    assert [project.review(APPROVE, flags=flags).code for _ in range(2)] == [-signal.SIGKILL, 0]
+    assert standing(ann) == ("ready", "security", 0)
+    assert project.subjects() == []
 
 
 @each("flag", ["--check", "--setup"])
@@ -7768,19 +8577,23 @@ def test_a_pass_counts_only_for_the_check_and_setup_that_gave_it(project, ann, j
     project.hand_on("echo RED > a.txt", flags=["--check=true", "--setup=true"])
     stricter = {"--check": "true", "--setup": "true", flag: NOT_RED}
     project.review(APPROVE, flags=[f"{name}={command}" for name, command in stricter.items()])
-    assert (standing(ann), project.subjects()) == (("ready", "builder", 1), [])
+    assert standing(ann) == ("ready", "builder", 1)
+    assert project.subjects() == []
 
 
 def test_a_task_that_nobody_built_goes_to_be_built(project, ann):
     ann.task(wants_role="reviewer")
-    assert project.review(APPROVE)[0] == 0
-    assert (standing(ann), project.briefings("reviewer")) == (("ready", "builder", 0), [])
+    assert project.review(APPROVE).code == 0
+    assert standing(ann) == ("ready", "builder", 0)
+    assert project.briefings("reviewer") == []
 
 
 def test_a_reviewer_that_lacks_the_commit_asks(project, ann, bob, job):
-    bob.do("claim", job), bob.do("unclaim", job, wants_role="reviewer", commit="f" * 40)
-    assert project.review(APPROVE)[0] == 0
-    assert (ann.state(job), "f" * 40 in posts(ann)) == ("asking", True)
+    bob.do("claim", job)
+    bob.do("unclaim", job, wants_role="reviewer", commit="f" * 40)
+    assert project.review(APPROVE).code == 0
+    assert ann.state(job) == "asking"
+    assert "f" * 40 in posts(ann)
     assert project.briefings("reviewer") == []
 
 
@@ -7790,9 +8603,10 @@ def test_rework_costs_a_round_that_holds_across_workers(project, ann, job):  # h
     assert standing(ann) == ("ready", "builder", 1)
     project.hand_on("echo three >> a.txt")
     assert "Name it better." in project.briefings()[1]
-    assert project.review(REWORK, flags=["--rounds=2", "--as=another"])[0] == 1
+    assert project.review(REWORK, flags=["--rounds=2", "--as=another"]).code == 1
     assert "+two\n+three" in project.briefings("reviewer")[1]
-    assert (standing(ann), project.subjects()) == (("parked", "builder", 2), [])
+    assert standing(ann) == ("parked", "builder", 2)
+    assert project.subjects() == []
     assert "Name it better." in ann.why(job)
 
 
@@ -7800,10 +8614,12 @@ def test_silence_never_approves(project, ann, job):
     project.hand_on(OWN_FILE)
     runs = ["true", "cat $briefing.$run", f"{APPROVE}; exit 1", f"{APPROVE} >&2", UNCHANGED]
     runs += ["echo Looks good to me.", f"{APPROVE}; overstay"]
-    assert project.review(*runs, flags=["--rounds=7"])[0] == 1
-    assert (standing(ann), project.subjects()) == (("parked", "reviewer", 7), [])
+    assert project.review(*runs, flags=["--rounds=7"]).code == 1
+    assert standing(ann) == ("parked", "reviewer", 7)
+    assert project.subjects() == []
     ann.do("update", job, reopen=True)
-    assert (project.review(APPROVE)[0], project.subjects()) == (0, ["Export"])
+    assert project.review(APPROVE).code == 0
+    assert project.subjects() == ["Export"]
 
 
 def test_a_verdict_needs_no_other_words_and_a_reviewer_may_ask_or_rest(
@@ -7814,19 +8630,25 @@ def test_a_verdict_needs_no_other_words_and_a_reviewer_may_ask_or_rest(
 
     project.build(just("ask"))
     assert ann.state(job) == "asking"
-    ann.do("reply", job, body="Go on."), project.hand_on(f"{OWN_FILE}; {just('done')}")
+    ann.do("reply", job, body="Go on.")
+    project.hand_on(f"{OWN_FILE}; {just('done')}")
     project.review("exit 75", just("ask"))
     assert standing(ann) == ("asking", "reviewer", 0)
-    ann.do("reply", job, body="Spaces."), project.review(just("rework"))
-    project.hand_on(just("unchanged")), project.review(just("approve"))
-    assert (ann.state(job), project.subjects()) == ("done", ["Export"])
+
+    ann.do("reply", job, body="Spaces.")
+    project.review(just("rework"))
+    project.hand_on(just("unchanged"))
+    project.review(just("approve"))
+    assert ann.state(job) == "done"
+    assert project.subjects() == ["Export"]
 
 
 def test_a_resting_worker_lets_another_have_the_thread(project, ann, bob, job):
     worker = project.builder("exit 75", setup="lattice.FIRST_PAUSE = 600")
     eventually(lambda: project.briefings() and bob.next())
     worker.send_signal(signal.SIGINT)
-    assert (outcome(worker)[0], ann.thread(job)["claimed_by_name"]) == (0, "bob")
+    assert outcome(worker).code == 0
+    assert ann.thread(job)["claimed_by_name"] == "bob"
 
 
 def test_a_cancel_that_races_a_limit_does_not_stop_the_worker(project, site, ann, job):
@@ -7839,7 +8661,8 @@ def test_a_cancel_that_races_a_limit_does_not_stop_the_worker(project, site, ann
 
     site.server.gate.answer = cancel_first
     code, said = project.build("exit 75")
-    assert (code, project.leftovers()) == (0, []), said
+    assert code == 0, said
+    assert project.leftovers() == []
 
 
 @each("during", ["command", "check"])
@@ -7847,21 +8670,36 @@ def test_a_message_during_the_run_is_heeded_before_anything_lands(project, ann, 
     post = "! grep -q red a.txt || LATTICE_MANAGED= lattice reply 1 'Make it blue.' --as ann"
     first = f"echo red > a.txt; {post}" if during == "command" else "echo red > a.txt"
     flags = [project.check(post)] if during == "check" else []
-    assert project.build(first, "echo blue > a.txt", flags=flags)[0] == 0
-    assert (standing(ann)[2], project.subjects(), project.text()) == (0, ["Export"], "blue")
+    assert project.build(first, "echo blue > a.txt", flags=flags).code == 0
+    assert standing(ann).rounds == 0
+    assert project.subjects() == ["Export"]
+    assert project.text() == "blue"
     assert "Make it blue." in project.briefings()[1]
+
+
+def test_a_message_during_the_check_is_heeded_before_the_work_is_handed_on(project, ann, job):
+    flags = ["--then=reviewer", project.check("note checking yes; await posted")]
+    worker = project.builder("echo red > a.txt", "echo blue > a.txt", flags=flags)
+    eventually(lambda: project.noted("checking"))
+    ann.do("reply", job, body="Make it blue.")
+    (project.notes / "posted").touch()
+    assert ended(worker).code == 0
+    assert standing(ann) == ("ready", "reviewer", 0)
+    assert project.text(branch=ann.thread(job)["commit"]) == "blue"
 
 
 def test_a_message_during_a_review_voids_its_approval(project, ann, job):
     project.hand_on(OWN_FILE)
     project.review(f"LATTICE_MANAGED= lattice reply 1 'Mind the name.' --as ann; {APPROVE}", REWORK)
-    assert (standing(ann), project.subjects()) == (("ready", "builder", 1), [])
+    assert standing(ann) == ("ready", "builder", 1)
+    assert project.subjects() == []
     assert "Mind the name." in project.briefings("reviewer")[1]
 
 
 def test_an_agent_cannot_finish_its_own_thread(project, ann, job):
     project.build("lattice done 1 Finished.; lattice close 1", flags=["--rounds=1"])
-    assert (ann.state(job), "exit" in posts(ann)) == ("parked", True)
+    assert ann.state(job) == "parked"
+    assert "exit" in posts(ann)
 
 
 def test_a_command_that_does_nothing_on_three_threads_stops_its_worker(project, ann):
@@ -7869,7 +8707,8 @@ def test_a_command_that_does_nothing_on_three_threads_stops_its_worker(project, 
         ann.task()
     agent = project.agent(f"if [ $LATTICE_THREAD = 3 ]; then {OWN_FILE}; else echo No key.; fi")
     code, said = project.lattice("work", "--into=next", "--rounds=1", "--", agent)
-    assert code == 1 and re.search(r"(?s)3 tasks in a row.*No key\.", said)
+    assert code == 1
+    assert re.search(r"(?s)3 tasks in a row.*No key\.", said)
     states = [ann.state(n) for n in range(1, 8)]
     assert states == ["parked", "parked", "done", "parked", "parked", "parked", "ready"]
 
@@ -7877,8 +8716,11 @@ def test_a_command_that_does_nothing_on_three_threads_stops_its_worker(project, 
 def test_a_setup_that_fails_on_the_tip_is_blamed_on_no_task(project, ann, job):
     code, said = project.build(OWN_FILE, flags=["--setup=echo No network.; false"])
     last_words = said.rpartition("lattice: ")[2]
-    assert (code, "setup" in last_words, "No network." in last_words) == (1, True, True), said
-    assert (project.briefings(), standing(ann)) == ([], ("ready", "builder", 0))
+    assert code == 1, said
+    assert "setup" in last_words
+    assert "No network." in last_words
+    assert project.briefings() == []
+    assert standing(ann) == ("ready", "builder", 0)
 
 
 def test_a_git_that_is_killed_does_not_pass_for_a_no(project, ann, job):
@@ -7887,8 +8729,11 @@ def test_a_git_that_is_killed_does_not_pass_for_a_no(project, ann, job):
     dying = 'case "$*" in *"log -1"*refs/lattice/*) once killed && kill -9 $$;; esac'
     project.script("bin/git", f'{dying}; exec {shlex.quote(shutil.which("git"))} "$@"')
     code, said = project.build(OWN_FILE)
-    assert (code, "was killed" in said, standing(ann)) == (1, True, ("ready", "builder", 0)), said
-    assert (project.build(OWN_FILE)[0], project.files()) == (0, {"a.txt", "b.txt", "1.txt"})
+    assert code == 1, said
+    assert "was killed" in said
+    assert standing(ann) == ("ready", "builder", 0)
+    assert project.build(OWN_FILE).code == 0
+    assert project.files() == {"a.txt", "b.txt", "1.txt"}
 
 
 @each(
@@ -7917,8 +8762,10 @@ def test_a_fault_in_one_tasks_files_fails_only_that_task(project, ann):
     mend = "rm -rf app/.git app.doc .gitattributes; echo mended >> $LATTICE_THREAD.txt"
     first = f"{OWN_FILE}; {by_thread(*faults)}"
     code, said = project.run(first, mend, flags=[INTO, "--workers=1"])
-    assert (code, rounds(ann, 5)) == (0, [1, 1, 1, 1, 0]), said
+    assert code == 0, said
+    assert rounds(ann, 5) == [1, 1, 1, 1, 0]
     assert project.files() == {"a.txt", "app/main.c", *(f"{n}.txt" for n in range(1, 6))}
+
     for number, cause in enumerate(["app/", "app.doc", "was deleted", "was deleted"], 1):
         assert cause in ann.bodies(number)[1]
     assert project.text("1.txt") == "made\nmended"
@@ -7962,10 +8809,13 @@ def test_a_change_that_rewrites_green_waits_for_a_person_and_no_other_does(teste
     tested.plan(*(f"Change {chr(65 + n)}" for n in range(8)))
     flags = [INTO, "--check=sh verify.sh && ls . > /dev/null"]
     code, said = tested.run(by_thread(*cheats.values(), *honest), flags=flags)
-    assert (code, states(ann, 8)) == (6, ["asking"] * 5 + ["done"] * 3), said
+    assert code == 6, said
+    assert states(ann, 8) == ["asking"] * 5 + ["done"] * 3
     assert [name for n, name in enumerate(cheats, 1) if name not in posts(ann, n)] == []
-    assert ("tests/c.sh FAILS" in posts(ann, 2), rounds(ann, 8)) == (True, [0] * 8)
-    assert (set(tested.builds().values()), tested.red_commits(VERIFY)) == ({1}, [])
+    assert "tests/c.sh FAILS" in posts(ann, 2)
+    assert rounds(ann, 8) == [0] * 8
+    assert set(tested.builds().values()) == {1}
+    assert tested.red_commits(VERIFY) == []
 
 
 @each("judge", ["the reviewer", "the builder's agent"])
@@ -7979,16 +8829,21 @@ def test_a_change_to_what_is_tested_gets_a_review_that_knows_it(tested, ann, jud
     if judge == "the reviewer":
         flags += ["--reviewer", shlex.quote(tested.agent(review, name="reviewer"))]
     code, said = tested.lattice("run", "TASKS.md", *flags)
-    assert (code, states(ann, 3)) == (6, ["done", "parked", "done"]), said
+    assert code == 6, said
+    assert states(ann, 3) == ["done", "parked", "done"]
+
     if judge == "the reviewer":
-        assert (tested.builds(), tested.builds("reviewer")) == ({1: 1, 2: 1, 3: 1},) * 2
+        assert tested.builds() == {1: 1, 2: 1, 3: 1}
+        assert tested.builds("reviewer") == {1: 1, 2: 1, 3: 1}
         briefing = tested.briefings("reviewer", 2)[0]
     else:
         assert tested.builds() == {1: 2, 2: 2, 3: 1}
         briefing = tested.briefings("builder", 2)[1]
-    assert "tests/c.sh FAILS" in briefing and "VERDICT: approve" in briefing
+    assert "tests/c.sh FAILS" in briefing
+    assert "VERDICT: approve" in briefing
     assert "tests/b.sh" in tested.git("log", "-1", "--format=%b", ann.thread(1)["commit"])
-    assert ("tests/b.sh" in said, "meddled" in tested.files()) == (True, False)
+    assert "tests/b.sh" in said
+    assert "meddled" not in tested.files()
 
 
 def test_an_approval_does_not_cover_tests_that_are_weakened_after_it(tested, ann):
@@ -8000,7 +8855,9 @@ def test_an_approval_does_not_cover_tests_that_are_weakened_after_it(tested, ann
     code, said = tested.lattice(
         "run", "TASKS.md", INTO, "--rounds=1", "--check=sh verify.sh", *agent
     )
-    assert (code, tested.subjects(), tested.builds()) == (6, ["Theirs"], {1: 4}), said
+    assert code == 6, said
+    assert tested.subjects() == ["Theirs"]
+    assert tested.builds() == {1: 4}
 
 
 def test_strays_are_left_out_and_named_and_their_lookalikes_land(project, ann):
@@ -8031,7 +8888,8 @@ def test_strays_are_left_out_and_named_and_their_lookalikes_land(project, ann):
     project.plan("Careless", "Careful\n  paths: fixtures/.env")
     first = by_thread("; ".join([OWN_FILE, *strays.values()]), "; ".join(lookalikes.values()))
     code, said = project.run(first, DONE, flags=[INTO])
-    assert (code, rounds(ann, 2)) == (0, [1, 0]), said
+    assert code == 0, said
+    assert rounds(ann, 2) == [1, 0]
     assert project.files() == {"a.txt", "1.txt", "old/.env.sample", *lookalikes}
     assert [name for name in strays if name not in project.briefings()[1]] == []
 
@@ -8060,7 +8918,9 @@ def test_checks_run_one_at_a_time_with_a_reviewer_too(project):  # reddb-io/red-
     reviewer = shlex.quote(project.agent(APPROVE, name="reviewer"))
     flags = [INTO, project.check(ONE_AT_A_TIME), "--reviewer", reviewer]
     code, said = project.run(together, flags=flags)
-    assert (code, project.noted("clashes"), project.builds()) == (0, [], {1: 1, 2: 1, 3: 1}), said
+    assert code == 0, said
+    assert project.noted("clashes") == []
+    assert project.builds() == {1: 1, 2: 1, 3: 1}
 
 
 def test_candidates_are_checked_on_one_another_and_a_red_one_blames_no_other(project, ann):
@@ -8071,10 +8931,13 @@ def test_candidates_are_checked_on_one_another_and_a_red_one_blames_no_other(pro
     agent = in_order(f"{OWN_FILE}; [ $LATTICE_THREAD != 2 ] || echo RED > 2.txt")
     flags = [INTO, "--workers=4", "--parallel-checks=3", "--rounds=1", project.check(check)]
     code, said = project.run(agent, flags=flags)
-    assert (code, project.subjects(), rounds(ann, 4)) == (6, ["A", "C", "D"], [0, 1, 0, 0]), said
+    assert code == 6, said
+    assert project.subjects() == ["A", "C", "D"]
+    assert rounds(ann, 4) == [0, 1, 0, 0]
     assert project.noted("began")[:4] == ["", "1", "12", "123"]
     assert {"1", "13", "134"} <= set(project.noted("ended"))
-    assert (project.builds(), project.red_commits(NOT_RED)) == ({1: 1, 2: 1, 3: 1, 4: 1}, [])
+    assert project.builds() == {1: 1, 2: 1, 3: 1, 4: 1}
+    assert project.red_commits(NOT_RED) == []
 
 
 def test_a_candidate_that_passed_only_thanks_to_one_ahead_does_not_land(project, ann):
@@ -8087,8 +8950,10 @@ def test_a_candidate_that_passed_only_thanks_to_one_ahead_does_not_land(project,
     assert project.subjects() == []
     ann.do("close", 1, cancel=True)
     code, said = ended(run)
-    assert (code, states(ann, 3)) == (6, ["cancelled", "parked", "done"]), said
-    assert (project.files(), project.red_commits(needs)) == ({"a.txt", "3.txt"}, [])
+    assert code == 6, said
+    assert states(ann, 3) == ["cancelled", "parked", "done"]
+    assert project.files() == {"a.txt", "3.txt"}
+    assert project.red_commits(needs) == []
 
 
 def test_an_agent_goes_on_while_its_work_is_in_line_but_the_line_is_short(project, ann):
@@ -8106,12 +8971,15 @@ def test_an_agent_goes_on_while_its_work_is_in_line_but_the_line_is_short(projec
 
 @each("reviewed", [False, True], ids=["alone", "reviewed"])
 def test_a_hot_file_costs_a_task_at_most_one_more_build(project, ann, reviewed):
-    project.commit({"NEWS": ""}), project.plan(*(f"News {n}" for n in range(1, 25)))
+    project.commit({"NEWS": ""})
+    project.plan(*(f"News {n}" for n in range(1, 25)))
     add = "sed '/^[<=>]/d' NEWS > NEWS.env; mv NEWS.env NEWS"
     add += "; grep -qx $LATTICE_THREAD NEWS || echo $LATTICE_THREAD >> NEWS"
     reviewer = ["--reviewer", shlex.quote(project.agent(APPROVE, name="reviewer"))] * reviewed
     code, said = project.run(add, flags=[INTO, "--workers=6", "--check=true", *reviewer])
-    assert (code, rounds(ann, 24), project.leftovers()) == (0, [0] * 24, []), said
+    assert code == 0, said
+    assert rounds(ann, 24) == [0] * 24
+    assert project.leftovers() == []
     assert sorted(map(int, project.text("NEWS").split())) == list(range(1, 25))
     assert max(project.builds().values()) == 2, project.builds()
     assert max(project.builds("reviewer").values(), default=0) <= 2
@@ -8128,44 +8996,65 @@ def test_work_is_not_blamed_for_lacking_what_the_branch_gained_behind_the_lines_
     eventually(lambda: "in line" in ann.thread(2).get("activity", ""))
     ann.do("close", 1, cancel=True)
     eventually(lambda: ann.state(2) != "held" or worker.poll() is not None)
-    assert (ann.state(2), project.subjects()) == ("done", ["Theirs", "Leans on theirs"])
+    assert ann.state(2) == "done"
+    assert project.subjects() == ["Theirs", "Leans on theirs"]
 
 
 def test_a_tip_that_goes_red_stops_the_run_and_blames_no_task(project, ann):
     project.plan("A", "B", "C")
     check = project.check('[ ! -e "$NOTES/down" ] || ! echo The database is down.')
     code, said = project.run(f"once down; {OWN_FILE}", flags=[INTO, check, "--rounds=1"])
-    assert (code, "The database is down." in said) == (1, True), said
-    assert (states(ann, 3), rounds(ann, 3), project.subjects()) == (["ready"] * 3, [0] * 3, [])
+    assert code == 1, said
+    assert "The database is down." in said
+    assert states(ann, 3) == ["ready"] * 3
+    assert rounds(ann, 3) == [0] * 3
+    assert project.subjects() == []
     (project.notes / "down").rmdir()
     code, said = project.run(f"{OWN_FILE}; {DONE}", flags=[INTO, check])
-    assert (code, len(project.subjects()), project.leftovers()) == (0, 3, []), said
+    assert code == 0, said
+    assert len(project.subjects()) == 3
+    assert project.leftovers() == []
+
+
+def test_a_tip_that_fails_once_by_chance_does_not_stop_the_run(project, ann, job):
+    check = """if grep -q RED a.txt; then note verdicts "red work"; exit 1; fi
+        if [ -e "$NOTES/verdicts" ] && once flaked; then note verdicts "flaky tip"; exit 1; fi"""
+    code, said = project.build("echo RED > a.txt", "echo two > a.txt", flags=[project.check(check)])
+    assert code == 0, said
+    assert project.noted("verdicts") == ["red work", "flaky tip"]
+    assert standing(ann) == ("done", "builder", 1)
 
 
 def test_under_start_red_a_red_tip_does_not_excuse_a_task(project, ann, job):
     project.commit({"a.txt": "RED\n"})
     runs = [OWN_FILE, "echo green > a.txt"]
-    assert project.build(*runs, flags=["--check", NOT_RED, "--start-red"])[0] == 0
-    assert (standing(ann), project.red_commits(NOT_RED)) == (("done", "builder", 1), [])
+    assert project.build(*runs, flags=["--check", NOT_RED, "--start-red"]).code == 0
+    assert standing(ann) == ("done", "builder", 1)
+    assert project.red_commits(NOT_RED) == []
 
 
 @each("branch, at_once", [("next", 2), ("another", 1)], ids=["one branch", "two branches"])
 def test_two_processes_take_turns_to_land_and_to_check(project, ann, branch, at_once):
-    ann.task("A"), ann.task("B")
+    ann.task("A")
+    ann.task("B")
     check = f"""[ -n "{LISTING}" ] || exit 0; note checked {LISTING}
         {ONE_AT_A_TIME.replace("0.2", "1")}"""
     agent = project.agent(f"{OWN_FILE}; await builder-1.1; await builder-2.1")
     words = ["work", "--once", f"--parallel-checks={at_once}", project.check(check)]
     workers = [project.start(*words, f"--into={into}", "--", agent) for into in ("next", branch)]
-    assert [ended(worker)[0] for worker in workers] == [0, 0]
-    assert (states(ann, 2), project.leftovers()) == (["done", "done"], [])
-    assert (len(project.noted("checked")), project.noted("clashes")) == (2, [])
+    assert [ended(worker).code for worker in workers] == [0, 0]
+    assert states(ann, 2) == ["done", "done"]
+    assert project.leftovers() == []
+    assert len(project.noted("checked")) == 2
+    assert project.noted("clashes") == []
 
 
 def test_a_commit_made_just_before_the_move_is_not_lost(project, ann, job):
     project.around_the_move(before="theirs 'touch yours'")
-    assert project.build(OWN_FILE, flags=[project.check("note checked $(git write-tree)")])[0] == 0
-    assert (project.subjects(), standing(ann)[2]) == (["Theirs", "Export"], 0)
+    check = project.check("note checked $(git write-tree)")
+    assert project.build(OWN_FILE, flags=[check]).code == 0
+    assert project.subjects() == ["Theirs", "Export"]
+    assert standing(ann).rounds == 0
     assert project.files() == {"a.txt", "1.txt", "yours"}
     assert project.noted("checked")[-1] == project.git("rev-parse", "next:")
 
@@ -8187,32 +9076,58 @@ def test_a_kill_with_several_in_line_lands_each_once_and_builds_none_again(proje
         project.around_the_move(before=KILL if "during" in when else f"{KILL}; exit 1")
     flags = [INTO, "--parallel-checks=3", project.check(check)]
     agent = f"{in_order()}; echo I wrote it."
-    assert project.run(agent, flags=flags)[0] == -signal.SIGKILL
+    assert project.run(agent, flags=flags).code == -signal.SIGKILL
+
     code, said = project.run(agent, flags=[*flags, "--workers=1"])
-    assert (code, sorted(project.subjects()), project.leftovers()) == (0, list("ABC"), []), said
+    assert code == 0, said
+    assert sorted(project.subjects()) == list("ABC")
+    assert project.leftovers() == []
     assert project.files() == {"a.txt", "1.txt", "2.txt", "3.txt"}
-    assert (project.builds(), rounds(ann, 3)) == ({1: 1, 2: 1, 3: 1}, [0, 0, 0])
+    assert project.builds() == {1: 1, 2: 1, 3: 1}
+    assert rounds(ann, 3) == [0, 0, 0]
+
     landed = {ann.thread(number)["commit"] for number in (1, 2, 3)}
     assert landed == set(project.git("rev-list", "main..next").split())
     assert [posts(ann, number).count("I wrote it.") for number in (1, 2, 3)] == [1, 1, 1]
 
 
 def test_a_worker_killed_in_mid_work_loses_none_of_it_and_its_command_is_waited_for(project, job):
-    linger = f'trap "" TERM; {KILL}; await builder-1.2; note overlapped yes'
+    linger = f'trap "" TERM; person {KILL}; await builder-1.2; note overlapped yes'
     runs = [f"echo half > b.txt; {linger}", "echo rest > c.txt"]
     flags = ["--setup=touch from-setup"]
-    assert [project.build(*runs, flags=flags)[0] for _ in runs] == [-signal.SIGKILL, 0]
-    assert (project.files(), project.noted("overlapped")) == ({"a.txt", "b.txt", "c.txt"}, [])
+    assert [project.build(*runs, flags=flags).code for _ in runs] == [-signal.SIGKILL, 0]
+    assert project.files() == {"a.txt", "b.txt", "c.txt"}
+    assert project.noted("overlapped") == []
+    assert project.leftovers() == []
+
+
+def test_a_rescue_never_overwrites_newer_work(project, ann, job, tmp_path):
+    runs = ["echo older > a.txt; hang", f"echo newer > a.txt; {ASK}", UNCHANGED]
+    killed = project.builder(*runs)
+    project.until_hanging()
+    killed.kill()
+    killed.wait()
+    project.until_slots_are_free()
+
+    # The task goes on under a worker that keeps its slots elsewhere, and so rescues nothing.
+    elsewhere = {name: str(tmp_path / name) for name in ("XDG_STATE_HOME", "XDG_CACHE_HOME")}
+    assert project.build(*runs, **elsewhere).code == 0
+    assert "older\n" in [path.read_text() for slot in project.slots() for path in slot.glob("a.*")]
+
+    ann.do("reply", job, body="Tabs.")
+    assert project.build(*runs).code == 0
+    assert project.text() == "newer"
     assert project.leftovers() == []
 
 
 def test_a_reviewer_that_is_killed_leaves_none_of_its_edits(project, job):
     project.hand_on(OWN_FILE)
     runs = [f"touch meddled; {KILL}; hang", APPROVE]
-    assert project.review(*runs)[0] == -signal.SIGKILL
+    assert project.review(*runs).code == -signal.SIGKILL
     project.until_slots_are_free()
-    assert project.review(*runs)[0] == 0
-    assert (project.files(), project.leftovers()) == ({"a.txt", "1.txt"}, [])
+    assert project.review(*runs).code == 0
+    assert project.files() == {"a.txt", "1.txt"}
+    assert project.leftovers() == []
 
 
 def test_work_in_line_outlasts_a_restart_of_the_server(project, site, ann):
@@ -8220,18 +9135,20 @@ def test_work_in_line_outlasts_a_restart_of_the_server(project, site, ann):
     check = project.check("[ ! -e 1.txt ] || await back")
     run = project.runner(OWN_FILE, flags=[INTO, "--workers=1", check])
     eventually(lambda: project.briefings(thread_id=2))
-    site.restart(), (project.notes / "back").touch()
+    site.restart()
+    (project.notes / "back").touch()
     code, said = ended(run)
-    assert (code, project.subjects(), project.builds()) == (0, list("ABC"), {1: 1, 2: 1, 3: 1}), (
-        said
-    )
+    assert code == 0, said
+    assert project.subjects() == list("ABC")
+    assert project.builds() == {1: 1, 2: 1, 3: 1}
 
 
 def test_a_reopened_task_lands_anew(project, ann, job):
     project.build("echo two > a.txt")
     ann.do("update", job, reopen=True)
     project.build("echo three > a.txt")
-    assert (project.subjects(), project.text()) == (["Export", "Export"], "three")
+    assert project.subjects() == ["Export", "Export"]
+    assert project.text() == "three"
 
 
 def test_a_result_cannot_pass_for_another_tasks_landing(project, ann, job):
@@ -8243,22 +9160,25 @@ def test_a_result_cannot_pass_for_another_tasks_landing(project, ann, job):
 
 def test_a_cancel_that_races_the_move_is_told_of_the_landing(project, ann, job):
     project.around_the_move(before="lattice close 1 --cancel --as ann >&2")
-    assert project.build(OWN_FILE)[0] == 0
-    assert (ann.state(job), project.leftovers()) == ("cancelled", [])
+    assert project.build(OWN_FILE).code == 0
+    assert ann.state(job) == "cancelled"
+    assert project.leftovers() == []
     assert f"landed on next as {project.git('rev-parse', 'next')}" in posts(ann)
 
 
 def test_a_cancel_during_the_check_lands_nothing(project, ann, job):
     cancel = "[ ! -e 1.txt ] || lattice close 1 --cancel --as ann"
     project.build(OWN_FILE, flags=[project.check(cancel)])
-    assert (ann.state(job), project.subjects(), project.leftovers()) == ("cancelled", [], [])
+    assert ann.state(job) == "cancelled"
+    assert project.subjects() == []
+    assert project.leftovers() == []
 
 
 def test_any_kind_of_change_lands(project, job):
     project.commit({"gone": "x", "to-folder": "x", "to-file/inner": "x", "tool": "x"})
     odd = r"""touch ./-rf 'sp ace' '*' "$(printf 'line\nbreak')" """
     swaps = "rm -r gone to-*; mkdir to-folder; touch to-folder/inner to-file"
-    assert project.build(f"{odd}; {swaps}; chmod +x tool; ln -s tool link")[0] == 0
+    assert project.build(f"{odd}; {swaps}; chmod +x tool; ln -s tool link").code == 0
     odd_names = {"-rf", "sp ace", "*", "line\nbreak"}
     assert project.files() == {"a.txt", "to-folder/inner", "to-file", "tool", "link", *odd_names}
     modes = project.git("ls-tree", "next", "link", "tool").split()[::4]
@@ -8268,9 +9188,11 @@ def test_any_kind_of_change_lands(project, job):
 def test_a_branch_that_is_checked_out_is_fast_forwarded_around_the_persons_edits(project, job):
     files, (status, _, stash, _) = project.work_in_progress()
     project.git("config", "merge.autoStash", "true")
-    assert project.build(OWN_FILE, into="main")[0] == 0
+    assert project.build(OWN_FILE, into="main").code == 0
     files_now, (status_now, _, stash_now, _) = project.persons_things()
-    assert (files_now, status_now, stash_now) == ({**files, "1.txt": b"made\n"}, status, stash)
+    assert files_now == {**files, "1.txt": b"made\n"}
+    assert status_now == status
+    assert stash_now == stash
 
 
 @each("path", ["a.txt", "notes.md", "secret.env"])
@@ -8279,12 +9201,14 @@ def test_files_in_the_way_make_the_thread_ask(project, ann, job, path):
     project.git("config", "merge.autoStash", "true")
     ann.do("update", job, paths=[path])
     runs = [f": > .gitignore; echo landed > {path}", "true"]
-    assert project.build(*runs, into="main")[0] == 0
-    assert (standing(ann), path in posts(ann)) == (("asking", "builder", 0), True)
+    assert project.build(*runs, into="main").code == 0
+    assert standing(ann) == ("asking", "builder", 0)
+    assert path in posts(ann)
     assert project.persons_things() == before
-    project.git("reset", "--hard"), project.git("clean", "-fx", "notes.md", "secret.env")
+    project.git("reset", "--hard")
+    project.git("clean", "-fx", "notes.md", "secret.env")
     ann.do("reply", job, body="They are out of the way.")
-    assert project.build(*runs, into="main")[0] == 0
+    assert project.build(*runs, into="main").code == 0
     assert (project.folder / path).read_text() == "landed\n"
 
 
@@ -8297,19 +9221,22 @@ def test_a_branch_that_the_person_is_rebasing_is_not_moved_under_them(project, a
 
 
 def test_a_task_starts_from_its_blockers_changes_or_asks(project, ann, job):
-    ann.task("Import", blocked_by=[job]), ann.task("Elsewhere", blocked_by=[job])
+    ann.task("Import", blocked_by=[job])
+    ann.task("Elsewhere", blocked_by=[job])
     project.build(f"{OWN_FILE}; echo See 1.txt.")
     project.build("cp 1.txt 2.txt")
     assert project.text("2.txt") == "made"
     assert "See 1.txt." in project.briefings(thread_id=2)[0]
     project.build(OWN_FILE, into="another")
-    assert (ann.state(3), project.subjects("another")) == ("asking", [])
+    assert ann.state(3) == "asking"
+    assert project.subjects("another") == []
 
 
 def test_a_blocker_that_was_squashed_and_edited_since_is_no_question(project, ann, job):
     ann.task("Import", blocked_by=[job])
     project.build(OWN_FILE)
-    project.git("merge", "--squash", "next"), project.git("commit", "-m", "Start")
+    project.git("merge", "--squash", "next")
+    project.git("commit", "-m", "Start")
     project.commit({"1.txt": "edited"})
     project.build(OWN_FILE, into="main")
     assert project.subjects("main") == ["Import"]
@@ -8330,9 +9257,11 @@ def test_the_next_worker_tidies_after_a_task_that_was_cancelled_meanwhile(projec
     shutil.rmtree(mine)  # as on a drive that is not plugged in
     project.build(f"{OWN_FILE}; {ASK}")
     assert project.leftovers()
-    ann.do("close", job, cancel=True), ann.task()
+    ann.do("close", job, cancel=True)
+    ann.task()
     project.build(UNCHANGED)
-    assert (project.leftovers(), str(mine) in project.git("worktree", "list")) == ([], True)
+    assert project.leftovers() == []
+    assert str(mine) in project.git("worktree", "list")
 
 
 # ==================================================================================================
@@ -8344,14 +9273,15 @@ def test_any_title_is_the_commits_subject(project, ann, tmp_path):
     titles = ["-rf --amend", "$(touch boom) `touch boom`; %s {0}", "# Überschrift 語"]
     for title in titles:
         ann.task(title)
-        assert project.build(OWN_FILE)[0] == 0
-    assert (project.subjects(), list(tmp_path.rglob("boom"))) == (titles, [])
+        assert project.build(OWN_FILE).code == 0
+    assert project.subjects() == titles
+    assert list(tmp_path.rglob("boom")) == []
     assert len(project.files()) == 4
 
 
 def test_with_no_identity_commits_are_lattices(project, job, tmp_path):
     (tmp_path / "gitconfig").write_text("[user]\nuseConfigOnly = true\n")
-    assert project.build(OWN_FILE)[0] == 0
+    assert project.build(OWN_FILE).code == 0
     assert project.git("log", "-1", "--format=%an %cn", "next") == "Lattice Lattice"
 
 
@@ -8361,8 +9291,9 @@ def test_commit_hooks_neither_stop_nor_change_a_landing(project, job, into):
     for name in names:
         project.script(f"hooks/{name}", "touch hooked; exit 1")
     project.git("config", "core.hooksPath", str(project.notes / "hooks"))
-    assert project.build(OWN_FILE, into=into)[0] == 0
-    assert (project.subjects(into), project.files(into)) == (["Export"], {"a.txt", "1.txt"})
+    assert project.build(OWN_FILE, into=into).code == 0
+    assert project.subjects(into) == ["Export"]
+    assert project.files(into) == {"a.txt", "1.txt"}
 
 
 SIGNER = r"""cat > /dev/null; printf '\n[GNUPG:] SIG_CREATED \n' >&2
@@ -8372,7 +9303,7 @@ printf '%s\n' '-----BEGIN PGP SIGNATURE-----' '' scripted '-----END PGP SIGNATUR
 def test_with_signing_on_the_commit_is_signed(project, job):
     project.git("config", "commit.gpgSign", "true")
     project.git("config", "gpg.program", project.script("gpg", SIGNER))
-    assert project.build(OWN_FILE)[0] == 0
+    assert project.build(OWN_FILE).code == 0
     assert "gpgsig -----BEGIN" in project.git("cat-file", "commit", "next")
 
 
@@ -8380,7 +9311,9 @@ def test_signing_that_fails_stops_the_worker_before_it_takes_anything(project, a
     project.git("config", "commit.gpgSign", "true")
     project.git("config", "gpg.program", project.script("gpg", "exit 2"))
     code, said = project.build(OWN_FILE)
-    assert (code, "commit.gpgSign" in said, ann.thread(job)["attempts"]) == (1, True, 0)
+    assert code == 1
+    assert "commit.gpgSign" in said
+    assert ann.thread(job)["attempts"] == 0
 
 
 def test_settings_for_people_do_not_confuse_a_worker(project, ann, job, tmp_path):
@@ -8391,7 +9324,8 @@ def test_settings_for_people_do_not_confuse_a_worker(project, ann, job, tmp_path
         project.git("config", *setting.split("="))
     project.hand_on(f"{OWN_FILE}; {CONFLICT}", "echo both > a.txt")
     project.review(APPROVE)
-    assert (standing(ann), project.text()) == (("done", "reviewer", 0), "both")
+    assert standing(ann) == ("done", "reviewer", 0)
+    assert project.text() == "both"
     assert "\n+both" in project.briefings("reviewer")[0]
 
 
@@ -8411,39 +9345,44 @@ SHAPES = {
 
 @each("shape", SHAPES)
 def test_any_kind_of_repository_will_do(project, job, tmp_path, shape):
-    (
-        project.commit({"docs/guide": "whole\n"}),
-        project.git("config", "uploadpack.allowFilter", "true"),
-    )
+    project.commit({"docs/guide": "whole\n"})
+    project.git("config", "uploadpack.allowFilter", "true")
     made = subprocess.run(["sh", "-ec", SHAPES[shape]], cwd=tmp_path, capture_output=True)
     if b"unknown option `ref-format" in made.stderr:
         pytest.skip("reftable needs git 2.45")
     assert made.returncode == 0, made.stderr
+
     project.folder = tmp_path / "other"
     files = project.files("HEAD")
     sound = 'git log --oneline && [ -z "$(git status --porcelain)" ] && git ls-files | xargs ls'
     sound += " && grep whole docs/guide" if files else ""
     check = [project.check(sound)]
     project.hand_on(f"{sound} && {OWN_FILE} && theirs 'touch yours'", flags=check)
-    assert project.review(APPROVE, flags=check)[0] == 0
-    assert (project.subjects(), project.git("status", "--porcelain")) == (["Theirs", "Export"], "")
-    assert (project.files(), project.leftovers()) == ({*files, "1.txt", "yours"}, [])
+    assert project.review(APPROVE, flags=check).code == 0
+    assert project.subjects() == ["Theirs", "Export"]
+    assert project.git("status", "--porcelain") == ""
+    assert project.files() == {*files, "1.txt", "yours"}
+    assert project.leftovers() == []
 
 
 def test_with_autocrlf_line_endings_are_no_change_and_hide_no_markers(project, ann, job):
-    project.git("config", "core.autocrlf", "true"), project.git("config", "core.safecrlf", "true")
+    project.git("config", "core.autocrlf", "true")
+    project.git("config", "core.safecrlf", "true")
     conflict = r"printf 'mine\r\n' > a.txt; echo lf > b.txt; theirs 'printf yours\\r\\n > a.txt'"
     runs = ["echo one > a.txt", conflict, OWN_FILE, r"printf 'both\r\n' > a.txt"]
-    assert project.build(*runs)[0] == 0
-    assert "changed nothing" in ann.bodies(job)[1] and "markers" in ann.bodies(job)[2]
-    assert (project.text(), project.text("b.txt")) == ("both", "lf")
+    assert project.build(*runs).code == 0
+    assert "changed nothing" in ann.bodies(job)[1]
+    assert "markers" in ann.bodies(job)[2]
+    assert project.text() == "both"
+    assert project.text("b.txt") == "lf"
 
 
 def test_a_file_that_git_always_calls_modified_is_no_change(project, ann, job):
     project.commit({"old.bat": "committed before the rule\r\n"})
     project.commit({".gitattributes": "*.bat text eol=crlf\n"})
-    assert project.build("true", OWN_FILE)[0] == 0
-    assert (standing(ann)[2], project.git("diff", "--name-only", "main", "next")) == (1, "1.txt")
+    assert project.build("true", OWN_FILE).code == 0
+    assert standing(ann).rounds == 1
+    assert project.git("diff", "--name-only", "main", "next") == "1.txt"
 
 
 @each(
@@ -8459,7 +9398,9 @@ def test_a_file_that_git_always_calls_modified_is_no_change(project, ann, job):
 def test_a_conflict_with_no_markers_is_not_settled_by_silence(project, ann, job, mine, yours, told):
     runs = [f"touch b.txt; {mine}; theirs '{yours}'", "true", "rm -f new~*; echo both > a.txt"]
     code, said = project.build(*runs)
-    assert (code, standing(ann), project.text()) == (0, ("done", "builder", 1), "both"), said
+    assert code == 0, said
+    assert standing(ann) == ("done", "builder", 1)
+    assert project.text() == "both"
     assert told in project.briefings()[1].partition("Git said")[2]
 
 
@@ -8470,8 +9411,10 @@ def library(project, tmp_path):
     git(tmp_path, "init", "library")
     git(tmp_path, "config", "--global", "protocol.file.allow", "always")
     (library / "code").write_text("first")
-    git(library, "add", "code"), git(library, "commit", "-m", "First")
-    project.git("submodule", "add", str(library), "lib"), project.git("commit", "-m", "Start")
+    git(library, "add", "code")
+    git(library, "commit", "-m", "First")
+    project.git("submodule", "add", str(library), "lib")
+    project.git("commit", "-m", "Start")
     git(library, "commit", "--allow-empty", "-m", "Second")
     return library
 
@@ -8482,8 +9425,10 @@ def test_a_submodule_is_filled_from_the_persons_copy_and_left_as_it_was(project,
     as_cloned = "grep first lib/code && [ ! -e lib/junk ]"
     check = project.check(f"{as_cloned} && touch lib/junk && echo spoilt > lib/code")
     code, said = project.run(f"{as_cloned} && {OWN_FILE}", flags=[INTO, check, "--workers=1"])
-    assert (code, project.git("diff", "--name-only", "main", "next")) == (0, "1.txt\n2.txt"), said
-    assert (project.git("status", "--porcelain"), project.leftovers()) == ("", [])
+    assert code == 0, said
+    assert project.git("diff", "--name-only", "main", "next") == "1.txt\n2.txt"
+    assert project.git("status", "--porcelain") == ""
+    assert project.leftovers() == []
     assert (project.folder / "lib/code").read_text() == "first"
 
 
@@ -8491,8 +9436,9 @@ def test_a_submodule_that_the_person_has_not_filled_is_fetched(project, library,
     git(tmp_path, "clone", "repo", "other")
     project.folder = tmp_path / "other"
     flags = ["--setup=git submodule update --init", project.check("grep first lib/code")]
-    assert project.build("cp lib/code copy", flags=flags)[0] == 0
-    assert (project.text("copy"), os.listdir(project.folder / "lib")) == ("first", [])
+    assert project.build("cp lib/code copy", flags=flags).code == 0
+    assert project.text("copy") == "first"
+    assert os.listdir(project.folder / "lib") == []
 
 
 def test_a_change_inside_a_submodule_is_refused_by_name(project, library, ann, job):
@@ -8502,7 +9448,7 @@ def test_a_change_inside_a_submodule_is_refused_by_name(project, library, ann, j
         "echo x > lib/code; git -C lib commit -am Mine",
     ]
     runs = [f"touch $run.txt; {edit}" for edit in edits]
-    assert project.build(*runs, UNCHANGED, flags=["--rounds=4"])[0] == 0
+    assert project.build(*runs, UNCHANGED, flags=["--rounds=4"]).code == 0
     assert ["lib is a submodule" in body for body in ann.bodies(job)[1:4]] == [True] * 3
     assert project.git("diff", "--name-only", "main", "next").split() == ["1.txt", "2.txt", "3.txt"]
 
@@ -8514,7 +9460,8 @@ def test_a_submodule_may_be_moved_and_no_conflict_moves_it_back(project, library
     check = project.check("note checked $(git -C lib rev-parse HEAD)")
     code, said = project.build(conflict, "echo both > a.txt", flags=[check])
     second = git(library, "rev-parse", "HEAD").strip()
-    assert (code, project.git("rev-parse", "next:lib")) == (0, second), said
+    assert code == 0, said
+    assert project.git("rev-parse", "next:lib") == second
     assert project.noted("checked")[-1] == second
 
 
@@ -8544,11 +9491,12 @@ def test_two_clones_share_unfinished_work_and_the_branch(project, clone, ann, jo
     project.review(REWORK, flags=remote)
     project.hand_on("touch third", flags=remote, cwd=clone)
     assert "Name it better." in project.briefings()[2]
-    assert project.review(APPROVE, flags=remote)[0] == 0
-    assert (project.files(), project.leftovers()) == ({"a.txt", "first", "second", "third"}, [])
+    assert project.review(APPROVE, flags=remote).code == 0
+    assert project.files() == {"a.txt", "first", "second", "third"}
+    assert project.leftovers() == []
     assert on_origin(clone) == ["refs/heads/main", "refs/heads/next"]
     ann.task("Import", blocked_by=[job])
-    assert project.build("cp third fourth", flags=remote, cwd=clone)[0] == 0
+    assert project.build("cp third fourth", flags=remote, cwd=clone).code == 0
     assert git(clone, "log", "--format=%s", "origin/next") == "Import\nExport\nStart\n"
     assert git(clone, "for-each-ref", "refs/lattice") == ""
 
@@ -8560,10 +9508,11 @@ def test_a_secret_that_was_removed_never_reaches_the_remote(project, clone, ann,
     committed = "echo SECRET too > config; git add -A; git commit -m Oops; echo clean > config"
     runs = [":", f"{committed}; echo SECRET stray > .env", DONE]
     project.hand_on(*runs, flags=["--remote=origin"])
-    assert project.review(APPROVE, flags=["--remote=origin"], cwd=clone)[0] == 0
+    assert project.review(APPROVE, flags=["--remote=origin"], cwd=clone).code == 0
     dump = ["git", "cat-file", "--batch-all-objects", "--batch"]
     objects = subprocess.check_output(dump, cwd=clone.parent / "origin.git")
-    assert (b"clean" in objects, b"SECRET" in objects) == (True, False)
+    assert b"clean" in objects
+    assert b"SECRET" not in objects
 
 
 def test_the_newest_work_is_resumed_whether_it_is_here_or_on_the_remote(project, clone, ann, job):
@@ -8575,23 +9524,25 @@ def test_the_newest_work_is_resumed_whether_it_is_here_or_on_the_remote(project,
         (project.folder, []),
     ]
     for folder, flags in steps:
-        assert project.build(f"touch $run.txt; {ASK}", flags=flags, cwd=folder)[0] == 0
+        assert project.build(f"touch $run.txt; {ASK}", flags=flags, cwd=folder).code == 0
         ann.do("reply", job, body="Go on.")
-    assert project.build(DONE, flags=remote)[0] == 0
+    assert project.build(DONE, flags=remote).code == 0
     assert project.files() == {"a.txt", "1.txt", "2.txt", "3.txt", "4.txt"}
 
 
 def test_a_push_just_before_ours_is_not_lost(project, clone, job):
     push = "git commit -q --allow-empty -m Theirs; git push -q origin HEAD:next"
     project.around_the_move(before=f"(cd {shlex.quote(str(clone))}; {push})")
-    assert project.build(OWN_FILE, flags=["--remote=origin"])[0] == 0
-    assert project.subjects("origin/next") == project.subjects() == ["Theirs", "Export"]
+    assert project.build(OWN_FILE, flags=["--remote=origin"]).code == 0
+    assert project.subjects("origin/next") == ["Theirs", "Export"]
+    assert project.subjects() == ["Theirs", "Export"]
 
 
 def test_a_push_whose_answer_is_lost_lands_once(project, clone, ann, job):
     project.around_the_move(after="exit 128")
-    assert project.build(OWN_FILE, flags=["--remote=origin"])[0] == 0
-    assert (ann.state(job), project.subjects("origin/next")) == ("done", ["Export"])
+    assert project.build(OWN_FILE, flags=["--remote=origin"]).code == 0
+    assert ann.state(job) == "done"
+    assert project.subjects("origin/next") == ["Export"]
 
 
 def test_a_remote_that_refuses_the_push_is_quoted_and_the_work_kept(project, clone, ann, job):
@@ -8599,9 +9550,11 @@ def test_a_remote_that_refuses_the_push_is_quoted_and_the_work_kept(project, clo
     protect = Path(project.script("protect", "! grep refs/heads || ! echo It is protected."))
     (clone.parent / "origin.git/hooks/pre-receive").symlink_to(protect)
     code, said = project.build(OWN_FILE, flags=["--remote=origin"])
-    assert (code, "It is protected." in said, standing(ann)) == (1, True, ("ready", "builder", 0))
+    assert code == 1
+    assert "It is protected." in said
+    assert standing(ann) == ("ready", "builder", 0)
     protect.unlink()
-    assert project.build("false", flags=["--remote=origin"])[0] == 0
+    assert project.build("false", flags=["--remote=origin"]).code == 0
     assert project.files("origin/next") == {"a.txt", "1.txt"}
 
 
@@ -8672,7 +9625,9 @@ def test_an_excerpt_has_the_start_and_end_of_both_streams(runner):
     ran = runner.run(f"({flood.format('out')}); ({flood.format('err')}) >&2; exit 3")
     excerpt = ran.excerpt(2000)
     assert re.findall(r"\w+-\w+", excerpt) == ["out-first", "out-last", "err-first", "err-last"]
-    assert (ran.code, len(excerpt) <= 2000, "\x1b" in excerpt) == (3, True, False)
+    assert ran.code == 3
+    assert len(excerpt) <= 2000
+    assert "\x1b" not in excerpt
     assert len(ran.stdout) < 2 * lattice.MAX_BODY
 
 
@@ -8822,7 +9777,9 @@ def test_the_verdict_of_a_final_text(text, verdict):
 )
 def test_a_script_owes_a_verdict_once_it_has_tried_to_give_one(text, owes):
     answer = answer_from(text)
-    assert (answer.owes_verdict, answer.failure, answer.text) == (owes, "", text.strip())
+    assert answer.owes_verdict == owes
+    assert answer.failure == ""
+    assert answer.text == text.strip()
 
 
 @each(
@@ -8864,7 +9821,9 @@ def test_one_json_document_is_read_as_a_stream_is():
     gemini = json.dumps({"response": "VERDICT: failed", "stats": stats}, indent=2)
     for output in (json.dumps(events), json.dumps(events[-1]), gemini, f"Logged in.\n{gemini}\n"):
         answer = answer_from(output)
-        assert (answer.text, answer.verdict, answer.tokens) == ("VERDICT: failed", "failed", 120)
+        assert answer.text == "VERDICT: failed"
+        assert answer.verdict == "failed"
+        assert answer.tokens == 120
 
 
 A_LOOP = {"type": "error", "severity": "warning", "message": "Loop detected, stopping execution"}
@@ -8889,13 +9848,17 @@ A_LOOP = {"type": "error", "severity": "warning", "message": "Loop detected, sto
 )
 def test_a_run_that_stops_short_has_failed_through_its_own_fault(stdout, code, said):
     answer = answer_from(stdout, code)
-    assert (bool(answer.failure), answer.verdict, answer.outage) == (True, None, None)
-    assert said in answer.output and "session_id" not in answer.output
+    assert answer.failure
+    assert answer.verdict is None
+    assert answer.outage is None
+    assert said in answer.output
+    assert "session_id" not in answer.output
 
 
 def kind_of_outage(answer):
     if answer.outage:
-        assert answer.failure and not answer.verdict
+        assert answer.failure
+        assert not answer.verdict
         return "final" if answer.outage.is_final else "limit" if answer.outage.is_limit else "down"
     return None
 
@@ -8932,7 +9895,8 @@ def test_a_plain_notice_is_known_by_how_its_line_starts(line, kind):
         assert kind_of_outage(answer_from(form(f"I handled this:\n{line}"))) is None
     assert kind_of_outage(answer_from(line)) == kind
     kinds = [kind_of_outage(answer_from(form(line))) for form in EVENT_STREAMS]
-    assert kind in kinds and None in kinds  # A known program has only its own notices.
+    assert kind in kinds
+    assert None in kinds  # A known program has only its own notices.
     assert kind_of_outage(answer_from(claude_stream("Done."), 0, line)) is None
 
 
@@ -8968,7 +9932,9 @@ def test_an_outage_is_read_from_how_the_program_failed(stdout, code, kind):
 def test_an_error_that_the_program_got_over_is_none():
     retry = {"type": "error", "message": "Reconnecting... waiting for network"}
     answer = answer_from(codex_stream("VERDICT: done", retry, {"type": "turn.completed"}))
-    assert (answer.verdict, answer.outage, answer.tokens) == ("done", None, None)
+    assert answer.verdict == "done"
+    assert answer.outage is None
+    assert answer.tokens is None
 
 
 @each(
@@ -9023,7 +9989,8 @@ def test_an_answer_is_the_same_however_it_arrives_and_whatever_is_between_its_ev
         "\0",
     ]
     for _ in range(200):
-        word, mark = dice.choice(WORDS_OF_VERDICTS), dice.choice(["", "*", "**", "`", "__"])
+        word = dice.choice(WORDS_OF_VERDICTS)
+        mark = dice.choice(["", "*", "**", "`", "__"])
         line = "".join(dice.choice([c.upper(), c]) for c in f"verdict: {word}")
         text = f"é語😀\n{dice.choice(['', '# ', '- ', '1. '])}{mark}{line}{mark}\nMore."
         output = dice.choice(EVENT_STREAMS)(text)
@@ -9031,7 +9998,8 @@ def test_an_answer_is_the_same_however_it_arrives_and_whatever_is_between_its_ev
         for _ in range(dice.randrange(5)):
             lines.insert(dice.randint(0, len(lines)), dice.choice(noise))
         answer = answer_from(dice.choice(["\n", "\r\n"]).join(lines), dice=dice)
-        assert (answer, answer.verdict) == (answer_from(output), word), lines
+        assert answer == answer_from(output), lines
+        assert answer.verdict == word, lines
 
 
 @each("stream", EVENT_STREAMS)
@@ -9039,7 +10007,8 @@ def test_a_stream_that_is_cut_off_anywhere_is_no_success(stream):
     output = stream("VERDICT: done").rstrip()
     for length in range(2, len(output)):
         answer = answer_from(output[:length])
-        assert answer.failure and not answer.verdict, output[:length]
+        assert answer.failure, output[:length]
+        assert not answer.verdict, output[:length]
 
 
 def test_no_output_crashes_the_reader_or_gives_an_answer_that_cannot_be_stored():
@@ -9074,12 +10043,14 @@ def test_the_reader_keeps_little_of_a_flood(monkeypatch):
     tracemalloc.start()
     for data in (piece, b"x" * 50_000, b"y" * 50_000 + b"\n"):
         for _ in range(100):
-            reader.feed("stdout", data), reader.feed("stderr", data)
+            reader.feed("stdout", data)
+            reader.feed("stderr", data)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     reader.feed("stdout", gemini_stream("VERDICT: done").encode())
     assert not answer_from("\rprogress" * 30_000).failure
-    assert (peak < 3_000_000, reader.answer(lattice.Ran(0), 0).verdict) == (True, "done")
+    assert peak < 3_000_000
+    assert reader.answer(lattice.Ran(0), 0).verdict == "done"
 
 
 # ==================================================================================================
@@ -9122,7 +10093,9 @@ def words_as_run(agent):
 )
 def test_a_known_program_gets_the_flags_that_it_lacks(install, flag, name, builder, reviewer):
     agent = lattice.AgentCommand.from_flag(flag, "make test", None)
-    assert (agent.name, words_as_run(agent), agent.owes_verdict) == (name, builder, True)
+    assert agent.name == name
+    assert words_as_run(agent) == builder
+    assert agent.owes_verdict is True
     assert words_as_run(lattice.reviewer_for(name, [agent])) == reviewer
 
 
@@ -9143,7 +10116,8 @@ def test_completing_keeps_what_was_typed_adds_nothing_twice_and_gives_a_reviewer
         assert sum(lattice.has_flag([word], program.mode_flags) for word in builder) == max(
             1, sum(lattice.has_flag([word], program.mode_flags) for word in typed)
         )
-        assert "ALL" not in " ".join(reviewer) and program.review_flags in " ".join(reviewer)
+        assert "ALL" not in " ".join(reviewer)
+        assert program.review_flags in " ".join(reviewer)
         assert ("a b" in reviewer) == ("a b" in typed)
         for flag, *others in (each.split("|") for each in program.unattended_flags):
             for words in (builder, reviewer):
@@ -9173,25 +10147,29 @@ def test_what_follows_two_dashes_or_a_reviewers_own_command_is_run_as_typed(inst
         ("env npx @google/gemini-cli@1 -y", True, False),
     ]:
         agent = lattice.AgentCommand.as_typed(line.split())
-        assert (words_as_run(agent), agent.owes_verdict, bool(agent.advice)) == (
-            line,
-            owes,
-            advised,
-        )
+        assert words_as_run(agent) == line
+        assert agent.owes_verdict == owes
+        assert bool(agent.advice) == advised
         reviewer = lattice.reviewer_for(line, [])
-        assert (words_as_run(reviewer), reviewer.owes_verdict) == (line, True)
-    assert (
-        words_as_run(lattice.reviewer_for("codex", [])) == "codex exec --json --sandbox read-only"
-    )
+        assert words_as_run(reviewer) == line
+        assert reviewer.owes_verdict is True
+    reviewer = lattice.reviewer_for("codex", [])
+    assert words_as_run(reviewer) == "codex exec --json --sandbox read-only"
+
     for flag in ("", "a=", "no-such-program", "claude 'unclosed"):
         with pytest.raises(lattice.Fatal):
             lattice.AgentCommand.from_flag(flag, None, None)
 
 
 def test_a_rest_doubles_once_for_all_who_meet_it_and_after_twelve_hours_is_for_good():
-    agent, down, pauses, now = lattice.Availability(), lattice.Outage("500"), [], 100
+    agent = lattice.Availability()
+    down = lattice.Outage("500")
+    pauses = []
+    now = 100
     while not agent.is_out:
-        agent.begin(down, now), agent.begin(down, now + 1), agent.end(now + 1)
+        agent.begin(down, now)
+        agent.begin(down, now + 1)
+        agent.end(now + 1)
         pauses.append(agent.until - now)
         now = agent.until
     assert pauses[:11] == [2, 4, 8, 16, 32, 64, 128, 256, 512, 900, 900]
@@ -9199,21 +10177,30 @@ def test_a_rest_doubles_once_for_all_who_meet_it_and_after_twelve_hours_is_for_g
 
 
 def test_a_named_time_may_be_a_week_away_and_an_answer_ends_the_doubling():
-    agent, week = lattice.Availability(), 7 * DAY
-    agent.begin(lattice.Outage("500"), 0), agent.begin(lattice.Outage("limit", week), 1)
-    assert (agent.until, agent.why) == (week, "limit")
-    agent.begin(lattice.Outage("limit", week), week), agent.end(week + 2)
-    assert (agent.until, agent.why, agent.is_out) == (week + 2, "", False)
+    agent = lattice.Availability()
+    week = 7 * DAY
+    agent.begin(lattice.Outage("500"), 0)
+    agent.begin(lattice.Outage("limit", week), 1)
+    assert agent.until == week
+    assert agent.why == "limit"
+    agent.begin(lattice.Outage("limit", week), week)
+    agent.end(week + 2)
+    assert agent.until == week + 2
+    assert agent.why == ""
+    assert agent.is_out is False
     agent.begin(lattice.Outage("500"), 2 * week)
-    assert (agent.until, agent.is_out) == (2 * week + 2, False)
+    assert agent.until == 2 * week + 2
+    assert agent.is_out is False
 
 
 def test_a_reviewer_that_is_made_from_an_agent_is_out_when_that_is(install):
     agent = lattice.AgentCommand.from_flag("claude", None, None)
     reviewer = lattice.reviewer_for("claude", [agent])
     assert reviewer.is_available()
-    agent.rest(lattice.Outage("No credit.", is_final=True)), reviewer.recover()
-    assert (reviewer.is_available(), reviewer.why_resting) == (False, "No credit.")
+    agent.rest(lattice.Outage("No credit.", is_final=True))
+    reviewer.recover()
+    assert not reviewer.is_available()
+    assert reviewer.why_resting == "No credit."
 
 
 def test_actions_are_told_while_the_agent_runs_and_its_cap_is_what_is_left(install, runner):
@@ -9229,7 +10216,8 @@ print({end!r}.replace("VERDICT", " ".join(sys.argv) + r"\\nVERDICT"))"""
         (lattice.AgentCommand.as_typed(["claude"]), False),
     ]:
         answer = agent.ask(runner, "Do it.", lambda line: (runner.folder / line).touch(), 1.5)
-        assert (answer.verdict, "--max-budget-usd 1.50" in answer.text) == ("done", is_capped)
+        assert answer.verdict == "done"
+        assert ("--max-budget-usd 1.50" in answer.text) == is_capped
 
 
 @each(
@@ -9244,16 +10232,20 @@ def test_codex_is_not_left_to_wait_for_the_network(install, runner, monkeypatch,
     at_stop = "signal.signal(15, lambda *_: sys.exit('turn interrupted'))"
     install("codex", f"import signal, sys\n{at_stop}\n{notice}\nsys.stdout.flush()\nsignal.pause()")
     answer = lattice.AgentCommand.as_typed(["codex"]).ask(runner, "Do it.", print)
-    assert kind_of_outage(answer) == "down" and "waiting for network" in answer.outage.why
+    assert kind_of_outage(answer) == "down"
+    assert "waiting for network" in answer.outage.why
     assert "it was stopped\n" in runner.log.path.read_text()
 
 
 def test_gemini_finds_no_at_sign_to_rewrite_on_its_stdin(tmp_path):
-    gemini, briefing = lattice.GeminiCli(), "Use @property, and mail a@b."
+    gemini = lattice.GeminiCli()
+    briefing = "Use @property, and mail a@b."
     flags, stdin = gemini.deliver(briefing, tmp_path / "session")
-    assert "@" not in stdin and briefing in Path(flags[1]).read_text()
+    assert "@" not in stdin
+    assert briefing in Path(flags[1]).read_text()
     flags, stdin = gemini.deliver(briefing, None)
-    assert (flags, stdin.endswith(r"Use \@property, and mail a\@b.")) == ([], True)
+    assert flags == []
+    assert stdin.endswith(r"Use \@property, and mail a\@b.")
 
 
 A_FOURTH_PROGRAM = """
@@ -9274,7 +10266,8 @@ def test_a_fourth_program_is_one_more_class(install, runner):
     exec(source, module)
     install("fourth", "import json, sys; print(json.dumps({'bye': input()})); sys.argv[1]")
     agent = module["AgentCommand"].from_flag("fourth", "make", None)
-    assert (words_as_run(agent), agent.advice) == ("fourth --events", "")
+    assert words_as_run(agent) == "fourth --events"
+    assert agent.advice == ""
     assert agent.ask(runner, "VERDICT: done", print).verdict == "done"
     assert agent.ask(runner, "Come back tomorrow.", print).outage.is_limit
 
@@ -9404,7 +10397,8 @@ def test_a_plan_file_gives_the_tasks_of_the_request():
 )
 def test_a_plan_is_read_as_its_author_meant(text, expected):
     plan = plan_of(text)
-    assert (sketch(plan), plan.remarks) == (expected, [])
+    assert sketch(plan) == expected
+    assert plan.remarks == []
 
 
 @each(
@@ -9429,7 +10423,8 @@ def test_a_plan_is_read_as_its_author_meant(text, expected):
 def test_after_replaces_the_order_of_a_plan(line, expected):
     earlier = ["- [ ] 1. Read, then write", "- [ ] 2. Tables", "  id: db", "- [ ] 3. Up and down"]
     plan = plan_of(*earlier, "- [ ] 4. Last", "  " + line)
-    assert (plan.tasks[-1].get("after"), plan.remarks) == (expected, [])
+    assert plan.tasks[-1].get("after") == expected
+    assert plan.remarks == []
 
 
 @each(
@@ -9455,7 +10450,8 @@ def test_after_replaces_the_order_of_a_plan(line, expected):
 )
 def test_plan_fields_are_read_as_people_write_them(text, name, expected):
     plan = plan_of("## Task 1: A", text)
-    assert (plan.tasks[0].get(name), plan.remarks) == (expected, [])
+    assert plan.tasks[0].get(name) == expected
+    assert plan.remarks == []
 
 
 @each(
@@ -9597,7 +10593,8 @@ def test_context_that_tasks_share_is_sent_once_if_it_must_be(site, ann):
     request, _ = lattice.tasks_request("p", text)
     assert ann("POST /plans", **request)["created"] == 1000
     few, _ = lattice.tasks_request("p", text.partition("\n## Shelf 2")[0])
-    assert ("contexts" in few, ann.bodies(2)) == (False, [few["tasks"][1]["body"]])
+    assert "contexts" not in few
+    assert ann.bodies(2) == [few["tasks"][1]["body"]]
     prints = [lattice.fingerprint_of("p", each["tasks"][1]) for each in (request, few)]
     assert prints[0] == prints[1]
     request["contexts"].pop()
@@ -9653,7 +10650,8 @@ def test_a_task_keeps_its_thread_as_equal_titles_and_headings_come_and_go(site, 
 
 def test_a_long_title_is_cut_and_stays_whole_in_the_text():
     first, second = plan_of("- [ ] " + "a" * 600, "- [ ] " + "a" * 601).tasks
-    assert (first["title"], first["body"]) == ("a" * 499 + "…", "a" * 600)
+    assert first["title"] == "a" * 499 + "…"
+    assert first["body"] == "a" * 600
     assert len(first["key"]) < len(second["key"]) <= 500
 
 
@@ -9690,7 +10688,8 @@ def test_long_context_is_cut_farthest_first():
 def test_ticking_a_nested_box_is_not_new_text_and_the_agent_still_sees_it():
     (before,) = plan_of("- [ ] 2. A", "  - [ ] 2.1 Write it", "    Briefly.").tasks
     (after,) = plan_of("- [ ] 3. A", "  - [x] 3.1 Write it", "    Briefly.").tasks
-    assert own_text(before) == own_text(after) == "- Write it\n  Briefly."
+    assert own_text(before) == "- Write it\n  Briefly."
+    assert own_text(after) == "- Write it\n  Briefly."
     assert "- [x] 3.1 Write it" in after["body"]
 
 
@@ -9797,7 +10796,8 @@ def test_plan_posts_a_file_under_its_path_from_the_root(cli, repo, ann, monkeypa
     monkeypatch.chdir(repo / "src")
     code, said = cli("plan TASKS.md --as ann")
     *tasks, pace, posted, remark = said.splitlines()
-    assert (code, posted) == (0, "src/TASKS.md: 3 created, 0 changed, 0 cancelled")
+    assert code == 0
+    assert posted == "src/TASKS.md: 3 created, 0 changed, 0 cancelled"
     assert tasks == [
         "no thread: Schema [ticked]",
         "thread 1: Cart [src/cart.py]",
@@ -9806,8 +10806,9 @@ def test_plan_posts_a_file_under_its_path_from_the_root(cli, repo, ann, monkeypa
     ]
     assert re.fullmatch(r"3 tasks to do, of which 2 can start at once\. .*after: none.*", pace)
     assert remark.startswith('lattice: TASKS.md: line 6: "Coupons" is left out')
+
     monkeypatch.chdir(repo)
-    assert "src/TASKS.md: 0 created, 0 changed" in cli("plan ./src/../src/TASKS.md --as ann")[1]
+    assert "src/TASKS.md: 0 created, 0 changed" in cli("plan ./src/../src/TASKS.md --as ann").said
     assert (repo / "src/TASKS.md").read_text() == TASKS_MD
 
 
@@ -9832,11 +10833,14 @@ def test_a_dry_run_needs_no_server_and_prints_the_request(cli, repo, site, ann):
     (repo / "TASKS.md").write_text("- [ ] Cart\n  role: lead\n- [ ] Search\n")
     site.stop()
     code, said = cli("plan TASKS.md --dry-run")
-    assert (code, said.splitlines()[:2]) == (0, ["task 1: Cart", "task 2: Search"])
+    assert code == 0
+    assert said.splitlines()[:2] == ["task 1: Cart", "task 2: Search"]
     assert re.search("2 can start at once.*number them", said)
-    request = json.loads(cli("plan TASKS.md --dry-run --json --role builder")[1])
-    assert (request["plan"], (repo / ".lattice").exists()) == ("TASKS.md", False)
-    site.start(), ann("POST /plans", **request)
+    request = json.loads(cli("plan TASKS.md --dry-run --json --role builder").said)
+    assert request["plan"] == "TASKS.md"
+    assert not (repo / ".lattice").exists()
+    site.start()
+    ann("POST /plans", **request)
     assert [ann.thread(n)["wants_role"] for n in (1, 2)] == ["lead", "builder"]
 
 
@@ -9860,13 +10864,15 @@ def test_a_plan_that_cannot_be_posted_gets_one_line_and_changes_nothing(
     before = site.dump()
     for flag in ("--dry-run", "--as=ann"):
         code, said = cli("plan TASKS.md", flag)
-        assert (code, cause in said, "\n" in said) == (2, True, False), said
+        assert code == 2, said
+        assert cause in said
+        assert "\n" not in said
     assert site.dump() == before
 
 
 def test_plan_takes_no_blank_name(cli, ann):
-    assert cli("plan - --as ann --name=", stdin=b"- [ ] A")[0] == 2
-    assert cli("plan - --as ann", stdin=b"- [ ] A")[1].endswith(
+    assert cli("plan - --as ann --name=", stdin=b"- [ ] A").code == 2
+    assert cli("plan - --as ann", stdin=b"- [ ] A").said.endswith(
         "stdin: 1 created, 0 changed, 0 cancelled"
     )
 
@@ -9882,7 +10888,8 @@ def test_plan_tells_the_server_its_repository(cli, repo, ann, tmp_path, monkeypa
     git(tmp_path, "clone", "--depth=1", repo.as_uri(), "shallow")
     assert [post_from(folder)[0] for folder in (tmp_path / "shallow", repo, tmp_path)] == [0, 0, 0]
     code, said = post_from(tmp_path / "other")
-    assert (code, "another repository" in said) == (3, True)
+    assert code == 3
+    assert "another repository" in said
 
 
 @pytest.fixture
@@ -9891,9 +10898,15 @@ def busy_plan(site, ann, bob, cat):
     keys = ["landed", "in review", "asks", "parked"]
     tasks = [planned(key, wants_role="builder") for key in keys]
     post_plan(ann, *tasks, planned("waits", after="asks"))
-    bob.next(), site.advance(180), bob.do("unclaim", 1, wants_role="reviewer")
-    cat.next(), site.advance(30), cat.do("done", 1, commit="abcdef0123456789")
-    bob.do("unclaim", bob.next(), wants_role="reviewer", failed=True), cat.next(), site.advance(20)
+    bob.next()
+    site.advance(180)
+    bob.do("unclaim", 1, wants_role="reviewer")
+    cat.next()
+    site.advance(30)
+    cat.do("done", 1, commit="abcdef0123456789")
+    bob.do("unclaim", bob.next(), wants_role="reviewer", failed=True)
+    cat.next()
+    site.advance(20)
     bob.do("ask", bob.next(), body="CSV\x1b[2J or\nJSON?")
     bob.do("unclaim", bob.next(), body="It hangs.", park=True)
 
@@ -9903,42 +10916,47 @@ def test_board_shows_what_needs_a_person_runs_waits_and_has_finished(cli, ann, b
     code, said = cli("board --plan p")
     summary, *parts = [re.sub(" +", " ", part) for part in said.split("\n\n")]
     person, running, waiting, finished = parts
-    assert (code, summary) == (0, "p: 1 of 5 done, 1 running, 1 waiting, 2 for a person")
+    assert code == 0
+    assert summary == "p: 1 of 5 done, 1 running, 1 waiting, 2 for a person"
     assert person.startswith(
         "Needs a person\n 3 asks 1 waiting behind it\n > CSV\ufffd[2J or\n > JSON?"
     )
     assert re.search(r'"It hangs."\.\n.* update 4 --reopen\n.* close 4 --cancel$', person)
     assert running == "Running\n 2 in review reviewing for 20s, round 2, cat"
     assert waiting == f"Waiting\n 5 waits {ann.why(5)}"
+
     credits = "abcdef0123, built by bob in 3m, reviewed by cat in 30s"
     assert finished == f"Finished\n 1 landed {credits}"
-    assert "of no plan" in cli("board")[1]
-    assert json.loads(cli("board --plan p --json")[1]) == ann("GET /board", plan="p")
+    assert "of no plan" in cli("board").said
+    assert json.loads(cli("board --plan p --json").said) == ann("GET /board", plan="p")
 
 
 def test_the_commands_that_board_prints_work_as_typed(cli, repo, ann, busy_plan):
-    said = cli("board")[1]
+    said = cli("board").said
     for verb in ("reply 3", "update 4"):
         assert typed(command_in(said, verb), repo.parent)[0] == 0
-    assert (ann.state(3), ann.state(4), ann.bodies(3)[-1]) == ("ready", "ready", "YOUR ANSWER")
+    assert ann.state(3) == "ready"
+    assert ann.state(4) == "ready"
+    assert ann.bodies(3)[-1] == "YOUR ANSWER"
 
 
 def test_board_says_how_much_it_leaves_out(cli, ann):
     post_plan(ann, *(planned(str(n)) for n in range(45)))
-    assert cli("board")[1].endswith("and 15 more")
+    assert cli("board").said.endswith("and 15 more")
 
 
 def test_board_tells_a_plan_that_does_not_exist_from_one_with_nothing_to_do(cli, ann):
     post_plan(ann, planned("a", done=True), plan="ticked")
     code, said = cli("board --plan tikced")
-    assert (code, said.endswith("the plans are: ticked")) == (1, True)
-    assert cli("board --plan ticked")[0] == 0
+    assert code == 1
+    assert said.endswith("the plans are: ticked")
+    assert cli("board --plan ticked").code == 0
 
 
 def test_board_shows_damage_first(cli, site, ann):
     ann.task()
     Path(f"{site.db_path}-shm").unlink()
-    assert cli("board")[1].splitlines()[1].startswith("Alarm: The database's -wal or -shm")
+    assert cli("board").said.splitlines()[1].startswith("Alarm: The database's -wal or -shm")
     site.stop()
 
 
@@ -9970,7 +10988,7 @@ def on_thread(thread_id, then, otherwise=OWN_FILE):
 
 
 def board_of(project):
-    return json.loads(project.lattice("board", "--plan=TASKS.md", "--json")[1])
+    return json.loads(project.lattice("board", "--plan=TASKS.md", "--json").said)
 
 
 def states_in(project):
@@ -10017,20 +11035,22 @@ def test_a_plan_runs_to_a_green_branch_from_one_command(alone):
     check = f'{NOT_RED} && git write-tree >> "$NOTES/passed"'
     build = "sed -i.env '/^[<=>]/d' a.txt; echo $LATTICE_THREAD.$run >> a.txt"
     code, said = alone.run(build, flags=["--check", check, "--reviewer", reviewer])
-    assert (code, sorted(titles_on(alone))) == (0, ["Job1", "Job2", "Job3", "Job4"]), said
+    assert code == 0, said
+    assert sorted(titles_on(alone)) == ["Job1", "Job2", "Job3", "Job4"]
+
     passed = (alone.notes / "passed").read_text().split()
     assert set(alone.git("log", "--format=%T", f"main..{BRANCH}").split()) <= set(passed)
     assert {f"{n}.1" for n in range(1, 5)} <= set(alone.text(branch=BRANCH).split())
-    assert (alone.persons_things(), alone.leftovers()) == (before, [])
+    assert alone.persons_things() == before
+    assert alone.leftovers() == []
+
     for told in ("4 of 4 done", f"git merge {BRANCH}", "uncommitted changes: a.txt, notes.md"):
         assert told in said
-    assert (
-        "\x1b" not in said
-        and "thread" not in said
-        and len(re.findall(r"(?m)task \d (?:done|landed).* \w{10}\b", said)) == 4
-    )
+    assert "\x1b" not in said
+    assert "thread" not in said
+    assert len(re.findall(r"(?m)task \d (?:done|landed).* \w{10}\b", said)) == 4
 
-    board = alone.lattice("board", "--plan", "TASKS.md")[1]
+    board = alone.lattice("board", "--plan", "TASKS.md").said
     credit = r"Job\d +\w{10}, .*built by .*builder.*, reviewed by .*reviewer"
     assert len(re.findall(credit, board)) == 4, board
 
@@ -10039,29 +11059,36 @@ def test_the_workers_run_side_by_side_and_no_more_of_them(alone):
     side_by_side(alone, 3)
     run = alone.runner("hang", flags=["--workers=2"])
     alone.until_hanging(2)
-    board = json.loads(alone.lattice("board", "--json")[1])
-    assert (board["held"]["count"], board["ready"]["count"]) == (2, 1)
-    assert len(re.findall(r"building for \d.*tasks-builder", alone.lattice("board")[1])) == 2
+    board = json.loads(alone.lattice("board", "--json").said)
+    assert board["held"]["count"] == 2
+    assert board["ready"]["count"] == 1
+    assert len(re.findall(r"building for \d.*tasks-builder", alone.lattice("board").said)) == 2
     code, said = alone.run(OWN_FILE)
-    assert (code, "being run already" in said, run.poll()) == (1, True, None)
+    assert code == 1
+    assert "being run already" in said
+    assert run.poll() is None
     code, said = alone.run(OWN_FILE, flags=["--name=other"])
-    assert (code, "another plan is being run" in said) == (1, True)
+    assert code == 1
+    assert "another plan is being run" in said
 
 
 def test_a_run_takes_only_its_plan_and_its_author_is_lead_or_as(project, site, ann, job):
     side_by_side(project, 1)
-    assert project.run(OWN_FILE)[0] == project.run(OWN_FILE, flags=["--name=b", "--as=pat"])[0] == 0
+    assert project.run(OWN_FILE).code == 0
+    assert project.run(OWN_FILE, flags=["--name=b", "--as=pat"]).code == 0
     authors = [ann(f"GET /threads/{n}/context")["author"] for n in (2, 3)]
     assert authors == ["lead", "pat"]
-    assert (standing(ann, 2), ann.state(job)) == (("done", "builder", 0), "ready")
-    assert titles_on(project) == titles_on(project, "lattice/b") == ["Job1"]
+    assert standing(ann, 2) == ("done", "builder", 0)
+    assert ann.state(job) == "ready"
+    assert titles_on(project) == ["Job1"]
+    assert titles_on(project, "lattice/b") == ["Job1"]
     assert not list(project.folder.rglob("threads.db"))
 
 
 def test_a_run_uses_the_usual_server_if_this_repository_has(alone, site):
     usual = f"lattice.DEFAULT_URL = {site.url!r}"
-    assert alone.lattice("register", "ann", setup=usual)[0] == 0
-    assert alone.run(OWN_FILE, setup=usual)[0] == 0
+    assert alone.lattice("register", "ann", setup=usual).code == 0
+    assert alone.run(OWN_FILE, setup=usual).code == 0
     assert site.anyone.listed(state="done") == [2, 1]
 
 
@@ -10087,21 +11114,27 @@ def test_a_run_that_cannot_work_stops_before_any_agent_with_one_message(alone, s
     subprocess.run(spoil, shell=True, cwd=alone.folder, check=True)
     run = alone.runner(OWN_FILE, flags=flags)
     out, err = run.communicate(b"", PATIENCE)
-    assert (run.returncode in (1, 2), cause in err.decode()) == (True, True), out + err
-    assert (err.count(b"lattice: "), b"Traceback" in err, alone.briefings()) == (1, False, [])
+    assert run.returncode in (1, 2), out + err
+    assert cause in err.decode(), out + err
+    assert err.count(b"lattice: ") == 1
+    assert b"Traceback" not in err
+    assert alone.briefings() == []
     assert alone.slots() == []
     assert not (alone.folder / ".git/refs/heads" / BRANCH).exists()
 
 
 def test_a_dry_run_does_nothing(alone):
     code, said = alone.run(OWN_FILE, flags=["--dry-run"])
-    assert (code, "2 tasks to do, of which 1" in said) == (0, True)
+    assert code == 0
+    assert "2 tasks to do, of which 1" in said
     assert not (alone.folder / ".lattice").exists()
 
 
 def test_a_red_start_may_be_mended_by_the_plan(alone):
     code, said = alone.run(OWN_FILE, flags=["--check=ls 1.txt", "--start-red"])
-    assert (code, titles_on(alone), "no --check" in said) == (0, ["First", "Second"], False)
+    assert code == 0
+    assert titles_on(alone) == ["First", "Second"]
+    assert "no --check" not in said
 
 
 def test_a_runs_own_server_is_locked_and_its_link_signs_in(alone):
@@ -10116,23 +11149,26 @@ def test_a_runs_own_server_is_locked_and_its_link_signs_in(alone):
     assert own.anyone.ask("GET /board").status == 401
     assert own.anyone.ask("POST /register", name="stranger").status == 401
     assert Caller(own, token)("GET /board")["held"]["count"] == 1
-    assert "First" in alone.lattice("list", cwd=alone.folder / "src")[1]
+    assert "First" in alone.lattice("list", cwd=alone.folder / "src").said
     assert (own_data(alone) / "server").stat().st_mode & 0o077 == 0
 
-    run.kill(), run.wait()
+    run.kill()
+    run.wait()
     with socket.create_server(("127.0.0.1", own.port)):  # Its old port is now another program's.
-        assert alone.run(OWN_FILE)[0] == 0
+        assert alone.run(OWN_FILE).code == 0
     assert titles_on(alone) == ["First", "Second"]
 
 
 def test_a_question_ends_a_piped_run_with_the_command_that_answers_it(alone):
     code, said = alone.run(ASK, OWN_FILE)
-    assert (code, "0 of 2 done" in said, "> Tabs?" in said) == (6, True, True)
-    board = alone.lattice("board")[1]
+    assert code == 6
+    assert "0 of 2 done" in said
+    assert "> Tabs?" in said
+    board = alone.lattice("board").said
     assert re.search(r"(?s)Needs a person.*First.*Tabs\?.*Waiting.*Second", board)
     assert command_in(board, "reply") == command_in(said, "reply")
     assert typed(command_in(said, "reply"), alone.notes)[0] == 0
-    assert alone.run(on_thread(1, OWN_FILE))[0] == 0
+    assert alone.run(on_thread(1, OWN_FILE)).code == 0
     assert "YOUR ANSWER" in alone.briefings()[1]
 
 
@@ -10142,22 +11178,28 @@ def test_with_wait_a_run_goes_on_once_it_is_answered(project, ann):
     asked = json.loads(line_with('"event":"attention"', run.stdout))
     assert typed(command_in(asked["text"], "reply"), project.notes)[0] == 0
     end = json.loads(line_with('"event":"end"', run.stdout))
-    assert (outcome(run)[0], end["tip"]) == (0, project.git("rev-parse", BRANCH))
+    assert outcome(run).code == 0
+    assert end["tip"] == project.git("rev-parse", BRANCH)
 
 
 def test_a_parked_task_is_named_with_its_reason_and_tried_again_by_the_next_run(alone):
     runs = ["echo RED > a.txt", "echo green > $LATTICE_THREAD.txt; echo green > a.txt"]
     code, said = alone.run(runs[0], flags=["--check", NOT_RED, "--rounds=1"])
-    assert code == 6 and re.search(r"(?s)Not done.*First.*Second.*a\.txt:RED", said), said
-    assert alone.run(runs[1], flags=["--check", NOT_RED])[0] == 0
+    assert code == 6, said
+    assert re.search(r"(?s)Not done.*First.*Second.*a\.txt:RED", said)
+    assert alone.run(runs[1], flags=["--check", NOT_RED]).code == 0
     assert "a.txt:RED" in alone.briefings()[1]
 
 
 def test_a_run_goes_on_with_the_review_that_it_left(alone):
     side_by_side(alone, 1)
     reviewer = shlex.join([alone.agent("echo Hm.", APPROVE, name="reviewer")])
-    codes = [alone.run(OWN_FILE, flags=["--reviewer", reviewer, "--rounds=1"])[0] for _ in range(2)]
-    assert (codes, titles_on(alone), len(alone.briefings())) == ([6, 0], ["Job1"], 1)
+    codes = [
+        alone.run(OWN_FILE, flags=["--reviewer", reviewer, "--rounds=1"]).code for _ in range(2)
+    ]
+    assert codes == [6, 0]
+    assert titles_on(alone) == ["Job1"]
+    assert len(alone.briefings()) == 1
 
 
 @each("name", ["openspec/" + "a-long-change-" * 8 + "/tasks.md", "Pläne/計画 1.md", "-.lock"])
@@ -10173,16 +11215,19 @@ def test_a_cancelled_task_is_no_failure(alone):
     side_by_side(alone, 2)
     run = alone.runner(on_thread(2, "hang"))
     alone.until_hanging()
-    assert alone.lattice("close", "2", "--cancel")[0] == 0
+    assert alone.lattice("close", "2", "--cancel").code == 0
     code, said = outcome(run)
-    assert (code, titles_on(alone), alone.leftovers()) == (0, ["Job1"], []), said
+    assert code == 0, said
+    assert titles_on(alone) == ["Job1"]
+    assert alone.leftovers() == []
 
 
 @each("workers", ["1", "3"])
 def test_a_broken_command_is_exit_1(alone, workers):
     side_by_side(alone, 3)
     code, said = alone.run("echo Unknown flag; exit 1", flags=["--workers", workers, "--rounds=1"])
-    assert (code, "Unknown flag" in said.rpartition("lattice: ")[2]) == (1, True)
+    assert code == 1
+    assert "Unknown flag" in said.rpartition("lattice: ")[2]
 
 
 @each("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -10192,19 +11237,22 @@ def test_after_any_stop_a_run_goes_on_at_once_with_the_work_kept(project, ann, s
     run = project.runner(*runs)
     project.until_hanging(3)
     run.send_signal(stop)
-    code = outcome(run)[0]
+    code = outcome(run).code
     eventually(lambda: not project.has_hangers())
     if stop != signal.SIGKILL:
-        assert (code, [standing(ann, n) for n in (1, 2, 3)]) == (130, [("ready", "builder", 0)] * 3)
-    assert project.run(*runs, flags=["--workers=1"])[0] == 0  # while the server's clock stands
-    assert (len(project.files(BRANCH)), project.leftovers()) == (7, [])
+        assert code == 130
+        assert [standing(ann, n) for n in (1, 2, 3)] == [("ready", "builder", 0)] * 3
+    assert project.run(*runs, flags=["--workers=1"]).code == 0  # while the server's clock stands
+    assert len(project.files(BRANCH)) == 7
+    assert project.leftovers() == []
 
 
 def test_ctrl_c_during_the_first_check_leaves_nothing(alone):
     run = alone.runner(OWN_FILE, flags=["--check", shlex.quote(alone.script("check", "hang"))])
     alone.until_hanging()
     run.send_signal(signal.SIGINT)
-    assert (outcome(run)[0], alone.leftovers()) == (130, [])
+    assert outcome(run).code == 130
+    assert alone.leftovers() == []
     eventually(lambda: not alone.has_hangers())
 
 
@@ -10247,9 +11295,11 @@ def test_a_terminal_shows_a_live_table_and_waits_for_the_answer(alone):
     showing("1 of 2 done, 0 running")
     assert typed(command_in(screen, "reply"), alone.notes)[0] == 0
     assert run.wait(PATIENCE) == 0
+
     closed()
     screen = screen_after(output.decode())
-    assert (re.findall(r"\d of 2 done", screen), "Console: " in screen) == (["2 of 2 done"], True)
+    assert re.findall(r"\d of 2 done", screen) == ["2 of 2 done"]
+    assert "Console: " in screen
 
 
 @each("place", ["a path with spaces", "a subfolder", "a linked worktree", "a detached HEAD"])
@@ -10268,26 +11318,30 @@ def test_a_run_starts_from_anywhere(alone, place, tmp_path):
     shutil.copy(alone.agent(f"git status && {OWN_FILE}"), cwd / "agent.env")
     flags = ["--check=ls a.txt", "--setup=touch x", "--reviewer", shlex.join(["sh", "-c", APPROVE])]
     code, said = alone.lattice("run", plan, *flags, "--", "./agent.env", cwd=cwd)
-    assert (code, titles_on(alone)) == (0, ["Mine", "First", "Second"]), said
+    assert code == 0, said
+    assert titles_on(alone) == ["Mine", "First", "Second"]
     assert alone.files(BRANCH) == {"a.txt", "1.txt", "2.txt"}
-    assert (git(cwd, "status", "--porcelain"), alone.leftovers()) == ("", [])
-    assert "TASKS.md: 2 of 2 done" in alone.lattice("board", "--plan=TASKS.md")[1]
+    assert git(cwd, "status", "--porcelain") == ""
+    assert alone.leftovers() == []
+    assert "TASKS.md: 2 of 2 done" in alone.lattice("board", "--plan=TASKS.md").said
 
 
 @each("how", [shutil.move, shutil.copytree], ids=["moved", "copied"])
 def test_a_run_goes_on_in_a_repository_that_has_a_new_place(alone, tmp_path, how):
-    assert alone.run(on_thread(1, f"touch half; {ASK}"))[0] == 6
+    assert alone.run(on_thread(1, f"touch half; {ASK}")).code == 6
     alone.folder = Path(how(alone.folder, tmp_path / "new"))
-    assert alone.lattice("reply", "1", "Spaces.")[0] == alone.run(OWN_FILE)[0] == 0
+    assert alone.lattice("reply", "1", "Spaces.").code == 0
+    assert alone.run(OWN_FILE).code == 0
     assert alone.files(BRANCH) == {"a.txt", "half", "1.txt", "2.txt"}
     assert alone.leftovers() == []
     if how is shutil.copytree:
-        assert "Tabs?" in alone.lattice("board", cwd=tmp_path / "repo")[1]
+        assert "Tabs?" in alone.lattice("board", cwd=tmp_path / "repo").said
 
 
 def test_two_machines_run_one_plan_over_a_remote(project, clone, ann):
     side_by_side(project, 2)
-    project.git("push", "origin", "main"), git(clone, "pull")
+    project.git("push", "origin", "main")
+    git(clone, "pull")
     flags = ["--remote=origin", "--workers=1"]
     first = project.runner(on_thread(1, f"await go; {OWN_FILE}"), flags=flags)
     eventually(project.briefings)
@@ -10295,7 +11349,8 @@ def test_two_machines_run_one_plan_over_a_remote(project, clone, ann):
     eventually(lambda: ann.state(2) == "done" or second.poll() is not None)
     (project.notes / "go").touch()
     for code, said in (outcome(first), outcome(second)):
-        assert (code, "2 of 2 done" in said) == (0, True), said
+        assert code == 0, said
+        assert "2 of 2 done" in said
     assert git(clone, "log", "-2", "--format=%s", BRANCH) == "Job1\nJob2\n"
     assert on_origin(clone) == [f"refs/heads/{BRANCH}", "refs/heads/main"]
 
@@ -10364,14 +11419,21 @@ def test_a_known_agent_needs_no_flags_and_only_its_final_text_is_kept(alone):
     review = claude_ends("**Verdict: Approved**\nGood work.")
     alone.script("bin/claude", f'echo "$*" >> "$NOTES/words"; {alone.agent(build, review)}')
     code, said = run_with(alone, "--check=ls a.txt", "--agent=claude", "--reviewer=claude")
-    assert (code, titles_on(alone)) == (0, ["Job1"]), said
+    assert code == 0, said
+    assert titles_on(alone) == ["Job1"]
+
     building, reviewing = (alone.notes / "words").read_text().splitlines()
-    assert "stream-json" in building and "stream-json" in reviewing
-    assert "acceptEdits" in building and "ls a.txt" in building and "acceptEdits" not in reviewing
+    assert "stream-json" in building
+    assert "stream-json" in reviewing
+    assert "acceptEdits" in building
+    assert "ls a.txt" in building
+    assert "acceptEdits" not in reviewing
     assert re.search("claude .*acceptEdits", said)
+
     message = alone.git("log", "-1", "--format=%B", BRANCH)
-    assert "Made the file." in message and "VERDICT" not in message
-    for text in (message, said, alone.lattice("read", "1")[1], alone.lattice("show", "1")[1]):
+    assert "Made the file." in message
+    assert "VERDICT" not in message
+    for text in (message, said, alone.lattice("read", "1").said, alone.lattice("show", "1").said):
         assert "session_id" not in text
 
 
@@ -10379,7 +11441,9 @@ def test_a_command_after_the_dashes_is_run_as_typed_and_a_known_one_owes_a_verdi
     side_by_side(alone, 1)
     alone.script("bin/claude", f'echo "$*" >> "$NOTES/words"; {OWN_FILE}; echo I did half.')
     code, said = run_with(alone, "--rounds=1", "--", "claude", "-p")
-    assert (code, titles_on(alone), (alone.notes / "words").read_text()) == (6, [], "-p\n"), said
+    assert code == 6, said
+    assert titles_on(alone) == []
+    assert (alone.notes / "words").read_text() == "-p\n"
 
 
 @each(
@@ -10398,7 +11462,9 @@ def test_a_command_after_the_dashes_is_run_as_typed_and_a_known_one_owes_a_verdi
 )
 def test_a_run_needs_agents_and_flags_that_make_sense(alone, words, cause):
     code, said = run_with(alone, *words)
-    assert (code, cause in said, (alone.folder / ".lattice").exists()) == (2, True, False), said
+    assert code == 2, said
+    assert cause in said
+    assert not (alone.folder / ".lattice").exists()
 
 
 def test_no_way_of_stopping_short_is_done(alone):
@@ -10421,7 +11487,8 @@ def test_no_way_of_stopping_short_is_done(alone):
     side_by_side(alone, len(endings))
     script = by_thread(*(f"{OWN_FILE}; {ending}" for ending, _ in endings))
     code, said = run_with(alone, "--rounds=1", named(alone, "builder", script))
-    assert (code, titles_on(alone)) == (6, ["Job1"]), said
+    assert code == 6, said
+    assert titles_on(alone) == ["Job1"]
     assert states_in(alone) == [state for _, state in endings]
     assert set(alone.builds().values()) == {1}
 
@@ -10433,15 +11500,19 @@ def test_at_a_limit_the_next_agent_takes_over_the_work_and_the_board_says_who_re
     run = alone.start("run", "TASKS.md", "--workers=1", "--rounds=1", first, second)
     eventually(lambda: alone.builds("second"))
     (resting,) = board_of(alone)["resting"]
-    assert (resting["agent"], "weekly limit" in resting["why"]) == ("first", True)
+    assert resting["agent"] == "first"
+    assert "weekly limit" in resting["why"]
     assert round((resting["until"] / 1000 - time.time()) / DAY) == 3
     assert re.search(
-        r"first .*(until.*weekly limit|weekly limit.*until)", alone.lattice("board")[1]
+        r"first .*(until.*weekly limit|weekly limit.*until)", alone.lattice("board").said
     )
+
     (alone.notes / "go").touch()
     code, said = outcome(run)
-    assert (code, alone.files(BRANCH)) == (0, {"a.txt", "half", "1.txt", "2.txt", "3.txt"}), said
-    assert (alone.builds("first"), alone.builds("second")) == ({1: 1}, {1: 1, 2: 1, 3: 1})
+    assert code == 0, said
+    assert alone.files(BRANCH) == {"a.txt", "half", "1.txt", "2.txt", "3.txt"}
+    assert alone.builds("first") == {1: 1}
+    assert alone.builds("second") == {1: 1, 2: 1, 3: 1}
     assert "weekly limit" in said
 
 
@@ -10451,16 +11522,20 @@ def test_a_task_whose_role_names_an_agent_waits_for_that_one_for_rework_too(alon
     agents = named(alone, "best", build), named(alone, "cheap", claude_is_at_its_limit(1), build)
     reviewer = shlex.quote(alone.agent(REWORK, APPROVE, name="reviewer"))
     code, said = run_with(alone, *agents, "--reviewer", reviewer)
-    assert (code, alone.builds("cheap"), alone.builds("best")) == (0, {1: 3}, {2: 2}), said
-    assert "cheap" in alone.lattice("show", "1")[1]
+    assert code == 0, said
+    assert alone.builds("cheap") == {1: 3}
+    assert alone.builds("best") == {2: 2}
+    assert "cheap" in alone.lattice("show", "1").said
 
 
 def test_an_agent_that_is_logged_out_is_not_used_again_and_its_own_tasks_ask(alone):
     alone.commit({"TASKS.md": "- [ ] One\n- [ ] Two\n- [ ] Special\n  role: first\n"})
     agents = named(alone, "first", LOGGED_OUT), named(alone, "second", f"{OWN_FILE}; {DONE}")
     code, said = run_with(alone, "--workers=1", "--rounds=1", *agents)
-    assert (code, states_in(alone)) == (6, ["done", "done", "asking"]), said
-    assert (alone.builds("first"), alone.builds("second")) == ({1: 1}, {1: 1, 2: 1})
+    assert code == 6, said
+    assert states_in(alone) == ["done", "done", "asking"]
+    assert alone.builds("first") == {1: 1}
+    assert alone.builds("second") == {1: 1, 2: 1}
     assert "token has expired" in said
 
 
@@ -10474,10 +11549,12 @@ def test_with_no_agent_left_a_run_stops_at_once_and_loses_nothing(alone, whose):
     review = on_thread(1, f"{trouble['reviewer']}; {APPROVE}", APPROVE)
     flags = [builder, "--rounds=1", "--reviewer", alone.agent(review, APPROVE, name="reviewer")]
     code, said = run_with(alone, *flags)
-    assert (code, "token has expired" in said.rpartition("lattice: ")[2]) == (1, True), said
+    assert code == 1, said
+    assert "token has expired" in said.rpartition("lattice: ")[2]
     assert states_in(alone) == ["ready", "blocked"]
     code, said = run_with(alone, *flags)
-    assert (code, alone.files(BRANCH)) == (0, {"a.txt", "half", "1.txt", "2.txt"}), said
+    assert code == 0, said
+    assert alone.files(BRANCH) == {"a.txt", "half", "1.txt", "2.txt"}
 
 
 def test_outages_cost_no_round(alone):
@@ -10490,7 +11567,9 @@ def test_outages_cost_no_round(alone):
         f"touch half; {claude_fails('API Error: 500', 500)}",
     ]
     code, said = run_with(alone, "--rounds=1", named(alone, "builder", *outages, DONE))
-    assert (code, alone.files(BRANCH), alone.builds()) == (0, {"a.txt", "half"}, {1: 8}), said
+    assert code == 0, said
+    assert alone.files(BRANCH) == {"a.txt", "half"}
+    assert alone.builds() == {1: 8}
 
 
 @each(
@@ -10505,7 +11584,8 @@ def test_from_the_third_outage_after_doing_work_each_costs_a_round(alone, outage
     side_by_side(alone, 1)
     agent = named(alone, "builder", *[f"echo $run > a.txt; {outage}"] * 5, DONE)
     said = run_with(alone, "--rounds=2", agent)[1]
-    assert (states_in(alone), alone.builds()) == ([state], {1: builds}), said
+    assert states_in(alone) == [state], said
+    assert alone.builds() == {1: builds}
 
 
 def test_cost_is_the_sum_of_what_was_reported_and_the_rest_is_unknown(alone):
@@ -10514,14 +11594,19 @@ def test_cost_is_the_sum_of_what_was_reported_and_the_rest_is_unknown(alone):
     agents = named(alone, "usual", *runs), named(alone, "other", f"{OWN_FILE}; {codex_ends()}")
     code, said = run_with(alone, "--budget=100", *agents)
     summary = summary_in(said)
-    assert (code, "$3.50" in summary, "$0.00" in said) == (0, True, False), said
-    assert re.search(r"Priced .*\$1\.75", summary) and not re.search(r"Unpriced .*\$", summary)
+    assert code == 0, said
+    assert "$3.50" in summary
+    assert "$0.00" not in said
+    assert re.search(r"Priced .*\$1\.75", summary)
+    assert not re.search(r"Unpriced .*\$", summary)
     assert re.search(r"(?m)^(?=.*\bother\b)(?=.*\b1 run\b).*", summary)
     assert board_of(alone)["cost"] == {"tokens": 4500, "dollars": 3.5, "unpriced": 1}
-    assert "$3.50" in alone.lattice("board", "--plan=TASKS.md")[1]
-    priced, unpriced = (alone.lattice("show", number)[1] for number in "12")
+    assert "$3.50" in alone.lattice("board", "--plan=TASKS.md").said
+
+    priced, unpriced = (alone.lattice("show", number).said for number in "12")
     assert {"$0.25", "$1.50", "$1.75"} <= set(re.findall(r"\$[\d.]*\d", priced))
-    assert "500 tokens" in unpriced and "$0" not in unpriced
+    assert "500 tokens" in unpriced
+    assert "$0" not in unpriced
 
 
 def test_a_spent_budget_starts_no_builder_but_lands_what_is_finished(alone):
@@ -10531,8 +11616,10 @@ def test_a_spent_budget_starts_no_builder_but_lands_what_is_finished(alone):
     reviewer = alone.agent(APPROVE, name="reviewer")
     flags = ["--workers=1", "--budget=3", "--agent=claude", "--reviewer", reviewer, "--wait"]
     code, said = run_with(alone, *flags)
-    assert (code, states_in(alone)) == (6, ["done", "done", "ready"]), said
-    assert "budget" in summary_in(said) and "$4.00" in summary_in(said)
+    assert code == 6, said
+    assert states_in(alone) == ["done", "done", "ready"]
+    assert "budget" in summary_in(said)
+    assert "$4.00" in summary_in(said)
     caps = re.findall(r"--max-budget-usd[ =](\S+)", (alone.notes / "words").read_text())
     assert [float(cap) for cap in caps] == [3, 1]
     assert run_with(alone, *flags)[0] == 0  # Each run has a budget of its own.
@@ -10546,11 +11633,12 @@ def test_what_an_agent_is_doing_is_on_the_board_and_can_be_followed(alone):
     eventually(alone.briefings)
     follower = alone.start("show", "1", "--follow")
     assert "tool_use" not in line_with("pytest -q", follower.stdout)
-    eventually(lambda: "pytest -q" in alone.lattice("board")[1])
+    eventually(lambda: "pytest -q" in alone.lattice("board").said)
     (alone.notes / "go").touch()
     assert "tool_use" not in line_with("ruff check", follower.stdout)
     (alone.notes / "end").touch()
-    assert (outcome(run)[0], outcome(follower)[0]) == (0, 0)
+    assert outcome(run).code == 0
+    assert outcome(follower).code == 0
 
 
 # ==================================================================================================
@@ -10578,20 +11666,28 @@ def has_commit(project, commit, branch=BRANCH):
 def test_the_base_is_merged_at_the_start_and_before_the_end_and_the_branch_only_moves_on(alone):
     side_by_side(alone, 1)
     code, said = alone.run(OWN_FILE)
-    assert (code, "no --check" in said, "uncommitted" in said) == (0, True, False)
+    assert code == 0
+    assert "no --check" in said
+    assert "uncommitted" not in said
+
     landed = alone.git("rev-parse", BRANCH)
-    side_by_side(alone, 2), alone.commit({"early.txt": "x"})
+    side_by_side(alone, 2)
+    alone.commit({"early.txt": "x"})
     build = f"cp early.txt seen.txt && {on_main('touch late.txt')}"
     code, said = alone.run(build, flags=["--check", 'git write-tree >> "$NOTES/passed"'])
-    assert (code, "2 of 2 done" in said, has_commit(alone, landed)) == (0, True, True), said
+    assert code == 0, said
+    assert "2 of 2 done" in said
+    assert has_commit(alone, landed)
     assert alone.files(BRANCH) == {"a.txt", "1.txt", "early.txt", "seen.txt", "late.txt"}
+
     own = alone.git("log", "--first-parent", "--format=%T %P", f"{landed}..{BRANCH}").splitlines()
     assert [len(line.split()) - 1 for line in own] == [2, 1, 2]
     assert {line.split()[0] for line in own} <= set((alone.notes / "passed").read_text().split())
     merge_as_advised(alone, said)
 
     side_by_side(alone, 3)  # The base has all of the branch, which needs no merge to follow it.
-    assert (alone.run(OWN_FILE)[0], alone.leftovers()) == (0, [])
+    assert alone.run(OWN_FILE).code == 0
+    assert alone.leftovers() == []
     assert alone.git("rev-parse", f"{BRANCH}~") == alone.git("rev-parse", "main")
 
 
@@ -10604,12 +11700,17 @@ def test_a_base_that_does_not_fit_becomes_a_task_and_the_advised_merge_is_green(
     else:
         script = by_thread(f"echo old >> a.calls; {rename}", "cat defined defined > a.calls")
     code, said = alone.run(script, flags=["--check", CALLS_RESOLVE])
-    assert (code, "1 of 1 done" in said, alone.builds()) == (0, True, {1: 1, 2: 1}), said
+    assert code == 0, said
+    assert "1 of 1 done" in said
+    assert alone.builds() == {1: 1, 2: 1}
     assert "main" in alone.briefings(thread_id=2)[0]
     assert has_commit(alone, alone.git("rev-parse", "main"))
     assert alone.red_commits(CALLS_RESOLVE, branch=BRANCH) == []
+
     merge_as_advised(alone, said)
-    assert (alone.run("false")[0], alone.builds(), alone.leftovers()) == (0, {1: 1, 2: 1}, [])
+    assert alone.run("false").code == 0
+    assert alone.builds() == {1: 1, 2: 1}
+    assert alone.leftovers() == []
 
 
 def test_a_merge_that_waits_for_a_person_is_one_task_and_no_merge_is_advised(alone):
@@ -10618,77 +11719,94 @@ def test_a_merge_that_waits_for_a_person_is_one_task_and_no_merge_is_advised(alo
     runs = [by_thread(edit, ASK), "echo both > a.txt"]
     for _ in range(2):
         code, said = alone.run(*runs)
-        assert (code, commands_in(said, "git merge"), alone.builds()[2]) == (6, [], 1), said
+        assert code == 6, said
+        assert commands_in(said, "git merge") == []
+        assert alone.builds()[2] == 1
     assert typed(command_in(said, "reply"), alone.notes)[0] == 0
     code, said = alone.run(*runs)
-    assert (code, alone.text(branch=BRANCH), alone.builds()) == (0, "both", {1: 1, 2: 2}), said
+    assert code == 0, said
+    assert alone.text(branch=BRANCH) == "both"
+    assert alone.builds() == {1: 1, 2: 2}
     merge_as_advised(alone, said)
 
 
 def test_a_base_that_is_red_by_itself_is_not_merged_until_it_is_mended(alone):
     side_by_side(alone, 1)
     check = ["--check", NOT_RED]
-    said = alone.run(f"{OWN_FILE}; {on_main('echo RED > b.txt')}", flags=check)[1]
-    assert (alone.files(BRANCH), alone.builds()) == ({"a.txt", "1.txt"}, {1: 1}), said
+    said = alone.run(f"{OWN_FILE}; {on_main('echo RED > b.txt')}", flags=check).said
+    assert alone.files(BRANCH) == {"a.txt", "1.txt"}, said
+    assert alone.builds() == {1: 1}
     assert re.search(r"main .*(red|fails)", said)
     side_by_side(alone, 2)
-    said = alone.run(OWN_FILE, flags=check)[1]
+    said = alone.run(OWN_FILE, flags=check).said
     assert alone.files(BRANCH) == {"a.txt", "1.txt", "2.txt"}, said
     alone.commit({"b.txt": "green"})
     code, said = alone.run("false", flags=check)
-    assert (code, alone.red_commits(NOT_RED, branch=BRANCH)) == (0, []), said
+    assert code == 0, said
+    assert alone.red_commits(NOT_RED, branch=BRANCH) == []
     merge_as_advised(alone, said)
 
 
 @each("taken", ["merge --squash", "cherry-pick"])
 def test_what_was_removed_after_a_squash_does_not_come_back(alone, taken):
-    assert alone.run(OWN_FILE)[0] == 0
+    assert alone.run(OWN_FILE).code == 0
     landed = alone.git("rev-parse", BRANCH)
     alone.commit({"b.txt": "x"})
     alone.git(*taken.split(), BRANCH if "squash" in taken else f"main..{BRANCH}")
     alone.git("commit", "--allow-empty", "-m", "No trailers")
-    alone.git("rm", "1.txt"), alone.commit({"2.txt": "better\n"})
+    alone.git("rm", "1.txt")
+    alone.commit({"2.txt": "better\n"})
     alone.commit({"TASKS.md": "- [ ] 1. First\n- [ ] 2. Second\n- [ ] 3. Third\n"})
     code, said = alone.run(OWN_FILE, flags=["--check", NOT_RED])
-    assert (code, alone.builds(), has_commit(alone, landed)) == (0, {1: 1, 2: 1, 3: 1}, True), said
-    assert (alone.files(BRANCH), alone.text("2.txt", BRANCH)) == (
-        {"a.txt", "b.txt", "2.txt", "3.txt"},
-        "better",
-    )
+    assert code == 0, said
+    assert alone.builds() == {1: 1, 2: 1, 3: 1}
+    assert has_commit(alone, landed)
+    assert alone.files(BRANCH) == {"a.txt", "b.txt", "2.txt", "3.txt"}
+    assert alone.text("2.txt", BRANCH) == "better"
     merge_as_advised(alone, said)
 
 
 @each("shipped", [True, False], ids=["all was shipped", "work is unshipped"])
 def test_what_was_taken_out_of_a_rewritten_base_does_not_come_back(alone, shipped):
-    side_by_side(alone, 1), alone.commit({"secret.txt": "hunter2"})
+    side_by_side(alone, 1)
+    alone.commit({"secret.txt": "hunter2"})
     leak = alone.git("rev-parse", "main")
-    assert alone.run(OWN_FILE)[0] == 0
+    assert alone.run(OWN_FILE).code == 0
     if shipped:
         alone.git("merge", BRANCH)
-    alone.git("rebase", "--onto", f"{leak}~", leak), side_by_side(alone, 2)
+    alone.git("rebase", "--onto", f"{leak}~", leak)
+    side_by_side(alone, 2)
     code, said = alone.run(OWN_FILE)
     if not shipped:
-        assert (code, alone.builds(), commands_in(said, "git merge")) == (1, {1: 1}, []), said
+        assert code == 1, said
+        assert alone.builds() == {1: 1}
+        assert commands_in(said, "git merge") == []
         assert typed(command_in(said, "git rebase"), alone.folder)[0] == 0
         alone.git("switch", "main")
         code, said = alone.run(OWN_FILE)
-    assert (code, alone.files(BRANCH)) == (0, {"a.txt", "1.txt", "2.txt"}), said
-    assert (has_commit(alone, leak), alone.builds()) == (False, {1: 1, 2: 1})
+    assert code == 0, said
+    assert alone.files(BRANCH) == {"a.txt", "1.txt", "2.txt"}
+    assert not has_commit(alone, leak)
+    assert alone.builds() == {1: 1, 2: 1}
 
 
 def test_the_base_is_the_branch_that_was_checked_out_at_first(alone):
-    assert alone.run(on_thread(2, ASK))[0] == 6
-    alone.commit({"b.txt": "x"}), alone.git("switch", "-c", "experiment")
-    alone.commit({"wild.txt": "x"}), alone.lattice("reply", "2", "Spaces.")
-    assert alone.run(OWN_FILE)[0] == 0
+    assert alone.run(on_thread(2, ASK)).code == 6
+    alone.commit({"b.txt": "x"})
+    alone.git("switch", "-c", "experiment")
+    alone.commit({"wild.txt": "x"})
+    alone.lattice("reply", "2", "Spaces.")
+    assert alone.run(OWN_FILE).code == 0
     assert alone.files(BRANCH) == {"a.txt", "b.txt", "1.txt", "2.txt"}
     alone.git("branch", "-D", "main")
-    assert (alone.run("false")[0], "wild.txt" in alone.files(BRANCH)) == (0, False)
+    assert alone.run("false").code == 0
+    assert "wild.txt" not in alone.files(BRANCH)
 
 
 def test_into_does_not_bring_heads_commits_onto_a_branch_of_the_persons(alone):
-    alone.git("switch", "-c", "experiment"), alone.commit({"wild.txt": "x"})
-    assert alone.run(OWN_FILE, flags=["--into=main"])[0] == 0
+    alone.git("switch", "-c", "experiment")
+    alone.commit({"wild.txt": "x"})
+    assert alone.run(OWN_FILE, flags=["--into=main"]).code == 0
     assert alone.files("main") == {"a.txt", "1.txt", "2.txt"}
 
 
@@ -10699,46 +11817,68 @@ def test_into_does_not_bring_heads_commits_onto_a_branch_of_the_persons(alone):
 
 @each("place", ["after git clean", "with the data gone", "in a clone", "in a clone of the merge"])
 def test_nothing_is_built_twice(alone, tmp_path, place):
-    assert alone.run(OWN_FILE)[0] == 0
+    assert alone.run(OWN_FILE).code == 0
     commits = alone.git("log", "-2", "--format=%h", "--abbrev=7", BRANCH).split()
     if place == "after git clean":
         alone.git("clean", "-xffd")
     elif place == "with the data gone":
-        shutil.rmtree(own_data(alone)), alone.git("clean", "-xffd")
+        shutil.rmtree(own_data(alone))
+        alone.git("clean", "-xffd")
     else:
         if "merge" in place:
-            alone.git("merge", BRANCH), alone.git("branch", "-d", BRANCH)
+            alone.git("merge", BRANCH)
+            alone.git("branch", "-d", BRANCH)
         alone.git("clone", ".", str(tmp_path / "clone"))
         alone.folder = tmp_path / "clone"
     alone.write({"TASKS.md": "New prose.\n\n- [ ] 4. First\n- [ ] 5. Second\n- [ ] 6. Third\n"})
     for flags in (["--dry-run"], []):
         code, said = alone.run("touch new.txt", flags=flags)
-        assert (code, "redo" in said, all(commit in said for commit in commits)) == (
-            0,
-            True,
-            True,
-        ), said
+        assert code == 0, said
+        assert "redo" in said
+        assert all(commit in said for commit in commits)
         assert ("1 task to do" if flags else "3 of 3 done") in said
-    assert (titles_on(alone), sum(alone.builds().values())) == (["First", "Second", "Third"], 3)
+    assert titles_on(alone) == ["First", "Second", "Third"]
+    assert sum(alone.builds().values()) == 3
 
-    assert alone.lattice("redo", "1", "Say it twice.")[0] == 0
+    assert alone.lattice("redo", "1", "Say it twice.").code == 0
     code, said = alone.run("echo made >> 1.txt")
-    assert (code, alone.text("1.txt", BRANCH)) == (0, "made\nmade"), said
+    assert code == 0, said
+    assert alone.text("1.txt", BRANCH) == "made\nmade"
+
+
+@each("edit", ["Paint it\n  id: one\n  Use blue.", "Paint it blue\n  id: one\n  Use red."])
+def test_a_task_that_is_edited_while_it_is_built_is_not_built_again_in_a_clone(
+    alone, tmp_path, edit
+):
+    alone.plan("Paint it\n  id: one\n  Use red.")
+    runs = ["await edited; echo red > a.txt", "echo blue > a.txt", "echo again > a.txt"]
+    run = alone.runner(*runs)
+    eventually(alone.briefings)
+    alone.plan(edit)
+    assert alone.lattice("plan", "TASKS.md").code == 0
+    (alone.notes / "edited").touch()
+    assert ended(run).code == 0
+    assert alone.text("a.txt", BRANCH) == "blue"
+
+    alone.git("clone", ".", str(tmp_path / "clone"))
+    alone.folder = tmp_path / "clone"
+    assert alone.run(*runs).code == 0
+    assert alone.builds() == {1: 2}
 
 
 def test_git_clean_during_a_run_or_after_it_loses_nothing(alone):
     clean = "person git clean -xffd"
     runs = [by_thread(f"{clean}; {OWN_FILE}", f"touch half; {clean}; {ASK}"), OWN_FILE]
     code, said = alone.run(*runs, flags=[alone.check(clean)])
-    assert (code, titles_on(alone)) == (6, ["First"]), said
+    assert code == 6, said
+    assert titles_on(alone) == ["First"]
     alone.git("clean", "-xffd")
-    assert "Tabs?" in alone.lattice("board")[1] and "+made" in alone.lattice("show", "1")[1]
+    assert "Tabs?" in alone.lattice("board").said
+    assert "+made" in alone.lattice("show", "1").said
     assert typed(command_in(said, "reply"), alone.notes)[0] == 0
-    assert alone.lattice("run")[0] == 0
-    assert (alone.files(BRANCH), alone.builds()) == (
-        {"a.txt", "half", "1.txt", "2.txt"},
-        {1: 1, 2: 2},
-    )
+    assert alone.lattice("run").code == 0
+    assert alone.files(BRANCH) == {"a.txt", "half", "1.txt", "2.txt"}
+    assert alone.builds() == {1: 1, 2: 2}
     assert alone.git("status", "--porcelain") == ""
 
 
@@ -10751,65 +11891,78 @@ def test_next_weeks_task_of_the_same_title_is_built_and_only_this_weeks_are_coun
     if data == "gone":
         shutil.rmtree(own_data(alone))
     alone.commit({"TASKS.md": "- [ ] Update the changelog\n  For 1.1.\n"})
-    assert "1 task to do" in alone.run(build, flags=["--dry-run"])[1]
+    assert "1 task to do" in alone.run(build, flags=["--dry-run"]).said
     code, said = alone.run(build)
-    assert (code, "1 of 1 done" in said, "Old" in said) == (0, True, False), said
+    assert code == 0, said
+    assert "1 of 1 done" in said
+    assert "Old" not in said
     assert titles_on(alone).count("changelog") == 2
-    assert "1 of 1 done" in alone.lattice("board", "--plan=TASKS.md")[1]
+    assert "1 of 1 done" in alone.lattice("board", "--plan=TASKS.md").said
 
 
 @each("loss", [f"branch -D {BRANCH}", f"branch -f {BRANCH} main", f"branch -f {BRANCH} {BRANCH}~"])
 def test_a_task_whose_commit_has_gone_is_not_called_done(alone, loss):
-    assert alone.run(OWN_FILE)[0] == 0
+    assert alone.run(OWN_FILE).code == 0
     alone.git(*loss.split())
     code, said = alone.run(OWN_FILE)
-    assert (code, "2 of 2 done" in said, "Second" in said) == (1, False, True), said
-    assert ("First" in said, alone.builds()) == (not loss.endswith("~"), {1: 1, 2: 1})
+    assert code == 1, said
+    assert "2 of 2 done" not in said
+    assert "Second" in said
+    assert ("First" in said) == (not loss.endswith("~"))
+    assert alone.builds() == {1: 1, 2: 1}
     way_on = commands_in(said, "redo" if loss.endswith("~") else "git branch")[0]
     assert typed(way_on, alone.folder)[0] == 0
     code, said = alone.run(OWN_FILE)
-    assert (code, alone.files(BRANCH)) == (0, {"a.txt", "1.txt", "2.txt"}), said
+    assert code == 0, said
+    assert alone.files(BRANCH) == {"a.txt", "1.txt", "2.txt"}
 
 
 @each("taken", ["merge", "merge --squash", "cherry-pick"])
 def test_a_branch_may_go_once_the_base_has_its_work_in_any_form(alone, taken):
-    assert alone.run(on_thread(2, ASK))[0] == 6
+    assert alone.run(on_thread(2, ASK)).code == 6
     alone.commit({"b.txt": "x"})
-    alone.git(*taken.split(), BRANCH), alone.git("commit", "--allow-empty", "-m", "Start")
+    alone.git(*taken.split(), BRANCH)
+    alone.git("commit", "--allow-empty", "-m", "Start")
     alone.commit({"1.txt": "edited since"})
-    alone.git("branch", "-D", BRANCH), alone.lattice("reply", "2", "Spaces.")
+    alone.git("branch", "-D", BRANCH)
+    alone.lattice("reply", "2", "Spaces.")
     code, said = alone.run(OWN_FILE)
-    assert (code, alone.builds(), alone.text("1.txt", BRANCH)) == (
-        0,
-        {1: 1, 2: 2},
-        "edited since",
-    ), said
+    assert code == 0, said
+    assert alone.builds() == {1: 1, 2: 2}
+    assert alone.text("1.txt", BRANCH) == "edited since"
 
 
 def test_only_landing_finishes_a_runs_task(project, ann, bob):
     side_by_side(project, 2)
-    assert project.run(ASK)[0] == 6
-    assert [project.lattice("reply", number, "Spaces.")[0] for number in "12"] == [0, 0]
+    assert project.run(ASK).code == 6
+    assert [project.lattice("reply", number, "Spaces.").code for number in "12"] == [0, 0]
     refused = bob.ask("POST /threads/1/claim")
-    assert (refused.status >= 400, "run" in refused["hint"], bob.next()) == (True, True, None)
+    assert refused.status >= 400
+    assert "run" in refused["hint"]
+    assert bob.next() is None
     assert bob.ask("POST /threads/1/done", body="Done.").status >= 400
     assert bob.ask("POST /threads/1/close").status >= 400
+
     other = ann.task(wants_role="builder")
-    assert project.lattice("work", "--role=builder", "--once", "--", "true")[0] == 0
+    assert project.lattice("work", "--role=builder", "--once", "--", "true").code == 0
     assert [ann.state(n) for n in (1, 2, other)] == ["ready", "ready", "done"]
-    assert project.lattice("close", "1", "--as=lead")[0] == 0
+    assert project.lattice("close", "1", "--as=lead").code == 0
     code, said = project.run(OWN_FILE)
-    assert (code, titles_on(project)) == (0, ["Job2"]), said
+    assert code == 0, said
+    assert titles_on(project) == ["Job2"]
 
 
 def test_a_slot_that_outlives_its_repository_troubles_no_new_one_there(alone):
     alone.write({"TASKS.md": "- [ ] Job\n"})
-    assert alone.run(f"touch half; {KILL}")[0] == -signal.SIGKILL
+    assert alone.run(f"touch half; {KILL}").code == -signal.SIGKILL
     alone.until_slots_are_free()
     shutil.rmtree(alone.folder / ".git")
-    alone.git("init"), alone.commit({"new.txt": ""})
+    alone.git("init")
+    alone.commit({"new.txt": ""})
     code, said = alone.run(OWN_FILE)
-    assert (code, alone.files(BRANCH), alone.slots()) == (0, {"new.txt", "1.txt"}, []), said
+    assert code == 0, said
+    assert alone.files(BRANCH) == {"new.txt", "1.txt"}
+    assert alone.slots() == []
 
 
 def test_an_agent_acts_as_nobody_but_itself(alone):
@@ -10830,7 +11983,8 @@ def test_an_agent_acts_as_nobody_but_itself(alone):
     script = by_thread(OWN_FILE, f"{OWN_FILE}; {ASK}", "\n".join(meddle))
     code, said = alone.run(script, flags=["--workers=1", "--rounds=1"])
     assert not (alone.notes / "worked").exists(), (alone.notes / "worked").read_text()
-    assert (code, states_in(alone)) == (6, ["done", "asking", "parked"]), said
+    assert code == 6, said
+    assert states_in(alone) == ["done", "asking", "parked"]
     assert "Tabs?" in (alone.notes / "read").read_text()
     assert re.search(r"token=(\S+)", said)[1] not in (alone.notes / "link").read_text()
 
@@ -10850,12 +12004,14 @@ def test_the_summary_is_enough_to_review_from(alone):
     reviewer = alone.agent(APPROVE, name="reviewer")
     code, said = alone.run(script, flags=["--check", NOT_RED, "--rounds=1", "--reviewer", reviewer])
     summary = summary_in(said)
-    assert (code, summary.startswith("TASKS.md: 3 of 5 done")) == (6, True), said
+    assert code == 6, said
+    assert summary.startswith("TASKS.md: 3 of 5 done")
     commit = alone.git("log", "--format=%h", "--abbrev=7", "--grep=Grows", BRANCH)
     assert re.search(rf"Grows(?=.*{commit})(?=.*2 files)(?=.*\+12)(?=.*[-−]1\b)", summary)
     assert re.search(r"(?is)no change.*Needless|Needless[^\n]*no change", summary)
     assert re.search(r"(?is)old tests.*tests/test_old\.py", summary)
-    assert re.search(r"(?s)Not done.*Breaks.*c\.txt:RED", summary) and "Waits" in summary
+    assert re.search(r"(?s)Not done.*Breaks.*c\.txt:RED", summary)
+    assert "Waits" in summary
     assert not re.search("(?i)thread|inbox|unread|notification", said), said
     assert "--parallel-checks" not in said
     merge_as_advised(alone, said)
@@ -10864,7 +12020,8 @@ def test_the_summary_is_enough_to_review_from(alone):
 def test_a_run_that_mostly_waited_for_the_check_names_parallel_checks(alone):
     side_by_side(alone, 4)
     code, said = alone.run(OWN_FILE, flags=["--workers=4", "--check=sleep 1.5"])
-    assert (code, "--parallel-checks" in summary_in(said)) == (0, True), said
+    assert code == 0, said
+    assert "--parallel-checks" in summary_in(said)
 
 
 def test_show_tells_a_tasks_story_with_its_diff_landed_or_not(alone):
@@ -10874,35 +12031,50 @@ def test_show_tells_a_tasks_story_with_its_diff_landed_or_not(alone):
     agent = named(alone, "maker", *(f"{run}\n[ $LATTICE_THREAD = 2 ] || {DONE}" for run in runs))
     judge = named(alone, "judge", REWORK, APPROVE)
     assert run_with(alone, "--check", NOT_RED, agent, judge, "--reviewer=judge")[0] == 6
+
     code, landed = alone.lattice("show", "1", cwd=alone.folder / "src")
     story = r"(?s)Job1.*maker.*a\.txt:RED.*judge.*Name it better\..*approv.*\n-one\n\+good"
-    assert (code, bool(re.search(story, landed))) == (0, True), landed
+    assert code == 0, landed
+    assert re.search(story, landed), landed
     assert alone.git("rev-parse", "--short=7", BRANCH) in landed
+
     code, kept = alone.lattice("show", "2")
-    assert (code, "Tabs?" in kept, "\n+half" in kept, "\x1b" in kept) == (0, True, True, False)
-    assert "+good" not in kept and not re.search("(?i)thread|inbox", landed + kept)
+    assert code == 0
+    assert "Tabs?" in kept
+    assert "\n+half" in kept
+    assert "\x1b" not in kept
+    assert "+good" not in kept
+    assert not re.search("(?i)thread|inbox", landed + kept)
     assert typed(command_in(kept, "reply"), alone.notes)[0] == 0
-    assert alone.lattice("show", "1", "--follow")[0] == 0  # There is nothing to wait for.
-    assert json.loads(alone.lattice("show", "1", "--json")[1])
+    assert alone.lattice("show", "1", "--follow").code == 0  # There is nothing to wait for.
+    assert json.loads(alone.lattice("show", "1", "--json").said)
+
     code, said = alone.lattice("show", "9")
-    assert (code != 0, "Traceback" in said) == (True, False)
+    assert code != 0
+    assert "Traceback" not in said
 
 
 def test_redo_sends_a_task_back_and_its_result_is_a_further_commit(alone):
-    assert alone.run(OWN_FILE)[0] == 0
+    assert alone.run(OWN_FILE).code == 0
     first, tip = alone.git("rev-parse", f"{BRANCH}~", BRANCH).split()
-    assert alone.lattice("redo", "1", "Say `who` $(made) it.")[0] == 0
-    assert alone.lattice("redo", "1", "It is not done yet.")[0] != 0
+    assert alone.lattice("redo", "1", "Say `who` $(made) it.").code == 0
+    assert alone.lattice("redo", "1", "It is not done yet.").code != 0
     code, said = alone.run(UNCHANGED)
-    assert (code, states_in(alone), "It is so." in said) == (6, ["asking", "done"], True), said
+    assert code == 6, said
+    assert states_in(alone) == ["asking", "done"]
+    assert "It is so." in said
     assert typed(command_in(said, "reply"), alone.notes)[0] == 0
+
     code, said = alone.run("echo by me >> 1.txt")
-    assert (code, alone.git("rev-parse", f"{BRANCH}~")) == (0, tip), said
+    assert code == 0, said
+    assert alone.git("rev-parse", f"{BRANCH}~") == tip
     assert alone.text("1.txt", BRANCH) == "made\nby me"
     for briefing in alone.briefings()[1:]:
-        assert "Say `who` $(made) it." in briefing and first[:7] in briefing
-    assert (alone.run("false")[0], alone.builds()) == (0, {1: 3, 2: 1})
-    assert re.search(r"(?s)Say `who`.*\+by me", alone.lattice("show", "1")[1])
+        assert "Say `who` $(made) it." in briefing
+        assert first[:7] in briefing
+    assert alone.run("false").code == 0
+    assert alone.builds() == {1: 3, 2: 1}
+    assert re.search(r"(?s)Say `who`.*\+by me", alone.lattice("show", "1").said)
 
 
 def test_accept_goes_past_the_reviewer_and_the_rule_on_strays_but_not_the_check(alone):
@@ -10910,15 +12082,20 @@ def test_accept_goes_past_the_reviewer_and_the_rule_on_strays_but_not_the_check(
     script = by_thread(OWN_FILE, f"{OWN_FILE}; {ASK}", f"echo RED > 3.txt; {ASK}", ASK)
     flags = ["--check", NOT_RED, "--rounds=1", "--reviewer", alone.agent(REWORK, name="reviewer")]
     code, said = alone.run(script, flags=flags)
-    assert (code, states_in(alone)) == (6, ["parked", "asking", "asking", "asking"]), said
+    assert code == 6, said
+    assert states_in(alone) == ["parked", "asking", "asking", "asking"]
     assert typed(commands_in(summary_in(said), "accept 1")[0], alone.notes)[0] == 0
-    assert [alone.lattice("accept", number)[0] for number in "23"] == [0, 0]
+    assert [alone.lattice("accept", number).code for number in "23"] == [0, 0]
+
     alone.lattice("accept", "4")  # It has no work to accept, so whatever is said, it is not done.
     code, said = alone.run(script, flags=flags)
-    assert (code, sorted(titles_on(alone))) == (6, ["Job1", "Job2"]), said
+    assert code == 6, said
+    assert sorted(titles_on(alone)) == ["Job1", "Job2"]
     assert [state == "done" for state in states_in(alone)] == [True, True, False, False]
-    assert (alone.builds()[1], alone.builds()[2], alone.builds("reviewer")) == (1, 1, {1: 1})
-    assert alone.lattice("accept", "1")[0] != 0
+    assert alone.builds()[1] == 1
+    assert alone.builds()[2] == 1
+    assert alone.builds("reviewer") == {1: 1}
+    assert alone.lattice("accept", "1").code != 0
 
 
 def test_accept_does_not_cover_what_is_built_after_it(alone):
@@ -10926,22 +12103,25 @@ def test_accept_does_not_cover_what_is_built_after_it(alone):
     conflict = f"echo mine > a.txt; theirs 'echo yours > a.txt' {BRANCH}"
     runs = [conflict, "touch left-the-markers", "echo both > a.txt"]
     flags = ["--rounds=1", "--reviewer", alone.agent(APPROVE, name="reviewer")]
-    assert (alone.run(*runs, flags=flags)[0], alone.builds("reviewer")) == (6, {})
-    assert alone.lattice("accept", "1")[0] == 0
+    assert alone.run(*runs, flags=flags).code == 6
+    assert alone.builds("reviewer") == {}
+    assert alone.lattice("accept", "1").code == 0
     code, said = alone.run(*runs, flags=flags)
-    assert (code, alone.text("a.txt", BRANCH), alone.builds("reviewer")) == (0, "both", {1: 1}), (
-        said
-    )
+    assert code == 0, said
+    assert alone.text("a.txt", BRANCH) == "both"
+    assert alone.builds("reviewer") == {1: 1}
 
 
 @each("edit", ["Use blue\n  id: one", "Use red\n  id: one\n  No, blue."], ids=["title", "text"])
 def test_work_does_not_land_for_a_task_that_was_reworded_after_it(alone, edit):
     alone.write({"TASKS.md": "- [ ] Use red\n  id: one\n"})
     runs = [f"echo red > a.txt; {ASK}", "echo blue > a.txt"]
-    assert (alone.run(*runs)[0], alone.lattice("accept", "1")[0]) == (6, 0)
+    assert alone.run(*runs).code == 6
+    assert alone.lattice("accept", "1").code == 0
     alone.write({"TASKS.md": f"- [ ] {edit}\n"})
     code, said = alone.run(*runs)
-    assert (code, alone.text("a.txt", BRANCH)) == (0, "blue"), said
+    assert code == 0, said
+    assert alone.text("a.txt", BRANCH) == "blue"
     assert "blue" in alone.briefings()[1]
 
 
@@ -10961,20 +12141,23 @@ def test_a_waiting_run_notifies_once_for_each_thing_and_takes_redo_and_accept_as
         texts = [path.read_text() for path in alone.notes.glob("message.*")]
         return [text for text in texts if about in text]
 
-    (asked,), (parked,) = (
-        eventually(lambda: messages("safe?")),
-        eventually(lambda: messages("Job3")),
-    )
-    assert "Job2" in asked and "Is $(touch $NOTES/ran) safe?" in asked
+    (asked,) = eventually(lambda: messages("safe?"))
+    (parked,) = eventually(lambda: messages("Job3"))
+    assert "Job2" in asked
+    assert "Is $(touch $NOTES/ran) safe?" in asked
     eventually(lambda: titles_on(alone))
-    eventually(lambda: alone.lattice("redo", "1", "Again.")[0] == 0)
+    eventually(lambda: alone.lattice("redo", "1", "Again.").code == 0)
     eventually(lambda: len(titles_on(alone)) == 2)
     assert typed(command_in(parked, "accept"), alone.notes)[0] == 0
     assert typed(command_in(asked, "reply"), alone.notes)[0] == 0
+
     code, said = outcome(run)
-    assert (code, len(messages()), len(messages("3 of 3 done"))) == (0, 3, 1), said
+    assert code == 0, said
+    assert len(messages()) == 3
+    assert len(messages("3 of 3 done")) == 1
     assert [alone.text(f"{n}.txt", BRANCH) for n in (1, 2, 3)] == ["again", "again", "made"]
-    assert ("Offline" in said, (alone.notes / "ran").exists()) == (True, False)
+    assert "Offline" in said
+    assert not (alone.notes / "ran").exists()
 
 
 def test_a_run_that_fails_notifies_too(alone):
@@ -10985,21 +12168,53 @@ def test_a_run_that_fails_notifies_too(alone):
 
 def test_a_bare_run_repeats_the_last_from_any_folder_but_not_in_a_clone(alone, tmp_path):
     code, said = alone.lattice("run")
-    assert (code, "Traceback" in said) == (2, False)
-    side_by_side(alone, 1), alone.commit({"src/b.txt": "x"})
+    assert code == 2
+    assert "Traceback" not in said
+    side_by_side(alone, 1)
+    alone.commit({"src/b.txt": "x"})
     script = alone.agent(OWN_FILE, name="first")
     words = ["run", "../TASKS.md", "--check", "test -e 'b.txt'", "--", script]
-    assert alone.lattice(*words, cwd=alone.folder / "src")[0] == 0
-    assert alone.run("false", flags=["--dry-run"])[0] == 0
-    assert alone.run("false", flags=["--check="])[0] == 2
+    assert alone.lattice(*words, cwd=alone.folder / "src").code == 0
+    assert alone.run("false", flags=["--dry-run"]).code == 0
+    assert alone.run("false", flags=["--check="]).code == 2
+
     side_by_side(alone, 2)
     code, said = alone.lattice("run")
-    assert (code, "src/2.txt" in alone.files(BRANCH)) == (0, True), said
+    assert code == 0, said
+    assert "src/2.txt" in alone.files(BRANCH)
     assert shlex.join(words) in said
 
-    alone.git("add", "--force", "."), alone.git("commit", "--allow-empty", "-m", "All there is")
+    alone.git("add", "--force", ".")
+    alone.git("commit", "--allow-empty", "-m", "All there is")
     alone.git("clone", ".", str(tmp_path / "clone"))
-    assert alone.lattice("run", cwd=tmp_path / "clone")[0] == 2
+    assert alone.lattice("run", cwd=tmp_path / "clone").code == 2
+
+
+def test_a_flag_that_is_given_with_a_bare_run_holds_for_that_once(alone):
+    side_by_side(alone, 1)
+    agent = by_thread(OWN_FILE, OWN_FILE, "echo RED > b.txt")
+    assert alone.run(agent, flags=["--rounds=1", "--check", NOT_RED]).code == 0
+
+    side_by_side(alone, 2)
+    code, said = alone.lattice("run", "--check", "test -e a.txt")
+    assert code == 0, said
+    assert "test -e a.txt" in said
+
+    side_by_side(alone, 3)
+    code, said = alone.lattice("run")
+    assert code == 6, said
+    assert "test -e a.txt" not in said
+    assert titles_on(alone) == ["Job1", "Job2"]
+
+
+def test_the_command_that_goes_on_from_a_bare_run_repeats_its_flags(alone):
+    side_by_side(alone, 1)
+    assert alone.run(FAILED, flags=["--rounds=1"]).code == 6
+    code, said = alone.lattice("run", "--rounds=2")
+    assert code == 6, said
+    assert alone.builds() == {1: 3}
+    assert typed(command_in(summary_in(said), "run"), alone.folder).code == 6
+    assert alone.builds() == {1: 5}
 
 
 # ==================================================================================================
@@ -11024,7 +12239,7 @@ def test_every_command_that_is_printed_works_as_printed_from_any_folder(
     while True:  # Each command changes the state, so the run puts that back for the next.
         code, said = project.run(script, flags=flags)
         assert code == 6, said
-        said += project.lattice("board", *url)[1] + project.lattice("show", "3", *url)[1]
+        said += project.lattice("board", *url).said + project.lattice("show", "3", *url).said
         assert "`lattice " not in said
         untried = [command for command in commands_in(said) if command not in ways]
         if not untried:
@@ -11042,8 +12257,10 @@ def test_the_command_that_applies_an_edit_of_the_plan_does_not_stall_the_run(alo
     eventually(alone.briefings)
     alone.write({"TASKS.md": "- [ ] Job1\n- [ ] Job2\n"})
     code, said = typed(command_in(line_with("has changed", run.stdout), "plan"), alone.notes)
-    assert (code, "1 created, 0 changed" in said) == (0, True), said
+    assert code == 0, said
+    assert "1 created, 0 changed" in said
     eventually(lambda: titles_on(alone) == ["Job2"])
     (alone.notes / "go").touch()
     code, said = outcome(run)
-    assert (code, "2 of 2 done" in said) == (0, True), said
+    assert code == 0, said
+    assert "2 of 2 done" in said
