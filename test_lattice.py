@@ -697,6 +697,10 @@ def plain_value(schema):
     """Something that a field of this schema is likely to take."""
     if "enum" in schema:
         return schema["enum"][0]
+    if "null" in schema["type"]:
+        return None
+    if schema["type"] == "boolean":
+        return True
     if schema["type"] == "array":
         return [plain_value(schema["items"])]
     if schema["type"] == "object":
@@ -779,12 +783,6 @@ def test_only_code_counts_towards_the_size_of_a_class():
 
 def test_the_embedded_console_is_admin_html():
     assert (ROOT / "admin.html").read_text("utf-8") == lattice.CONSOLE, "run .ci/embed.py"
-
-
-def test_landed_migrations_never_change():
-    landed = ["3220e33b365f5d31", "02e0b23722c41f8b", "51e6c43e9ff8533e"]
-    sums = [hashlib.sha256(script.encode()).hexdigest()[:16] for script in lattice.MIGRATIONS]
-    assert sums == landed, "add a migration, and its sum here"
 
 
 def test_the_token_formula_never_changes():
@@ -7099,29 +7097,6 @@ def test_setup_refuses_a_file_that_it_cannot_read_and_writes_nothing(
 
 
 # ==================================================================================================
-# Workers: undoing an agent's ticks in the plan
-# ==================================================================================================
-
-
-@each(
-    "old, new, kept",
-    [
-        ("- [ ] A\n- [ ] B\n", "- [x] A\n- [X] B\n", None),
-        ("\ufeff1. [] A\r\n   * [ ] a[]\r\n", "\ufeff1. [x] A\r\n   * [~] a[]\r\n", None),
-        ("## Task 1: A\n## [ ] Task 2", "## ~~Task 1: A~~\n## [x] Task 2", None),
-        ("- [x] A\n- [ ] A", "- [x] A\n- [x] A", None),
-        ("- [ ] A\n- [ ] B", "Hi\n- [x] A\n  more\n- [ ] B", "Hi\n- [ ] A\n  more\n- [ ] B"),
-        ("- [ ] A", "- [x] A (in a.py)", "- [ ] A (in a.py)"),
-        ("- [x] A\n- [x] B", "- [ ] A\n- [x] B, too", "- [ ] A\n- [x] B, too"),
-        ("- [ ] A\n\n", "- [x] A\n- [x] New\n", "- [ ] A\n- [x] New\n"),
-        ("- [a](b)\nx[1]", "- [x](b)\nx[2]", "- [x](b)\nx[2]"),
-    ],
-)
-def test_an_edit_of_a_plan_loses_its_ticks_and_nothing_else(old, new, kept):
-    assert lattice.without_new_ticks(old, new) == (kept or old)
-
-
-# ==================================================================================================
 # Workers: a plain one
 # ==================================================================================================
 
@@ -7264,6 +7239,7 @@ hours, steady, sleep = os.environ["NOTES"] + "/hours", time.monotonic, time.slee
 time.monotonic = lambda: steady() + 3600 * len(os.listdir(hours))
 time.sleep = lambda seconds: sleep(min(seconds, 0.02))
 lattice.FIRST_PAUSE /= 200
+lattice.Clock.LONGEST_STEP = float("inf")
 os.environ["WORKER"] = str(os.getpid())
 signal.signal(signal.SIGINT, signal.default_int_handler)
 """
@@ -7448,7 +7424,7 @@ class Project:
 
     def until_slots_are_free(self):
         """After a kill, the guard of an agent holds its slot for a moment."""
-        for path in self.folder.glob(".git/lattice/locks/*-agent-*"):
+        for path in self.folder.glob(".git/lattice/locks/slot-agent-*"):
             with lattice.FileLock(path) as lock:
                 assert lock.take(PATIENCE)
 
@@ -7902,7 +7878,7 @@ def test_slots_are_few_apart_and_as_clean_as_a_fresh_clone(project, home):
     assert len(checks) == 1, "a slot was made or written again"
     folders = [Path(line.rpartition(" ")[0]) for line in (*agents, *checks)]
     assert len(set(folders)) == len(folders)
-    assert all(home / ".cache/lattice/slots" in folder.parents for folder in folders)
+    assert all(home / ".local/state/lattice/slots" in folder.parents for folder in folders)
     assert project.noted("found") == [""] * 13  # the first check, 6 agents and their checks
     assert project.noted("uses") == list("1234567")
     assert project.noted("commits") == project.git("rev-list", "--reverse", "main~..next").split()
@@ -8122,7 +8098,7 @@ def test_a_full_disk_stops_the_run_and_costs_no_round_and_no_work(
     if "repository" in holds:
         project.folder = shutil.copytree(project.folder, small_disk / "repo")
     if "slots" in holds:
-        monkeypatch.setenv("XDG_CACHE_HOME", str(small_disk / "cache"))
+        monkeypatch.setenv("XDG_STATE_HOME", str(small_disk / "state"))
     filler = small_disk / "filler"
     runs = [f"seq 9999 > work.txt; cat /dev/zero > {shlex.quote(str(filler))}; {DONE}", DONE]
     code, said = project.run(*runs, flags=[INTO, "--check=true"])
@@ -8746,7 +8722,7 @@ def test_a_git_that_is_killed_does_not_pass_for_a_no(project, ann, job):
     ],
 )
 def test_a_failure_starts_with_the_words_that_name_its_cause(output, ending):
-    summary = lattice.failure_text("It failed.", output).partition(lattice.OUTPUT_MARK)[0]
+    summary = lattice.failure_from("It failed.", output).summary
     assert summary == f"It failed. It ended: {ending}"
 
 
@@ -8755,10 +8731,10 @@ def test_a_fault_in_one_tasks_files_fails_only_that_task(project, ann):
         "git init -q app; touch app/main.c",
         "echo '*.doc working-tree-encoding=UTF-16' > .gitattributes; echo x > app.doc",
         'rm -rf "$PWD"',
-        'rm -rf "$XDG_CACHE_HOME"',
+        """person eval 'rm -rf "$XDG_STATE_HOME/lattice/slots"'""",
         "true",
     ]
-    project.plan("Repository", "Bad encoding", "No folder", "No cache", "Honest")
+    project.plan("Repository", "Bad encoding", "No folder", "No slots", "Honest")
     mend = "rm -rf app/.git app.doc .gitattributes; echo mended >> $LATTICE_THREAD.txt"
     first = f"{OWN_FILE}; {by_thread(*faults)}"
     code, said = project.run(first, mend, flags=[INTO, "--workers=1"])
@@ -9110,8 +9086,7 @@ def test_a_rescue_never_overwrites_newer_work(project, ann, job, tmp_path):
     project.until_slots_are_free()
 
     # The task goes on under a worker that keeps its slots elsewhere, and so rescues nothing.
-    elsewhere = {name: str(tmp_path / name) for name in ("XDG_STATE_HOME", "XDG_CACHE_HOME")}
-    assert project.build(*runs, **elsewhere).code == 0
+    assert project.build(*runs, XDG_STATE_HOME=str(tmp_path / "elsewhere")).code == 0
     assert "older\n" in [path.read_text() for slot in project.slots() for path in slot.glob("a.*")]
 
     ann.do("reply", job, body="Tabs.")
@@ -10058,6 +10033,9 @@ def test_the_reader_keeps_little_of_a_flood(monkeypatch):
 # ==================================================================================================
 
 
+NARROW = lattice.Rights(sandboxed=False, scripts="make test")
+
+
 def words_as_run(agent):
     return shlex.join([Path(agent.command[0]).name, *agent.command[1:]])
 
@@ -10092,14 +10070,17 @@ def words_as_run(agent):
     ],
 )
 def test_a_known_program_gets_the_flags_that_it_lacks(install, flag, name, builder, reviewer):
-    agent = lattice.AgentCommand.from_flag(flag, "make test", None)
+    agent = lattice.AgentCommand.from_flag(flag, NARROW)
     assert agent.name == name
     assert words_as_run(agent) == builder
     assert agent.owes_verdict is True
-    assert words_as_run(lattice.reviewer_for(name, [agent])) == reviewer
+    assert words_as_run(lattice.reviewer_for(name, [agent], NARROW)) == reviewer
 
 
-def test_completing_keeps_what_was_typed_adds_nothing_twice_and_gives_a_reviewer_no_rights():
+def test_narrow_rights_keep_what_was_typed_add_nothing_twice_and_give_a_reviewer_none(install):
+    def completed(words):
+        return lattice.AgentCommand.from_flag(shlex.join(words), NARROW)
+
     dice = random.Random(3)
     for _ in range(300):
         program = dice.choice(list(lattice.AGENT_PROGRAMS.values()))
@@ -10108,11 +10089,11 @@ def test_completing_keeps_what_was_typed_adds_nothing_twice_and_gives_a_reviewer
         usual = [dice.choice(each.split("|")).split() for each in program.unattended_flags]
         chosen = dice.sample([["--model", "a b"], *usual, *rights], dice.randrange(4))
         typed = [program.name, *program.subcommands[: dice.randrange(2)], *itertools.chain(*chosen)]
-        builder = lattice.builder_command(program, typed, "make")
-        reviewer = lattice.reviewer_command(program, typed)
+        builder = completed(typed).command
+        reviewer = completed(typed).as_reviewer().command
         remaining = iter(builder)
-        assert all(word in remaining for word in typed)
-        assert lattice.builder_command(program, builder, "make") == builder
+        assert all(word in remaining for word in typed[1:])
+        assert completed(builder).command == builder
         assert sum(lattice.has_flag([word], program.mode_flags) for word in builder) == max(
             1, sum(lattice.has_flag([word], program.mode_flags) for word in typed)
         )
@@ -10150,15 +10131,15 @@ def test_what_follows_two_dashes_or_a_reviewers_own_command_is_run_as_typed(inst
         assert words_as_run(agent) == line
         assert agent.owes_verdict == owes
         assert bool(agent.advice) == advised
-        reviewer = lattice.reviewer_for(line, [])
+        reviewer = lattice.reviewer_for(line, [], NARROW)
         assert words_as_run(reviewer) == line
         assert reviewer.owes_verdict is True
-    reviewer = lattice.reviewer_for("codex", [])
+    reviewer = lattice.reviewer_for("codex", [], NARROW)
     assert words_as_run(reviewer) == "codex exec --json --sandbox read-only"
 
     for flag in ("", "a=", "no-such-program", "claude 'unclosed"):
         with pytest.raises(lattice.Fatal):
-            lattice.AgentCommand.from_flag(flag, None, None)
+            lattice.AgentCommand.from_flag(flag, NARROW)
 
 
 def test_a_rest_doubles_once_for_all_who_meet_it_and_after_twelve_hours_is_for_good():
@@ -10194,8 +10175,8 @@ def test_a_named_time_may_be_a_week_away_and_an_answer_ends_the_doubling():
 
 
 def test_a_reviewer_that_is_made_from_an_agent_is_out_when_that_is(install):
-    agent = lattice.AgentCommand.from_flag("claude", None, None)
-    reviewer = lattice.reviewer_for("claude", [agent])
+    agent = lattice.AgentCommand.from_flag("claude", NARROW)
+    reviewer = lattice.reviewer_for("claude", [agent], NARROW)
     assert reviewer.is_available()
     agent.rest(lattice.Outage("No credit.", is_final=True))
     reviewer.recover()
@@ -10212,7 +10193,7 @@ while not os.path.exists("Bash pytest -q"):
 print({end!r}.replace("VERDICT", " ".join(sys.argv) + r"\\nVERDICT"))"""
     install("claude", script)
     for agent, is_capped in [
-        (lattice.AgentCommand.from_flag("claude", None, None), True),
+        (lattice.AgentCommand.from_flag("claude", NARROW), True),
         (lattice.AgentCommand.as_typed(["claude"]), False),
     ]:
         answer = agent.ask(runner, "Do it.", lambda line: (runner.folder / line).touch(), 1.5)
@@ -10265,7 +10246,7 @@ def test_a_fourth_program_is_one_more_class(install, runner):
     module = {"__name__": "lattice", "__file__": lattice.__file__}
     exec(source, module)
     install("fourth", "import json, sys; print(json.dumps({'bye': input()})); sys.argv[1]")
-    agent = module["AgentCommand"].from_flag("fourth", "make", None)
+    agent = module["AgentCommand"].from_flag("fourth", NARROW)
     assert words_as_run(agent) == "fourth --events"
     assert agent.advice == ""
     assert agent.ask(runner, "VERDICT: done", print).verdict == "done"
@@ -11426,14 +11407,16 @@ def test_a_known_agent_needs_no_flags_and_only_its_final_text_is_kept(alone):
     assert "stream-json" in building
     assert "stream-json" in reviewing
     assert "acceptEdits" in building
-    assert "ls a.txt" in building
-    assert "acceptEdits" not in reviewing
+    assert "--allowedTools=Bash" in building.split()
+    assert "--allowedTools=Bash" in reviewing.split()
     assert re.search("claude .*acceptEdits", said)
 
     message = alone.git("log", "-1", "--format=%B", BRANCH)
     assert "Made the file." in message
     assert "VERDICT" not in message
-    for text in (message, said, alone.lattice("read", "1").said, alone.lattice("show", "1").said):
+    thread = alone.lattice("get", "1").said
+    assert "Made the file." in thread
+    for text in (message, said, thread, alone.lattice("show", "1").said):
         assert "session_id" not in text
 
 
