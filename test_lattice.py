@@ -557,9 +557,12 @@ def check_invariants(site):
 def path_without_agents(tmp_path_factory):
     """This machine's PATH, less the agents: `run` would start one unasked, with its owner's login.
 
-    A folder that holds one is replaced by a folder of links to its other programs.
+    A folder that holds one is replaced by a folder of links to its other programs. The first
+    `python3` is in no venv, or every worker would take the time to make its slots one.
     """
-    folders = []
+    plain = tmp_path_factory.mktemp("bin")
+    (plain / "python3").symlink_to(Path(sys.executable).resolve())
+    folders = [str(plain)]
     for folder in map(Path, os.get_exec_path()):
         if any((folder / name).exists() for name in AGENT_PROGRAMS):
             others = [path for path in folder.iterdir() if path.name not in AGENT_PROGRAMS]
@@ -579,6 +582,7 @@ def home(monkeypatch, tmp_path_factory, path_without_agents):
     for name, folder in HOME_FOLDERS.items():
         monkeypatch.setenv(name, str(home / folder))
     monkeypatch.setenv("PATH", path_without_agents)
+    monkeypatch.delenv("VIRTUAL_ENV", raising=False)
     yield home
     shutil.rmtree(home, ignore_errors=True)
 
