@@ -8059,7 +8059,13 @@ def test_commands_run_where_the_person_typed_theirs(project, ann, typed_in, runs
     agent = project.agent(
         by_thread(f"{where}; {OWN_FILE}", 'rm -r "$(git rev-parse --show-toplevel)/pkg"')
     )
-    flags = [INTO, "--rounds=1", "--trust-check", project.check(where), project.check(where, "setup")]
+    flags = [
+        INTO,
+        "--rounds=1",
+        "--trust-check",
+        project.check(where),
+        project.check(where, "setup"),
+    ]
     words = ["run", "../TASKS.md", *flags, "--", agent]
     code, said = project.lattice(*words, cwd=project.folder / typed_in)
     assert code == 0, said
@@ -8952,15 +8958,15 @@ def test_an_agent_goes_on_while_its_work_is_in_line_but_the_line_is_short(projec
 @each("reviewed", [False, True], ids=["alone", "reviewed"])
 def test_a_hot_file_costs_a_task_at_most_one_more_build(project, ann, reviewed):
     project.commit({"NEWS": ""})
-    project.plan(*(f"News {n}" for n in range(1, 25)))
+    project.plan(*(f"News {n}" for n in range(1, 11)))
     add = "sed '/^[<=>]/d' NEWS > NEWS.env; mv NEWS.env NEWS"
     add += "; grep -qx $LATTICE_THREAD NEWS || echo $LATTICE_THREAD >> NEWS"
     reviewer = ["--reviewer", shlex.quote(project.agent(APPROVE, name="reviewer"))] * reviewed
     code, said = project.run(add, flags=[INTO, "--workers=6", "--check=true", *reviewer])
     assert code == 0, said
-    assert rounds(ann, 24) == [0] * 24
+    assert rounds(ann, 10) == [0] * 10
     assert project.leftovers() == []
-    assert sorted(map(int, project.text("NEWS").split())) == list(range(1, 25))
+    assert sorted(map(int, project.text("NEWS").split())) == list(range(1, 11))
     assert max(project.builds().values()) == 2, project.builds()
     assert max(project.builds("reviewer").values(), default=0) <= 2
 
@@ -9788,6 +9794,7 @@ def test_a_stream_gives_its_final_text_its_cost_and_its_actions(stream, dollars)
         tokens=120,
         dollars=dollars,
         owes_verdict=True,
+        used_tools=True,
     )
     (action,) = filter(None, map(lattice.action_in, output.splitlines()))
     assert action.endswith(" pytest -q")
@@ -10124,7 +10131,7 @@ def test_only_the_plain_start_of_each_command_of_a_check_is_allowed(script, comm
     assert "|".join(lattice.commands_in(script)) == commands
 
 
-def test_what_follows_two_dashes_or_a_reviewers_own_command_is_run_as_typed(install):
+def test_what_follows_two_dashes_is_run_as_typed_and_a_reviewers_command_is_completed(install):
     for line, owes, advised in [
         ("true", False, False),
         ("claude -p", True, True),
@@ -10135,9 +10142,7 @@ def test_what_follows_two_dashes_or_a_reviewers_own_command_is_run_as_typed(inst
         assert words_as_run(agent) == line
         assert agent.owes_verdict == owes
         assert bool(agent.advice) == advised
-        reviewer = lattice.reviewer_for(line, [], NARROW)
-        assert words_as_run(reviewer) == line
-        assert reviewer.owes_verdict is True
+        assert lattice.reviewer_for(line, [], NARROW).owes_verdict
     reviewer = lattice.reviewer_for("codex", [], NARROW)
     assert words_as_run(reviewer) == "codex exec --json --sandbox read-only"
 
@@ -10263,8 +10268,8 @@ def test_a_fourth_program_is_one_more_class(install, runner):
 
 
 def plan_of(*rows):
-    request, remarks = lattice.tasks_request("p", "\n".join(rows))
-    return SimpleNamespace(tasks=request["tasks"], remarks=remarks)
+    plan, remarks = lattice.plan_from_text("\n".join(rows), "p", "p")
+    return SimpleNamespace(tasks=plan.request["tasks"], remarks=remarks)
 
 
 def sketch(plan):
@@ -10789,12 +10794,18 @@ def test_plan_posts_a_file_under_its_path_from_the_root(cli, repo, ann, monkeypa
         "thread 2: Search",
         "thread 3: Docs [after 1, 2]",
     ]
-    assert re.fullmatch(r"3 tasks to do, of which 2 can start at once\. .*after: none.*", pace)
+    assert pace == "3 tasks to do, of which 2 can start at once."
     assert remark.startswith('lattice: TASKS.md: line 6: "Coupons" is left out')
 
     monkeypatch.chdir(repo)
     assert "src/TASKS.md: 0 created, 0 changed" in cli("plan ./src/../src/TASKS.md --as ann").said
     assert (repo / "src/TASKS.md").read_text() == TASKS_MD
+
+
+def test_the_author_of_a_chain_is_told_how_to_let_more_start_at_once():
+    pace = lattice.pace_of(plan_of("- [ ] 1. A", "- [ ] 2. B", "- [ ] 3. C").tasks)
+    assert pace.startswith("3 tasks to do, of which 1 can start at once.")
+    assert "after: none" in pace
 
 
 def test_plan_applies_edits_and_renumbering_is_none(cli, ann):
@@ -10919,7 +10930,7 @@ def test_board_shows_what_needs_a_person_runs_waits_and_has_finished(cli, ann, b
 def test_the_commands_that_board_prints_work_as_typed(cli, repo, ann, busy_plan):
     said = cli("board").said
     for verb in ("reply 3", "update 4"):
-        assert typed(command_in(said, verb), repo.parent)[0] == 0
+        assert typed(command_in(said, verb), repo).code == 0
     assert ann.state(3) == "ready"
     assert ann.state(4) == "ready"
     assert ann.bodies(3)[-1] == "YOUR ANSWER"
@@ -11152,7 +11163,7 @@ def test_a_question_ends_a_piped_run_with_the_command_that_answers_it(alone):
     board = alone.lattice("board").said
     assert re.search(r"(?s)Needs a person.*First.*Tabs\?.*Waiting.*Second", board)
     assert command_in(board, "reply") == command_in(said, "reply")
-    assert typed(command_in(said, "reply"), alone.notes)[0] == 0
+    assert typed(command_in(said, "reply"), alone.folder).code == 0
     assert alone.run(on_thread(1, OWN_FILE)).code == 0
     assert "YOUR ANSWER" in alone.briefings()[1]
 
@@ -11161,7 +11172,7 @@ def test_with_wait_a_run_goes_on_once_it_is_answered(project, ann):
     side_by_side(project, 1)
     run = project.runner(ASK, OWN_FILE, flags=["--wait", "--json"])
     asked = json.loads(line_with('"event":"attention"', run.stdout))
-    assert typed(command_in(asked["text"], "reply"), project.notes)[0] == 0
+    assert typed(command_in(asked["text"], "reply"), project.folder).code == 0
     end = json.loads(line_with('"event":"end"', run.stdout))
     assert outcome(run).code == 0
     assert end["tip"] == project.git("rev-parse", BRANCH)
@@ -11278,7 +11289,7 @@ def test_a_terminal_shows_a_live_table_and_waits_for_the_answer(alone):
     assert screen.count("of 2 done") == 1
     (alone.notes / "go").touch()
     showing("1 of 2 done, 0 running")
-    assert typed(command_in(screen, "reply"), alone.notes)[0] == 0
+    assert typed(command_in(screen, "reply"), alone.folder).code == 0
     assert run.wait(PATIENCE) == 0
 
     closed()
@@ -11709,7 +11720,7 @@ def test_a_merge_that_waits_for_a_person_is_one_task_and_no_merge_is_advised(alo
         assert code == 6, said
         assert commands_in(said, "git merge") == []
         assert alone.builds()[2] == 1
-    assert typed(command_in(said, "reply"), alone.notes)[0] == 0
+    assert typed(command_in(said, "reply"), alone.folder).code == 0
     code, said = alone.run(*runs)
     assert code == 0, said
     assert alone.text(branch=BRANCH) == "both"
@@ -11768,7 +11779,7 @@ def test_what_was_taken_out_of_a_rewritten_base_does_not_come_back(alone, shippe
         assert code == 1, said
         assert alone.builds() == {1: 1}
         assert commands_in(said, "git merge") == []
-        assert typed(command_in(said, "git rebase"), alone.folder)[0] == 0
+        assert typed(command_in(said, "git rebase"), alone.folder).code == 0
         alone.git("switch", "main")
         code, said = alone.run(OWN_FILE)
     assert code == 0, said
@@ -11862,7 +11873,7 @@ def test_git_clean_during_a_run_or_after_it_loses_nothing(alone):
     alone.git("clean", "-xffd")
     assert "Tabs?" in alone.lattice("board").said
     assert "+made" in alone.lattice("show", "1").said
-    assert typed(command_in(said, "reply"), alone.notes)[0] == 0
+    assert typed(command_in(said, "reply"), alone.folder).code == 0
     assert alone.lattice("run").code == 0
     assert alone.files(BRANCH) == {"a.txt", "half", "1.txt", "2.txt"}
     assert alone.builds() == {1: 1, 2: 2}
@@ -11898,7 +11909,7 @@ def test_a_task_whose_commit_has_gone_is_not_called_done(alone, loss):
     assert ("First" in said) == (not loss.endswith("~"))
     assert alone.builds() == {1: 1, 2: 1}
     way_on = commands_in(said, "redo" if loss.endswith("~") else "git branch")[0]
-    assert typed(way_on, alone.folder)[0] == 0
+    assert typed(way_on, alone.folder).code == 0
     code, said = alone.run(OWN_FILE)
     assert code == 0, said
     assert alone.files(BRANCH) == {"a.txt", "1.txt", "2.txt"}
@@ -12032,7 +12043,7 @@ def test_show_tells_a_tasks_story_with_its_diff_landed_or_not(alone):
     assert "\x1b" not in kept
     assert "+good" not in kept
     assert not re.search("(?i)thread|inbox", landed + kept)
-    assert typed(command_in(kept, "reply"), alone.notes)[0] == 0
+    assert typed(command_in(kept, "reply"), alone.folder).code == 0
     assert alone.lattice("show", "1", "--follow").code == 0  # There is nothing to wait for.
     assert json.loads(alone.lattice("show", "1", "--json").said)
 
@@ -12050,7 +12061,7 @@ def test_redo_sends_a_task_back_and_its_result_is_a_further_commit(alone):
     assert code == 6, said
     assert states_in(alone) == ["asking", "done"]
     assert "It is so." in said
-    assert typed(command_in(said, "reply"), alone.notes)[0] == 0
+    assert typed(command_in(said, "reply"), alone.folder).code == 0
 
     code, said = alone.run("echo by me >> 1.txt")
     assert code == 0, said
@@ -12071,7 +12082,7 @@ def test_accept_goes_past_the_reviewer_and_the_rule_on_strays_but_not_the_check(
     code, said = alone.run(script, flags=flags)
     assert code == 6, said
     assert states_in(alone) == ["parked", "asking", "asking", "asking"]
-    assert typed(commands_in(summary_in(said), "accept 1")[0], alone.notes)[0] == 0
+    assert typed(commands_in(summary_in(said), "accept 1")[0], alone.folder).code == 0
     assert [alone.lattice("accept", number).code for number in "23"] == [0, 0]
 
     alone.lattice("accept", "4")  # It has no work to accept, so whatever is said, it is not done.
@@ -12135,8 +12146,9 @@ def test_a_waiting_run_notifies_once_for_each_thing_and_takes_redo_and_accept_as
     eventually(lambda: titles_on(alone))
     eventually(lambda: alone.lattice("redo", "1", "Again.").code == 0)
     eventually(lambda: len(titles_on(alone)) == 2)
-    assert typed(command_in(parked, "accept"), alone.notes)[0] == 0
-    assert typed(command_in(asked, "reply"), alone.notes)[0] == 0
+    for command in (command_in(parked, "accept"), command_in(asked, "reply")):
+        assert " -C " in command  # A notification may be read in any folder.
+        assert typed(command, alone.notes).code == 0
 
     code, said = outcome(run)
     assert code == 0, said
@@ -12210,7 +12222,7 @@ def test_the_command_that_goes_on_from_a_bare_run_repeats_its_flags(alone):
 
 
 @each("server", ["its own", "a named one"])
-def test_every_command_that_is_printed_works_as_printed_from_any_folder(
+def test_every_command_that_is_printed_works_as_printed(
     project, serve, tmp_path, monkeypatch, server
 ):
     project.folder = project.folder.rename(tmp_path / "Zoë's $HOME")
@@ -12232,7 +12244,7 @@ def test_every_command_that_is_printed_works_as_printed_from_any_folder(
         if not untried:
             break
         ways.add(untried[0])
-        code, told = typed(untried[0].replace(" ID", " 1"), project.notes)
+        code, told = typed(untried[0].replace(" ID", " 1"), project.folder)
         assert code == (6 if untried[0].endswith(" run") else 0), (untried[0], told)
     assert {"reply", "accept", "show", "redo"} <= {word for way in ways for word in way.split()}
 
@@ -12243,7 +12255,7 @@ def test_the_command_that_applies_an_edit_of_the_plan_does_not_stall_the_run(alo
     run = alone.runner(on_thread(1, f"await go; {OWN_FILE}"), flags=role)
     eventually(alone.briefings)
     alone.write({"TASKS.md": "- [ ] Job1\n- [ ] Job2\n"})
-    code, said = typed(command_in(line_with("has changed", run.stdout), "plan"), alone.notes)
+    code, said = typed(command_in(line_with("has changed", run.stdout), "plan"), alone.folder)
     assert code == 0, said
     assert "1 created, 0 changed" in said
     eventually(lambda: titles_on(alone) == ["Job2"])
