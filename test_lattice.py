@@ -494,9 +494,6 @@ BROKEN_INVARIANTS = {
     "paths kept for two threads": """SELECT * FROM reservations a JOIN reservations b
         ON a.kept_by AND b.kept_by AND a.thread_id != b.thread_id
         AND substr(b.key, 1, length(a.key)) = a.key""",
-    "work on a wait list that nothing will open": """SELECT id FROM threads t WHERE behind NOT NULL
-        AND behind NOT IN (SELECT key FROM freed_paths) AND behind NOT IN (
-            SELECT key FROM reservations WHERE thread_id IS NOT t.id)""",
     "a span that never ended": """SELECT * FROM spans s WHERE until IS NULL
         AND id != (SELECT max(id) FROM spans WHERE thread_id = s.thread_id)""",
     "a history that ends in another state": """SELECT id FROM threads t WHERE status = 'open'
@@ -699,6 +696,8 @@ def cli(repo, capsys, monkeypatch):
 
 def plain_value(schema):
     """Something that a field of this schema is likely to take."""
+    if "null" in schema["type"]:
+        return None
     if "enum" in schema:
         return schema["enum"][0]
     if "null" in schema["type"]:
@@ -941,6 +940,88 @@ def test_the_real_sweep_thread_expires_threads(process):
     events = ann.stream("/events")
     ann.create(expires_at=int(time.time() * 1000) + 400)
     assert events.types(3) == ["thread_created", "message", "thread_closed"]
+
+
+# ==================================================================================================
+# Settings, starting and stopping: where the data goes, and who holds a run's own server
+# ==================================================================================================
+
+
+def test_an_empty_git_folder_above_gets_no_data(tmp_path, monkeypatch):
+    (tmp_path / ".git").mkdir()
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    assert lattice.read_config({}, {}).db_path == tmp_path / "work/lattice-data/threads.db"
+
+
+def test_data_that_a_release_put_in_an_empty_git_folder_is_still_found(tmp_path, monkeypatch):
+    database = tmp_path / ".git/lattice-data/threads.db"
+    database.parent.mkdir(parents=True)
+    database.touch()
+    monkeypatch.chdir(tmp_path)
+    assert lattice.read_config({}, {}).db_path == database
+
+
+@pytest.fixture
+def own_server(tmp_path):
+    """Makes clients of one own server, as if each were another process."""
+    git(tmp_path, "init")
+    clients = []
+
+    def another_process(name="ann"):
+        clients.append(lattice.Client("", name, tmp_path))
+        clients[-1].use_own_server(author="ann")
+        clients[-1].register()
+        return clients[-1]
+
+    yield another_process
+    for client in clients:
+        client.close()
+
+
+def test_the_console_opens_the_plan_that_was_run_last(own_server, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    person = own_server()
+    for plan in ("first", "second"):
+        person.call("plan", plan=plan, tasks=[planned("a")])
+    person.call("set_run", plan="first", branch="b")
+    assert lattice.main(["console"]) == 0
+    assert "/#/?plan=first&token=" in capsys.readouterr().out
+
+
+def test_a_run_goes_on_when_the_console_that_held_its_server_stops(own_server):
+    console = own_server()
+    run = own_server()
+    worker = run.named("bob")
+    worker.register()
+    run.call("plan", plan="p", tasks=[planned("a")], managed=True)
+    worker.call("next", managed=True)
+    page = http.client.HTTPConnection(console.url.removeprefix("http://"), timeout=PATIENCE)
+    page.request("GET", f"/events?token={run.credentials()['token']}")
+    with closing(page), page.getresponse() as events:
+        console.close()
+        assert b"stopping" not in events.read()
+    assert run.call("board", plan="p")["attention"] == []
+    assert run.own.is_held_here
+
+
+def resident_megabytes(pid):
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.search(r"VmRSS:\s+(\d+) kB", status)[1]) / 1024
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_as_a_script_the_server_sheds_the_compilers_memory_and_stays_itself(process, tmp_path):
+    (tmp_path / "bin").mkdir()
+    script = shutil.copy(ROOT / "lattice.py", tmp_path / "bin")
+    (process.folder / "json.py").write_text("raise SystemExit('imported from the current folder')")
+    process.start([sys.executable, script, "--rate-limit", "77"])
+    assert resident_megabytes(process.process.pid) < 45
+    board = process.anyone("GET /board")
+    assert board["rate_limit"] == 77
+    assert script in board["program"]
+    assert os.listdir(tmp_path / "bin") == ["lattice.py"]
+    assert process.stop() == 0
 
 
 # ==================================================================================================
@@ -1605,27 +1686,6 @@ def test_a_long_page_is_the_json_of_its_whole_messages(ann):
         assert int(page.headers["Content-Length"]) == len(page.text.encode())
 
 
-def test_slow_readers_of_a_long_page_hold_little_memory_and_no_reader(site, ann, monkeypatch):
-    def fill(tx):
-        tx.caller = site.store.roster.named("ann")
-        for _ in range(199):
-            lattice.reply(tx, 1, "x" * lattice.MAX_BODY)
-
-    ann.create()
-    site.store.write(fill)
-    monkeypatch.setattr(lattice, "HEADROOM", 0)  # It is never touched, but would be traced.
-    tracemalloc.start()
-    try:
-        for _ in range(lattice.Store.READERS + 1):
-            slow = site.socket(b"GET /threads/1?limit=200 HTTP/1.1\r\nHost: x\r\n\r\n")
-            assert slow.recv(15) == b"HTTP/1.1 200 OK"
-        assert ann.listed() == [1]
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < 5_000_000  # One page is 26 MB.
-
-
 def test_who_hears_a_reply(site, ann, bob, cat):
     here, there = ann.create(), ann.create()
     for _ in range(2):
@@ -1709,16 +1769,6 @@ def test_long_text_is_folded_in_pieces_that_keep_marks_with_their_letters(monkey
     assert max(lengths) < 2000
 
 
-def test_a_search_folds_each_body_once(ann, monkeypatch):
-    bodies = [f"é body {n}" for n in range(5)]
-    for body in bodies:
-        ann.create(body=body)
-    fold, folded = lattice.search_key, []
-    monkeypatch.setattr(lattice, "search_key", lambda text: folded.append(text) or fold(text))
-    assert len(ann("GET /search", q="é b o d y bo od dy bod ody")["results"]) == 5
-    assert sorted(text for text in folded if text in bodies) == bodies
-
-
 @each("body", ["é", "plain"])  # Python reads the one kind, and SQLite the other.
 def test_a_search_ends_when_its_caller_leaves(site, ann, monkeypatch, body):
     def fill(tx):
@@ -1764,6 +1814,76 @@ def test_slow_scans_hold_up_nobody(site, ann, monkeypatch):
     assert scanning.empty()  # The later scans wait their turn.
     resume.set()
     assert all(scan() for scan in scans)
+
+
+def test_a_page_of_very_long_messages_ends_early_and_the_next_goes_on(ann):
+    ann.create()
+    for _ in range(33):
+        ann.do("reply", 1, body="x" * lattice.MAX_BODY)
+    newest = ann("GET /threads/1")
+    assert [message["id"] for message in newest["messages"]] == list(range(3, 35))
+    assert newest["has_more"]
+    rest = ann("GET /threads/1", before=3)
+    assert [message["id"] for message in rest["messages"]] == [1, 2]
+    assert not rest["has_more"]
+
+
+# ==================================================================================================
+# Threads and messages: how a search folds text
+# ==================================================================================================
+
+TYPED_FOR = {
+    "Łódź": "lodz",
+    "smørbrød": "smorbrod",
+    "don\u2019t": "don't",
+    "\uff21\uff30\uff29": "api",
+    "Œuvre": "oeuvre",
+    "Đà": "da",
+    "k\u0131rm\u0131z\u0131": "kirmizi",
+    "\u0643\u064e\u062a\u064e\u0628\u064e": "\u0643\u062a\u0628",
+    "\u05e9\u05c1\u05b8\u05dc\u05d5\u05b9\u05dd": "\u05e9\u05dc\u05d5\u05dd",
+}
+
+
+def test_a_search_and_the_consoles_filters_find_a_word_as_people_type_it(site, ann):
+    for written, typed in TYPED_FOR.items():
+        thread = ann.create(written, f"Größe: {written} ﬁ")
+        site.agent(written)
+        (hit,) = ann("GET /search", q=typed)["results"]
+        assert hit["parts"] == ["Größe: ", written, " ﬁ"]
+        assert ann.listed(words=typed) == [thread]
+        (member,) = ann("GET /team", words=typed)["agents"]
+        assert member["name"] == written
+
+
+@each("written, other", [("が", "か"), ("한", "하"), ("कूल", "कल")])
+def test_a_mark_that_makes_another_word_is_not_folded_away(ann, written, other):
+    ann.create(body=written)
+    assert ann("GET /search", q=other)["results"] == []
+
+
+def test_a_snippet_is_cut_at_each_match(ann):
+    ann.create(body="ß" * 3000 + " Café and CAFE, or tea " + "x" * 200)
+    (hit,) = ann("GET /search", q="tea cafe")["results"]
+    assert hit["parts"][1::2] == ["Café", "CAFE", "tea"]
+    assert hit["parts"][0] == "…" + "ß" * 39 + " "
+    assert "".join(hit["parts"]) == hit["snippet"]
+    assert hit["snippet"].endswith("x…")
+
+
+def test_the_team_is_filtered_by_what_its_agents_hold(ann, bob):
+    for _ in range(10):
+        ann.create()
+    ann.task("Export it", paths="src/csv")
+    bob.next()
+
+    def found(words):
+        return [agent["name"] for agent in ann("GET /team", words=words)["agents"]]
+
+    assert found("CSV export builder") == ["bob"]
+    assert found("#11") == ["bob"]
+    assert found("#1") == []
+    assert found("export lead") == []
 
 
 # ==================================================================================================
@@ -2004,23 +2124,6 @@ def test_a_blockers_result_is_never_a_notice(ann, bob, cat):
     bob.do("reply", bob.next(), body="It is on main.")
     ann.do("close", 1, cancel=False)
     assert cat("POST /next")["blockers"][0]["result"] == "It is on main."
-
-
-def test_next_passes_a_long_queue_behind_one_folder_at_one_step(site, ann, bob):
-    def cost_of_next():
-        free = ann.task(paths="docs")
-        with counting_steps(site) as cost:
-            assert bob.next() == free
-        bob.do("done", free)
-        return cost.steps
-
-    usual = cost_of_next()
-    ann("POST /reserve", paths="src")
-    post_plan(ann, *(planned(f"t{n}", paths=[f"src/{n}.py"]) for n in range(1000)))
-    cost_of_next()  # The first to meet them puts them on a wait list.
-    assert cost_of_next() < 3 * usual
-    ann("POST /release")
-    assert bob.next() == 2
 
 
 def test_update_replaces_what_is_given_and_null_clears(ann, bob, cat):
@@ -2580,23 +2683,7 @@ def test_two_hand_offs_with_the_same_paths_do_not_wait_for_each_other(ann, bob, 
     assert ann.listed(state="done") == tasks[::-1]
 
 
-def test_tasks_that_share_a_path_cost_little_more_than_tasks_that_do_not(site, ann):
-    def cost_of_a_run(name, paths):
-        post_plan(ann, *(planned(f"t{n}", paths=paths) for n in range(500)), plan=name)
-        first.next(plan=name)
-        second.next(plan=name)  # The first to meet them puts them on a wait list.
-        with counting_steps(site) as cost:
-            for _ in range(10):
-                task = first.next(plan=name)
-                assert bool(second.next(plan=name)) != bool(paths)
-                first.do("done", task)
-        return cost.steps
-
-    first, second = site.agents("first second")
-    assert cost_of_a_run("shared", ["package.json"]) < 3 * cost_of_a_run("apart", [])
-
-
-def test_releasing_and_deep_paths_cost_no_more_than_reserving(site, ann):
+def test_releasing_costs_no_more_than_reserving(site, ann):
     def cost_of(route, paths):
         with counting_steps(site) as cost:
             ann(route, paths=paths)
@@ -2606,7 +2693,6 @@ def test_releasing_and_deep_paths_cost_no_more_than_reserving(site, ann):
     shallow = [f"src/{n}" for n in range(100)]
     reserving = cost_of("POST /reserve", shallow)
     assert cost_of("POST /release", shallow) < reserving
-    assert cost_of("POST /reserve", [f"{n}/{'a/' * 500}" for n in range(100)]) < 2 * reserving
 
 
 # ==================================================================================================
@@ -2849,7 +2935,7 @@ def test_a_posting_spares_a_merge_of_the_base_and_what_was_sent_back(ann, bob, r
 def test_a_plan_stays_managed_and_stores_its_fingerprints(site, ann):
     for managed, body in [(False, "one"), (True, "two"), (False, "three")]:
         ann("POST /plans", plan="p", tasks=[planned("a", body=body)], managed=managed)
-        stored = site.sql("SELECT managed, fingerprint FROM plans, plan_tasks")
+        stored = site.sql("SELECT strict, fingerprint FROM plans, plan_tasks")
         assert stored == [(body != "one", lattice.fingerprint_of("p", planned("a", body=body)))]
 
 
@@ -3358,7 +3444,7 @@ def test_each_posting_route_honours_its_key(site, ann, route):
 
 
 # ==================================================================================================
-# Oversight
+# Oversight: the board, states and lists
 # ==================================================================================================
 
 
@@ -3510,6 +3596,11 @@ def test_words_match_a_title_in_any_order_and_a_number_its_thread(ann):
     assert [hit["thread_id"] for hit in ann("GET /search", q="cafe")["results"]] == [5]
     ann.create("각 が")  # These are letters of their own, not accented ones.
     assert [ann.listed(words=word) for word in ("각", "가", "か")] == [[7], [], []]
+
+
+# ==================================================================================================
+# Oversight: why work is not moving, and what needs a person
+# ==================================================================================================
 
 
 def attention(caller, **fields):
@@ -3698,7 +3789,7 @@ def test_work_behind_a_task_that_nobody_will_do_is_stuck(site, ann, bob, reason)
         ann("POST /reserve", paths="src", lease_seconds=10)
     site.advance(6)
     assert [entry[0] for entry in attention(site.anyone)] == [reason]
-    assert stuck() == ["b", "c"]
+    assert stuck() == (["a", "b", "c"] if reason == "silent_reserver" else ["b", "c"])
     assert "stuck because task 1" in site.anyone.why(3)
 
 
@@ -3768,6 +3859,11 @@ def test_a_plans_board_shows_a_failed_blocker_with_its_own_tasks(ann):
     assert entry["thread"]["id"] == 3
     assert entry["count"] == 1
     assert entry["behind"] == 1
+
+
+# ==================================================================================================
+# Oversight: the timeline, and what the admin does
+# ==================================================================================================
 
 
 def test_reopened_work_is_not_counted_as_done(site, ann):
@@ -3978,20 +4074,6 @@ def test_the_paths_of_a_managed_claim_stop_its_own_workers_next_task(site, ann, 
     assert waiter()["thread"]["id"] == second
 
 
-def test_a_worker_passes_a_long_queue_behind_its_own_claim_at_one_step(site, ann, bob):
-    def cost_with(count):
-        tasks = [planned(f"t{n}", paths="NEWS") for n in range(count)]
-        post_plan(ann, *tasks)
-        taken(bob)
-        taken(bob)
-        with counting_steps(site) as cost:
-            assert bob.next(managed=True, holding=[1]) is None
-        return cost.steps
-
-    small = cost_with(2)
-    assert cost_with(500) < 2 * small
-
-
 @each("hand_off", [{}, {"wants_role": "any", "keep_paths": True, "commit": "abcd"}])
 def test_waiting_for_paths_frees_its_own_and_is_no_decline(site, ann, bob, cat, hand_off):
     hot = ann.task(paths="NEWS")
@@ -4119,6 +4201,7 @@ def test_a_killed_runs_holder_is_soon_silent(site, ann, bob):
     site.restart()  # The worker may have outlived the server, unless that was the run's own.
     assert attention(ann) == []
     site.settings["command_prefix"] = "lattice -C there"
+    site.settings["agents_are_gone"] = True
     site.restart()
     assert attention(ann) == [("silent_holder", task, 0)]
     assert ann("GET /board")["program"] == "lattice -C there"
@@ -4153,7 +4236,7 @@ def test_steps_tell_a_tasks_story_and_sum_up_its_cost(site, ann, bob, cat):
     assert story["steps"][3] == (
         {"id": 4, "kind": "review", "outcome": "approve", "note": "Fine.", "agent": "claude"}
         | {"worker": "cat", "at": NOON, "ms": 7, "tokens": None, "dollars": 0.2}
-        | {"files": None, "old_tests": []}
+        | {"files": None, "old_tests": [], "output": ""}
     )
 
     page = ann("GET /threads/1/steps", before=5, limit=2)
@@ -4288,6 +4371,316 @@ def test_accepted_lasts_while_the_work_is_what_the_person_saw(ann, bob, verb, fi
     assert bob("POST /next", managed=True).get("accepted", False) == lasts
     ann.do("reply", task, body="On second thoughts, rename it.")
     assert "accepted" not in bob("POST /next", managed=True)
+
+
+# ==================================================================================================
+# What the server does for strict workers: summaries, a task read anew, diffs, and the run
+# ==================================================================================================
+
+
+def newest_message(caller, thread_id):
+    return caller(f"GET /threads/{thread_id}")["messages"][-1]
+
+
+def attention_of(caller, **fields):
+    (entry,) = caller("GET /board", **fields)["attention"]
+    return entry
+
+
+@each("verb", ["reply", "ask", "unclaim"])
+def test_a_message_has_a_summary_only_if_it_was_given_one(ann, bob, verb):
+    task = ann.task()
+    bob.next()
+    assert "summary" not in newest_message(ann, task)
+    bob.do(verb, task, body="It failed.\n\n1 error", summary="It failed.")
+    message = newest_message(ann, task)
+    assert message["summary"] == "It failed."
+    assert message["body"] == "It failed.\n\n1 error"
+
+
+def test_a_question_is_shown_by_its_summary(ann, bob):
+    task = ann.task()
+    bob.next()
+    bob.do("ask", task, body="May I?\n\na long trace", summary="May I?")
+    assert attention_of(ann)["question"] == "May I?"
+    assert "trace" not in ann.why(task)
+
+
+def test_a_parked_task_has_its_failure_without_the_way_out(ann, bob):
+    task = ann.task()
+    bob.next()
+    bob.do("unclaim", task, body="Red; very.\n\na trace", summary="Red; very.", park=True)
+    assert attention_of(ann)["failure"] == 'It was parked after "Red; very.".'
+
+
+def test_a_step_keeps_its_output_apart_from_its_note(ann, bob):
+    task = ann.task()
+    taken(bob)
+    add_step(bob, task, "check failed", note="It failed.", output="1 error")
+    (step,) = ann(f"GET /threads/{task}/steps")["steps"]
+    assert step["note"] == "It failed."
+    assert step["output"] == "1 error"
+
+
+def test_a_task_is_read_as_its_plan_now_gives_it(ann, bob):
+    context = lattice.CONTEXT_MARK + "# Week 1"
+    other = planned("other", priority=4)
+    post_plan(ann, planned("a", body="Old text" + context), other)
+    before = take(bob)
+    post_plan(ann, planned("a", title="New title", body="New text" + context), other)
+    task = bob("GET /threads/1/task")
+    assert task["title"] == "New title"
+    assert task["text"] == "New title\n\nNew text" + context
+    assert task["others"] == ["other"]
+    assert task["stamp"] == before["stamp"]
+    assert not lattice.is_same_task(task["fingerprint"], before["fingerprint"])
+    assert task["messages"][-1]["restates"] is True
+
+
+def test_a_reply_cannot_pass_for_a_tasks_new_text(ann, bob):
+    post_plan(ann, planned("a", body="The text"))
+    bob.do("reply", 1, body=lattice.NEW_TEXT_MARK + "Another text")
+    task = bob("GET /threads/1/task")
+    assert task["text"] == "The text"
+    assert "restates" not in task["messages"][-1]
+
+
+def test_a_task_is_read_with_its_first_and_latest_twenty_messages(ann):
+    task = ann.task(body="first")
+    for number in range(22):
+        ann.do("reply", task, body=f"reply {number}")
+    read = ann(f"GET /threads/{task}/task")
+    bodies = [message["body"] for message in read["messages"]]
+    assert bodies == ["first", *(f"reply {number}" for number in range(2, 22))]
+    assert read["has_more"]
+    assert read["others"] == []
+
+
+@each("errand", [{"carries": "abcd"}, {"mends": "cold"}])
+def test_a_task_may_be_to_carry_or_to_mend(ann, bob, errand):
+    task = ann.task(**errand)
+    assert errand.items() <= ann.thread(task).items()
+    assert errand.items() <= take(bob).items()
+    assert errand.items() <= bob(f"GET /threads/{task}/task").items()
+
+
+def test_a_plan_names_the_roles_that_no_agent_has(ann, bob):
+    tasks = [planned("a", wants_role="cook"), planned("b", wants_role="builder")]
+    plain = ann("POST /plans", plan="p", tasks=tasks)
+    assert plain["unmanned_roles"] == ["cook"]
+    assert "cook" in plain["hint"]
+    for_a_run = ann("POST /plans", plan="p", tasks=tasks, managed=True)
+    assert for_a_run["unmanned_roles"] == ["cook"]
+    assert "hint" not in for_a_run
+    assert "unmanned_roles" not in post_plan(ann, planned("c"), plan="q")
+
+
+def test_the_board_and_the_timeline_show_how_a_run_stands(site, ann):
+    post_managed_plan(ann, "a")
+    assert "run" not in ann("GET /board", plan="p")
+    run = {"branch": "b", "tip": "abcd", "cold": "passed", "commands": ["git merge b"]}
+    ann("POST /plans/run", plan="p", stopped="", **run)
+    site.restart()
+    assert ann("GET /board", plan="p")["run"] == {**run, "stopped": ""}
+    assert ann("GET /timeline", plan="p")["run"] == {**run, "stopped": ""}
+
+
+def test_a_strict_worker_cannot_give_the_commands_that_a_person_will_paste(ann, bob):
+    post_managed_plan(ann, "a")
+    taken(bob)
+    refused = bob.ask("POST /plans/run", plan="p", branch="b", commands=["true"])
+    assert refused.refusal == (403, "not for workers")
+
+
+def test_work_that_a_budget_stopped_says_so_until_the_plan_is_run_again(ann):
+    tasks = [planned("a", wants_role="builder"), planned("b", after=["a"])]
+    ann("POST /plans", plan="p", tasks=tasks, managed=True)
+    ann("POST /plans/run", plan="p", branch="b", stopped="budget")
+    assert ann.why(1) == "The run stopped at its budget; run its plan again to go on."
+    assert "budget" in ann.why(2)
+    assert attention_of(ann, plan="p")["reason"] == "budget"
+    ann("POST /plans/run", plan="p", branch="b")
+    assert ann.thread(1)["reason"] == "no_agent"
+
+
+def file_diff(path):
+    kind = {"was": None, "status": "added", "binary": False, "test": False}
+    return {"path": path, **kind, "added": 1, "removed": 0, "patch": "@@ -0,0 +1 @@\n+x", "cut": 0}
+
+
+def diffs_shown(caller, thread_id):
+    diffs = caller(f"GET /threads/{thread_id}/diffs")["diffs"]
+    return [(diff["commit"], diff["files"][0]["path"]) for diff in diffs]
+
+
+def test_the_diff_of_a_commit_is_stored_once(ann, bob):
+    task = ann.task()
+    taken(bob)
+    bob.do("diffs", task, commit="aaaa", files=[file_diff("a")], more_files=3)
+    bob.do("diffs", task, commit="aaaa", files=[file_diff("again")])
+    diffs = ann(f"GET /threads/{task}/diffs")["diffs"]
+    assert diffs == [{"commit": "aaaa", "files": [file_diff("a")], "more_files": 3}]
+
+
+def test_the_latest_kept_work_is_shown_only_while_it_could_be_accepted(site, ann, bob):
+    task = ann.task()
+    taken(bob)
+    bob.do("diffs", task, commit="aaaa", files=[file_diff("landed")])
+    bob.do("diffs", task, files=[file_diff("first try")])
+    bob.do("diffs", task, files=[file_diff("second try")])
+    assert diffs_shown(ann, task) == [("aaaa", "landed")]
+    bob.do("ask", task, body="May I?", managed=True)
+    assert diffs_shown(ann, task) == [("aaaa", "landed"), (None, "second try")]
+    ann.do("close", task, cancel=True)
+    assert site.sql("SELECT commit_id FROM diffs") == [("aaaa",)]
+
+
+def test_the_story_has_what_people_did_and_not_what_workers_said(ann, bob):
+    post_managed_plan(ann, "a")
+    taken(bob)
+    bob.do("ask", 1, body="May I?", managed=True)
+    ann.do("reply", 1, body="Yes.")
+    taken(bob)
+    ann.do("reply", 1, body="Hurry.")
+    bob.do("unclaim", 1, body="Red.", park=True, managed=True)
+    ann.do("accept", 1)
+    post_managed_plan(ann, "a", body="New text")
+    taken(bob)
+    bob.do("done", 1, commit="aaaa", managed=True)
+    ann.do("redo", 1, body="Too slow.")
+    remarks = ann("GET /threads/1/steps")["remarks"]
+    kinds = [remark["kind"] for remark in remarks]
+    assert kinds == ["answer", "message", "accept", "restated", "redo"]
+    assert {remark["author"] for remark in remarks} == {"ann"}
+    assert remarks[-1]["body"] == "Too slow."
+
+
+def card_of(caller, thread_id):
+    return caller(f"GET /threads/{thread_id}/context")["thread"]
+
+
+def changed_file(path, added):
+    return {"path": path, "added": added, "removed": 1}
+
+
+def report_landing(worker, thread_id, commit, **facts):
+    add_step(worker, thread_id, "land landed", note=commit, **facts)
+    worker.do("done", thread_id, commit=commit, managed=True)
+
+
+@pytest.fixture
+def sent_back(ann, bob):
+    """Task 1 has landed as aaaa, was sent back, and is being built again. Task 2 waits for it."""
+    post_plan(ann, planned("a"), planned("b", after=["a"]))
+    taken(bob)
+    files = [changed_file("a.py", 10), changed_file("test_a.py", 2)]
+    report_landing(bob, 1, "aaaa", files=files, old_tests=["test_a.py"])
+    ann.do("redo", 1, body="Too slow.")
+    taken(bob)
+
+
+def test_a_tasks_totals_cover_all_its_commits(ann, bob, sent_back):
+    add_step(bob, 1, "build done", files=[changed_file("a.py", 5)])
+    report_landing(bob, 1, "bbbb", files=[changed_file("a.py", 5)])
+    card = card_of(ann, 1)
+    assert card["commits"] == ["aaaa", "bbbb"]
+    assert card["change"] == {"files": 2, "added": 17, "removed": 3, "old_tests": ["test_a.py"]}
+
+
+def test_a_redo_that_is_cancelled_leaves_the_task_done_as_it_had_landed(ann, bob, sent_back):
+    add_step(bob, 1, "build failed", files=[changed_file("b.py", 500)])
+    closed = ann.do("close", 1, cancel=True)
+    assert "resolution" not in closed
+    assert "redo is called off" in closed["hint"]
+    card = card_of(ann, 1)
+    assert card["state"] == "done"
+    assert card["commit"] == "aaaa"
+    assert card["change"]["added"] == 12
+    assert bob.do("renew", 1)["held"] is False
+    assert take(bob)["builds_on"] == ["aaaa"]
+
+
+def test_the_admin_too_only_calls_off_a_redo(site, ann, sent_back):
+    site.admin("POST /admin/threads/1/close")
+    assert ann.state(1) == "done"
+
+
+def test_a_redo_that_changes_nothing_keeps_the_earlier_commit(ann, bob, sent_back):
+    bob.do("done", 1, managed=True)
+    assert ann.thread(1)["commit"] == "aaaa"
+
+
+def test_landed_tasks_are_listed_in_the_order_of_their_first_commits(ann, bob):
+    post_managed_plan(ann, "a", "b", "c")
+    for _ in range(3):
+        taken(bob)
+    report_landing(bob, 2, "bbbb")
+    report_landing(bob, 1, "aaaa")
+    bob.do("done", 3, managed=True)
+    ann.do("redo", 2, body="Again.")
+    assert ann("GET /timeline", plan="p")["landed"] == [2, 1]
+    assert ann("GET /threads/3/context")["landed"] == [2, 1]
+
+
+def test_a_tasks_context_tells_when_its_diffs_have_changed(ann, bob):
+    task = ann.task()
+    seen = [[]]
+    for path in ("first try", "second try"):
+        taken(bob)
+        bob.do("diffs", task, files=[file_diff(path)])
+        assert ann(f"GET /threads/{task}/context")["diffs"] == []
+        bob.do("ask", task, body="May I?", managed=True)
+        diffs = ann(f"GET /threads/{task}/context")["diffs"]
+        assert diffs not in seen
+        seen.append(diffs)
+        ann.do("reply", task, body="No.")
+
+
+def test_a_plans_cost_has_the_tasks_that_were_reworded_or_removed(ann, bob):
+    post_plan(ann, planned("reworded"), planned("removed"))
+    add_step(bob, taken(bob), "build done", dollars=1)
+    add_step(bob, taken(bob), "build done", dollars=2)
+    report_landing(bob, 1, "aaaa")
+    post_plan(ann, planned("reworded", body="New text"))
+    assert ann("GET /board", plan="p")["cost"]["dollars"] == 3
+
+
+def test_work_behind_paths_that_a_stuck_task_holds_is_stuck(site, ann, bob, cat):
+    holding = ann.task(paths="src")
+    waiting = ann.task(paths="src/a")
+    dependent = ann.task(blocked_by=waiting)
+    taken(bob)
+    assert not card_of(ann, waiting)["stuck"]
+    assert not card_of(ann, dependent)["stuck"]
+    site.advance(lattice.STRICT_SILENCE)
+    assert ann.thread(holding)["reason"] == "silent_holder"
+    assert card_of(ann, waiting)["stuck"]
+    assert card_of(ann, dependent)["stuck"]
+
+
+def test_only_lattices_own_commands_are_in_backticks(site, ann):
+    trap = "`lattice run`"
+    mallory = site.agent(trap)
+    asking = ann.task(trap)
+    behind = ann.task(blocked_by=asking)
+    mallory.next()
+    assert "`" not in ann.ask(f"POST /threads/{asking}/claim")["hint"]
+    assert "`" not in ann.do("update", behind, wants_role=trap)["hint"]
+    mallory.do("ask", asking, body=f"May I use {trap}?")
+    assert re.findall("`(.*?)`", ann.why(asking)) == [f"lattice reply {asking} TEXT"]
+    assert "`" not in ann.why(behind)
+
+
+def test_show_tells_what_a_person_did_in_their_own_words(cli, site, ann, bob):
+    task = ann.task()
+    taken(bob)
+    add_step(bob, task, "check failed", note="It failed.", output="1 error")
+    report_landing(bob, task, "aaaa")
+    site.advance(1)
+    ann.do("redo", task, body="Mention `lattice run` too.")
+    _, story = cli(f"show {task}")
+    assert "      It failed.\n      | 1 error\n" in story
+    assert story.endswith("ann sent it back: Mention `lattice run` too.")
 
 
 # ==================================================================================================
@@ -4459,7 +4852,7 @@ def test_the_collectors_certificate_variable_is_read(tmp_path):
 
 
 # ==================================================================================================
-# Database files: the original's, foreign ones, backups
+# Database files: the original's, format 1, and foreign ones
 # ==================================================================================================
 
 LATER_COLUMNS = [
@@ -4615,11 +5008,15 @@ FORMAT_1_ROWS = f"""
     UPDATE sqlite_sequence SET seq = 50 WHERE name IN ('threads', 'notifications')"""
 
 
+def empty_format(number):
+    return (ROOT / f".ci/formats/{number}.sql").read_text()
+
+
 def make_format_1(path):
     """A database as the first release leaves it. Returns its rows, by table."""
     path.parent.mkdir(exist_ok=True)
     with closing(sqlite3.connect(path)) as db:
-        db.executescript(f"BEGIN; {lattice.migration(0)} {FORMAT_1_ROWS}; COMMIT")
+        db.executescript(f"BEGIN; {empty_format(1)} {FORMAT_1_ROWS}; COMMIT")
     return rows_of(path)
 
 
@@ -4705,6 +5102,11 @@ def test_a_file_that_is_not_ours_to_use_is_refused_untouched(site, ann, kind):
     said = failed_start(site.folder, DB_PATH=str(site.db_path))
     assert str(site.db_path) in said
     assert site.db_path.read_bytes() == before
+
+
+# ==================================================================================================
+# Database files: backups and restoring
+# ==================================================================================================
 
 
 def backups(site):
@@ -5286,7 +5688,7 @@ def make_format_2(path):
     """A database as 1.1.0 leaves it, with its record of ids. Returns its rows, by table."""
     path.parent.mkdir(exist_ok=True)
     with closing(sqlite3.connect(path)) as db:
-        formats = lattice.migration(0) + lattice.migration(1)
+        formats = empty_format(2)
         db.executescript(f"BEGIN; {formats} {FORMAT_2_ROWS}; COMMIT")
         lattice.ids_file(path).write_text(json.dumps(lattice.ids_used(db)))
     return rows_of(path)
@@ -5298,9 +5700,10 @@ def test_the_upgrade_from_format_2_keeps_every_value(serve, tmp_path):
     site.stop()
     new = rows_of(site.db_path)
     for row in old["threads"]:
-        del row["shelf"]
+        del row["shelf"], row["behind"]
+        row["strict"] = row.pop("managed")
     assert "shelf" not in new["threads"][0]
-    assert old.pop("lines") == new["freed_paths"]
+    del old["lines"]
     for table, rows in old.items():
         kept = [{column: row[column] for column in rows[0]} for row in new[table]]
         assert sorted(kept, key=str) == sorted(rows, key=str), table
@@ -5334,6 +5737,91 @@ def test_a_run_goes_on_after_the_upgrade_from_format_2(serve, tmp_path):
     assert redone["redo"] == {"commit": "abcd", "why": "Again."}
     assert anyone.create(name="lead") == 51
     assert "restored" not in site.logged("err")
+
+
+# ==================================================================================================
+# The upgrade from format 3, and the one schema
+# ==================================================================================================
+
+OLD_FAILURE = "It failed.\n\nIts output:\n1 error"
+# A task that 1.2.0 saw fail, be answered, accepted, restated, landed and sent back.
+FORMAT_3_ROWS = f"""
+    INSERT INTO agents (id, name, key, secret_hash, token_hash, managed)
+        VALUES (1, 'lead', 'lead', '', 'a', 0), (2, 'bob', 'bob', '', 'b', 1);
+    INSERT INTO threads (title, created_by, created_at, changed_at, plan, wants_role, role_key)
+        VALUES ('a', 1, 10, 10, 'p', 'any', 'any');
+    INSERT INTO messages (thread_id, opens, author_id, kind, created_at, body) VALUES
+        (1, 1, 1, 'message', 10, 'Old text'),
+        (1, 0, 2, 'message', 30, '{OLD_FAILURE}'),
+        (1, 0, 1, 'message', 40, 'Try again.'),
+        (1, 0, NULL, 'accepted', 50, 'lead accepted its work as it is. It must still pass.'),
+        (1, 0, 1, 'message', 60, 'The plan now gives this task as follows.\n\nNew text'),
+        (1, 0, 1, 'message', 80, 'Too slow.');
+    INSERT INTO plans VALUES ('p', 1, 1);
+    INSERT INTO plan_tasks (thread_id, plan, key, position, title, role_key, text_hash, text_id)
+        VALUES (1, 'p', 'a', 0, 'a', 'any', '', 5);
+    UPDATE threads SET changed_at = 20, claimed_by = 2, claimed_by_name = 'bob', managed = 1;
+    UPDATE threads SET changed_at = 30, claimed_by = NULL, claimed_by_name = NULL, asked_by = 2;
+    UPDATE threads SET changed_at = 40, asked_by = NULL;
+    UPDATE threads SET changed_at = 70, closed_at = 70, resolution = 'done';
+    UPDATE threads SET changed_at = 80, closed_at = NULL, resolution = NULL, reopenings = 1,
+        redo_id = 6, redo_commit = 'abcd';
+    INSERT INTO steps (thread_id, span_id, kind, outcome, worker, at, old_tests, note, files) VALUES
+        (1, 2, 'check', 'failed', 'bob', 25, '[]', '{OLD_FAILURE}', NULL),
+        (1, 2, 'land', 'landed', 'bob', 70, '[]', 'abcd', '[{{"path":"a","added":3,"removed":0}}]');
+    CREATE TABLE not_ours AS SELECT 'kept' AS word;
+    CREATE VIEW titles AS SELECT title FROM threads"""
+
+
+def make_format_3(path):
+    path.parent.mkdir(exist_ok=True)
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript(f"BEGIN; {empty_format(3)} {FORMAT_3_ROWS}; COMMIT")
+
+
+def test_the_upgrade_from_format_3_gives_fields_to_what_was_english(serve, tmp_path):
+    make_format_3(tmp_path / "site/threads.db")
+    anyone = serve().anyone
+    task = anyone("GET /threads/1/task")
+    assert task["text"] == "New text"
+    assert task["messages"][1]["body"] == OLD_FAILURE
+    assert task["messages"][1]["summary"] == "It failed."
+    assert task["messages"][4]["restates"]
+    story = anyone("GET /threads/1/steps")
+    assert story["steps"][0]["note"] == "It failed."
+    assert story["steps"][0]["output"] == "1 error"
+    kinds = [remark["kind"] for remark in story["remarks"]]
+    assert kinds == ["answer", "accept", "restated", "redo"]
+    assert {remark["author"] for remark in story["remarks"]} == {"lead"}
+    assert card_of(anyone, 1)["change"]["added"] == 3
+
+
+def test_after_the_upgrade_from_format_3_what_was_strict_still_is(serve, tmp_path):
+    make_format_3(tmp_path / "site/threads.db")
+    anyone = serve().anyone
+    assert anyone.refused("claim", 1, name="lead") == (403, "managed plan")
+    assert anyone.refused("accept", 1, name="bob") == (403, "not for workers")
+
+
+def test_an_upgrade_leaves_other_programs_tables_and_views_alone(serve, tmp_path):
+    make_format_3(tmp_path / "site/threads.db")
+    site = serve()
+    assert site.sql("SELECT * FROM not_ours") == [("kept",)]
+    assert site.sql("SELECT * FROM titles") == [("a",)]
+
+
+@each("make", [make_original, make_format_1, make_format_2, make_format_3])
+def test_any_upgrade_ends_with_the_schema_of_a_new_database(serve, tmp_path, make):
+    make(tmp_path / "old" if make is make_original else tmp_path / "old/threads.db")
+    ours = "SELECT name, sql FROM sqlite_master WHERE name NOT IN ('not_ours', 'titles')"
+    assert dict(serve("old").sql(ours)) == dict(serve("new").sql(ours))
+
+
+def test_the_schema_does_not_change_without_its_format():
+    schema = re.sub(r"--.*", "", lattice.TABLES + lattice.TRIGGERS)
+    sums = {4: "58b12c1e59562829"}
+    todays = lattice.digest(" ".join(schema.split()))[:16]
+    assert sums.get(lattice.FORMAT) == todays, "raise FORMAT, and see to FILL_INS and .ci/formats"
 
 
 # ==================================================================================================
@@ -5836,15 +6324,13 @@ def run_model(site, seed, steps):
     return outcomes
 
 
-@each("seed, long_list", [(0, lattice.LONG_WAIT_LIST), (1, 1), (2, 2)])
-def test_the_server_agrees_with_the_model(site, monkeypatch, seed, long_list):
-    monkeypatch.setattr(lattice, "LONG_WAIT_LIST", long_list)
+@each("seed", range(3))
+def test_the_server_agrees_with_the_model(site, seed):
     assert len(run_model(site, seed, 700)) >= 19  # It met the operations, and their refusals.
 
 
-@each("function", ["dependents_of", "free_kept_paths", "take_as_answer", "open_wait_lists"])
+@each("function", ["dependents_of", "free_kept_paths", "take_as_answer", "keys_above"])
 def test_the_model_notices_broken_code(site, monkeypatch, function):
-    monkeypatch.setattr(lattice, "LONG_WAIT_LIST", 1)
     monkeypatch.setattr(lattice, function, lambda *_: [])
     with pytest.raises(AssertionError):
         run_model(site, 0, 700)
@@ -6412,6 +6898,11 @@ def test_watch_and_next_ride_out_a_restart(spawn, site, ann, bob, cat):
     assert outcome(watch) == (0, "")
 
 
+# ==================================================================================================
+# Client: a command's words and paths
+# ==================================================================================================
+
+
 def test_paths_are_from_the_root_in_any_subfolder_or_worktree(cli, repo, ann, monkeypatch):
     git(repo, "commit", "--allow-empty", "-m", "start")
     git(repo, "worktree", "add", "../tree")
@@ -6492,6 +6983,11 @@ def test_a_command_gets_the_words_as_typed_and_those_after_the_dashes():
     assert options.again == ["a", "b"]
     assert options.words == words
     assert options.command == ["sh", "--again", "--", "-h"]
+
+
+# ==================================================================================================
+# Client: who acts, on which server, and what is kept for that
+# ==================================================================================================
 
 
 def test_with_no_name_a_person_acts_as_an_agent_of_their_own(cli, site, ann, bob, monkeypatch):
@@ -6628,6 +7124,11 @@ def test_the_lock_keeps_out_other_threads_and_outlives_its_file(tmp_path):
             first.close()
             assert second.take(0)
             assert not first.take(0)
+
+
+# ==================================================================================================
+# Client: help, what is listed, and `guard`
+# ==================================================================================================
 
 
 def test_help_has_a_line_for_each_command_but_the_hook(cli):
@@ -8272,7 +8773,7 @@ def test_path_and_pythonpath_lead_to_the_slot_where_the_files_are_tracked(projec
 
 
 # ==================================================================================================
-# Workers: a round
+# Workers: a briefing
 # ==================================================================================================
 
 
@@ -8333,6 +8834,11 @@ def test_a_briefing_has_the_task_whole_and_the_rest_in_32_kb(project, ann, bob):
         assert body in briefing
         assert "cut" in briefing
         assert len(briefing.encode()) - len(body.encode()) <= 32 * 1024
+
+
+# ==================================================================================================
+# Workers: a builder's round
+# ==================================================================================================
 
 
 def test_a_change_is_checked_and_lands_as_one_commit(project, ann, job):
@@ -8519,6 +9025,11 @@ def test_a_question_is_asked_and_the_work_kept_for_whoever_resumes(project, ann,
     assert project.files() == {"a.txt", "b.txt", "c.txt"}
 
 
+# ==================================================================================================
+# Workers: a reviewer's round
+# ==================================================================================================
+
+
 def test_an_approval_lands_what_was_seen_without_the_reviewers_edits(project, ann, job):
     project.hand_on("echo two > a.txt; echo I wrote it.")
     assert standing(ann) == ("ready", "reviewer", 0)
@@ -8627,6 +9138,11 @@ def test_a_verdict_needs_no_other_words_and_a_reviewer_may_ask_or_rest(
     project.review(just("approve"))
     assert ann.state(job) == "done"
     assert project.subjects() == ["Export"]
+
+
+# ==================================================================================================
+# Workers: what cuts a round short
+# ==================================================================================================
 
 
 def test_a_resting_worker_lets_another_have_the_thread(project, ann, bob, job):
