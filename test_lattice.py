@@ -7957,9 +7957,8 @@ class Project:
         return refs + self.slots()
 
     def slots(self):
-        """The folders under any `slots` of Lattice's that hold any file but a lock."""
-        homes = [Path(os.environ[name]) for name in ("XDG_STATE_HOME", "XDG_CACHE_HOME")]
-        files = [path for home in homes for path in home.glob("lattice/slots/**/*")]
+        """The folders under the state folder's `slots` that hold any file but a lock."""
+        files = Path(os.environ["XDG_STATE_HOME"]).glob("lattice/slots/**/*")
         return sorted({path.parent for path in files if path.is_file() and path.suffix != ".lock"})
 
     def red_commits(self, check, setup="true", branch="next", since="main"):
@@ -8378,15 +8377,19 @@ def test_slots_are_few_apart_and_as_clean_as_a_fresh_clone(project, home):
     assert project.files() == {"a.txt", "still.md", *(f"{n}.txt" for n in range(1, 7))}
     assert project.text() == "one"
 
-    agents, checks = ({*project.noted(name)} for name in ("agents", "checks"))
+    agents = set(project.noted("agents"))
+    *checks, cold = project.noted("checks")
     assert len(agents) <= 2, "a slot was made or written again"
-    assert len(checks) == 1, "a slot was made or written again"
-    folders = [Path(line.rpartition(" ")[0]) for line in (*agents, *checks)]
+    assert len(set(checks)) == 1, "a slot was made or written again"
+    folders = [Path(line.rpartition(" ")[0]) for line in (*agents, checks[0], cold)]
     assert len(set(folders)) == len(folders)
     assert all(home / ".local/state/lattice/slots" in folder.parents for folder in folders)
-    assert project.noted("found") == [""] * 13  # the first check, 6 agents and their checks
-    assert project.noted("uses") == list("1234567")
-    assert project.noted("commits") == project.git("rev-list", "--reverse", "main~..next").split()
+    assert (
+        project.noted("found") == [""] * 14
+    )  # the first check, 6 agents, theirs, and the cold one
+    assert project.noted("uses") == list("12345671")
+    commits = project.git("rev-list", "--reverse", "main~..next").split()
+    assert project.noted("commits") == [*commits, commits[-1]]
     assert project.persons_things() == before
     assert project.leftovers() == []
 
@@ -8418,7 +8421,7 @@ def test_no_git_command_in_a_slot_reaches_the_persons_repository(project, clone)
         hooks=$(git rev-parse --git-path hooks); mkdir -p "$hooks"
         for name in pre-commit post-checkout; do cp "$NOTES/hook" "$hooks/$name"; done
         git stash -u; git reflog expire --expire=now --all; git gc --prune=now; git repack -ad
-        echo stashed > a.txt; git stash; rm red.txt; echo hush > new.loud"""
+        rm red.txt; echo hush > new.loud; git add new.loud; git stash; git stash apply"""
     tame = f"{OWN_FILE}; git add -A; git commit -m Mine"
     flags = [INTO, "--workers=1", "--check", NOT_RED]
     code, said = project.run(f"{look}; {by_thread(wild, tame)}", flags=flags)
@@ -9623,7 +9626,7 @@ def test_a_rescue_never_overwrites_newer_work(project, ann, job, tmp_path):
 
 def test_a_reviewer_that_is_killed_leaves_none_of_its_edits(project, job):
     project.hand_on(OWN_FILE)
-    runs = [f"touch meddled; {KILL}; hang", APPROVE]
+    runs = [f"touch meddled; person {KILL}; hang", APPROVE]
     assert project.review(*runs).code == -signal.SIGKILL
     project.until_slots_are_free()
     assert project.review(*runs).code == 0
@@ -11534,10 +11537,9 @@ def command_in(text, verb):
 
 
 def typed(command, folder):
-    """Type a command into a shell that has none of Lattice's settings."""
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("LATTICE_")}
+    """Type a command into the person's shell."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return outcome(subprocess.Popen(command, shell=True, cwd=folder, env=environment, **pipes))
+    return outcome(subprocess.Popen(command, shell=True, cwd=folder, **pipes))
 
 
 def test_a_plan_runs_to_a_green_branch_from_one_command(alone):
@@ -12274,7 +12276,7 @@ def test_what_was_removed_after_a_squash_does_not_come_back(alone, taken):
     code, said = alone.run(OWN_FILE, flags=["--check", NOT_RED])
     assert code == 0, said
     assert alone.builds() == {1: 1, 2: 1, 3: 1}
-    assert has_commit(alone, landed)
+    assert not has_commit(alone, landed)  # The branch has started afresh.
     assert alone.files(BRANCH) == {"a.txt", "b.txt", "2.txt", "3.txt"}
     assert alone.text("2.txt", BRANCH) == "better"
     merge_as_advised(alone, said)
@@ -12424,10 +12426,10 @@ def test_a_task_whose_commit_has_gone_is_not_called_done(alone, loss):
     assert "Second" in said
     assert ("First" in said) == (not loss.endswith("~"))
     assert alone.builds() == {1: 1, 2: 1}
-    way_on = commands_in(said, "redo" if loss.endswith("~") else "git branch")[0]
-    assert typed(way_on, alone.folder).code == 0
-    code, said = alone.run(OWN_FILE)
+
+    code, said = typed(command_in(said, "run --carry all"), alone.folder)
     assert code == 0, said
+    assert sum(alone.builds().values()) == 2
     assert alone.files(BRANCH) == {"a.txt", "1.txt", "2.txt"}
 
 
@@ -12468,7 +12470,7 @@ def test_only_landing_finishes_a_runs_task(project, ann, bob):
 
 def test_a_slot_that_outlives_its_repository_troubles_no_new_one_there(alone):
     alone.write({"TASKS.md": "- [ ] Job\n"})
-    assert alone.run(f"touch half; {KILL}").code == -signal.SIGKILL
+    assert alone.run(f"touch half; person {KILL}").code == -signal.SIGKILL
     alone.until_slots_are_free()
     shutil.rmtree(alone.folder / ".git")
     alone.git("init")
@@ -12719,7 +12721,7 @@ def test_a_flag_that_is_given_with_a_bare_run_holds_for_that_once(alone):
     code, said = alone.lattice("run")
     assert code == 6, said
     assert "test -e a.txt" not in said
-    assert titles_on(alone) == ["Job1", "Job2"]
+    assert alone.files(BRANCH) == {"a.txt", "1.txt", "2.txt"}
 
 
 def test_the_command_that_goes_on_from_a_bare_run_repeats_its_flags(alone):
