@@ -7058,13 +7058,14 @@ def test_an_own_server_knows_the_prefix_that_reaches_it(cli, repo):
     assert json.loads(cli("board --json -C", str(repo)).said)["program"] == prefix
 
 
-def test_a_command_in_a_why_works_as_printed(cli, site, ann, bob, tmp_path, monkeypatch):
+def test_a_command_in_a_why_works_as_printed(cli, site, ann, bob, monkeypatch):
     ann.task()
     bob.next()
     bob.do("unclaim", 1, park=True)
-    command = re.search(r"`([^`]* --reopen)`", cli("get 1").said)[1]
     monkeypatch.delenv("LATTICE_URL")
-    subprocess.run(command, shell=True, cwd=tmp_path, check=True)
+    command = re.search(r"`([^`]* --reopen)`", cli(f"get 1 --url {site.url}").said)[1]
+    assert site.url in command
+    subprocess.run(command, shell=True, check=True)
     assert ann.state(1) == "ready"
 
 
@@ -8421,7 +8422,7 @@ def test_no_git_command_in_a_slot_reaches_the_persons_repository(project, clone)
         hooks=$(git rev-parse --git-path hooks); mkdir -p "$hooks"
         for name in pre-commit post-checkout; do cp "$NOTES/hook" "$hooks/$name"; done
         git stash -u; git reflog expire --expire=now --all; git gc --prune=now; git repack -ad
-        rm red.txt; echo hush > new.loud; git add new.loud; git stash; git stash apply"""
+        echo hush > new.loud; git add new.loud; git stash; git stash apply; rm red.txt"""
     tame = f"{OWN_FILE}; git add -A; git commit -m Mine"
     flags = [INTO, "--workers=1", "--check", NOT_RED]
     code, said = project.run(f"{look}; {by_thread(wild, tame)}", flags=flags)
