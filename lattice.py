@@ -522,22 +522,16 @@ class Interrupted(Exception):
     """A wait or a program was cut short: its worker is stopping, or has lost its claim."""
 
 
-class FileLock:
+class FileLock(ExitStack):
     """A lock on a file or a folder, against other processes and threads. Death frees it.
 
     A child process can inherit its `descriptor`, and so hold it after its parent is killed.
     """
 
     def __init__(self, path: Path) -> None:
+        super().__init__()
         self.path = path
         self.descriptor: int | None = None
-        self._held = ExitStack()
-
-    def __enter__(self) -> FileLock:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def take(self, seconds: float, should_stop: Callable[[], bool] = never) -> bool:
         """Wait up to `seconds` for the lock, and say whether it is now ours."""
@@ -551,10 +545,6 @@ class FileLock:
             time.sleep(pause)
             pause = min(pause * 1.1, 0.1)
         return True
-
-    def close(self) -> None:
-        self.descriptor = None
-        self._held.close()
 
     def delete(self) -> None:
         """Remove the file of a lock that we hold."""
@@ -593,8 +583,9 @@ class FileLock:
                 if os.fstat(descriptor).st_ino != inode_of(self.path):  # Its holder deleted it.
                     return False
                 opened.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # for any child too
+                opened.callback(setattr, self, "descriptor", None)
                 self.descriptor = descriptor
-            self._held = opened.pop_all()
+            self.push(opened.pop_all())
         return True
 
 
@@ -1549,8 +1540,6 @@ TABLES = """
     CREATE INDEX threads_undone_in_plan ON threads (plan, resolution, stuck)
         WHERE plan IS NOT NULL AND role_key IS NOT NULL AND resolution IS NOT 'done';
     CREATE INDEX threads_queue ON threads (role_key, priority, attempts) WHERE state = 'ready';
-    CREATE INDEX threads_plan_queue ON threads (plan, role_key, priority, attempts)
-        WHERE state = 'ready' AND plan IS NOT NULL;
     CREATE INDEX threads_waiting ON threads (state, priority, attempts)
         WHERE role_key IS NOT NULL AND resolution IS NULL AND claimed_by IS NULL;
     CREATE INDEX threads_held ON threads (claimed_by, lease_seconds)
@@ -1596,7 +1585,6 @@ TABLES = """
     CREATE TABLE declines (                     -- who is not to be offered a thread for now
         thread_id INTEGER, agent_id INTEGER, until INTEGER, PRIMARY KEY (thread_id, agent_id)
     ) WITHOUT ROWID;
-    CREATE INDEX declines_by_end ON declines (until);
 
     CREATE TABLE reservations (
         key TEXT NOT NULL,
@@ -1608,9 +1596,6 @@ TABLES = """
     );
     CREATE UNIQUE INDEX reservations_by_key ON reservations (key, agent_id, ifnull(thread_id, 0));
     CREATE INDEX reservations_by_agent ON reservations (agent_id, thread_id);
-    CREATE INDEX reservations_by_agent_and_key ON reservations (agent_id, key);
-    CREATE INDEX reservations_leased ON reservations (agent_id, lease_seconds)
-        WHERE lease_seconds IS NOT NULL;
 
     CREATE TABLE plans (                        -- The last row is the latest.
         name TEXT PRIMARY KEY,
@@ -1689,7 +1674,7 @@ TABLES = """
     );
     CREATE INDEX retries_by_age ON retries (created_at);
 
-    CREATE TABLE totals (threads INTEGER, messages INTEGER, open INTEGER, stuck INTEGER);
+    CREATE TABLE totals (threads INTEGER, messages INTEGER);
     CREATE TABLE activity (minute INTEGER PRIMARY KEY, posted INTEGER, finished INTEGER);
     CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID;  -- as the server's id
 """
@@ -1698,23 +1683,22 @@ TABLES = """
 # operation makes it, and cost nothing to read.
 TRIGGERS = """
     CREATE TRIGGER thread_added AFTER INSERT ON threads BEGIN
-        UPDATE totals SET threads = threads + 1, open = open + (new.role_key IS NOT NULL);
+        UPDATE totals SET threads = threads + 1;
         INSERT INTO activity SELECT new.created_at / 60000, 1, 0 WHERE new.role_key IS NOT NULL
             ON CONFLICT (minute) DO UPDATE SET posted = posted + 1;
         INSERT INTO spans (thread_id, state, role, role_key, since)
             VALUES (new.id, new.state, new.wants_role, new.role_key, new.created_at);
     END;
-    CREATE TRIGGER thread_changed AFTER UPDATE OF role_key, resolution, stuck ON threads BEGIN
-        UPDATE totals SET
-            open = open + (new.role_key IS NOT NULL AND new.resolution IS NULL)
-                        - (old.role_key IS NOT NULL AND old.resolution IS NULL),
-            stuck = stuck + (new.role_key IS NOT NULL AND new.stuck)
-                          - (old.role_key IS NOT NULL AND old.stuck);
+    CREATE TRIGGER thread_closed_or_reopened AFTER UPDATE OF resolution ON threads BEGIN
         INSERT INTO activity SELECT new.closed_at / 60000, 0, 1
             WHERE new.role_key IS NOT NULL AND new.resolution = 'done' AND old.resolution IS NULL
             ON CONFLICT (minute) DO UPDATE SET finished = finished + 1;
         UPDATE activity SET finished = finished - 1 WHERE minute = old.closed_at / 60000
             AND old.role_key IS NOT NULL AND old.resolution = 'done' AND new.resolution IS NULL;
+        DELETE FROM diffs
+            WHERE thread_id = new.id AND commit_id IS NULL AND new.resolution IS NOT NULL;
+        UPDATE plan_tasks SET dropped = 0, ticked = 0
+            WHERE thread_id = new.id AND new.resolution IS NULL;
     END;
     CREATE TRIGGER thread_moved AFTER UPDATE OF changed_at ON threads
     WHEN new.state != old.state OR new.state = 'ready' AND new.role_key != old.role_key BEGIN
@@ -1723,12 +1707,6 @@ TRIGGERS = """
         INSERT INTO spans (thread_id, state, role, role_key, agent, since) VALUES (
             new.id, new.state, new.wants_role, new.role_key,
             iif(new.state = 'held', new.claimed_by_name, NULL), new.changed_at);
-    END;
-    CREATE TRIGGER thread_closed_or_reopened AFTER UPDATE OF resolution ON threads BEGIN
-        DELETE FROM diffs
-            WHERE thread_id = new.id AND commit_id IS NULL AND new.resolution IS NOT NULL;
-        UPDATE plan_tasks SET dropped = 0, ticked = 0
-            WHERE thread_id = new.id AND new.resolution IS NULL;
     END;
     CREATE TRIGGER message_added AFTER INSERT ON messages BEGIN
         UPDATE totals SET messages = messages + 1;
@@ -1915,21 +1893,18 @@ class Roster:
         return alike[0] if len(alike) == 1 else None
 
     def with_token(self, token: str) -> Agent | None:
-        return self._by_token_hash.get(digest(token))
+        agent = self._by_token_hash.get(token_hash := digest(token))
+        return agent if agent and token_hash in agent.token_hashes else None  # or an old one
 
     def mirror(self, row: Row, steady: float) -> None:
         """Add or update an agent from its committed row, and wake its waiting requests."""
         agent = self.by_id.get(row["id"])
-        old_hashes = agent.token_hashes if agent else set()
         if agent:
             agent.mirror(row)
         else:
             agent = self.by_id[row["id"]] = self._by_name[row["name"]] = Agent(row, steady)
             self._by_key.setdefault(agent.key, []).append(agent)
-        if old_hashes != agent.token_hashes:
-            self._by_token_hash.update(dict.fromkeys(agent.token_hashes, agent))
-            for stale in old_hashes - agent.token_hashes:
-                self._by_token_hash.pop(stale, None)
+        self._by_token_hash.update(dict.fromkeys(agent.token_hashes, agent))
         ring(agent.bells)
 
 
@@ -3084,26 +3059,18 @@ def queue_for(tx: Tx, seeker: Seeker) -> Iterator[Iterable[Row]]:
     An index holds each role's work in order, and they are merged only as far as the caller reads.
     The first thread usually serves, so the length of the queue costs nothing.
     """
-    index, scope = "threads_queue", "true"
-    if seeker.plan:
-        index, scope = "threads_plan_queue", "plan = :plan"
-    if not seeker.strict:
-        scope += " AND NOT EXISTS (SELECT 1 FROM plans p WHERE p.name = plan AND p.strict)"
-    sql = f"""SELECT id, priority, attempts, paths,
-            (SELECT json_group_array(agent_id) FROM declines
-             WHERE thread_id = t.id AND until > :now) AS declined,
+    sql = """SELECT id, priority, attempts, paths,
             (SELECT for_paths FROM spans WHERE thread_id = t.id ORDER BY id DESC) AS for_paths
-        FROM threads t INDEXED BY {index} WHERE state = 'ready' AND {scope} AND role_key = :role
+        FROM threads t INDEXED BY threads_queue
+        WHERE state = 'ready' AND role_key = :role AND (:plan IS NULL OR plan = :plan)
+            AND (:strict OR NOT EXISTS (SELECT 1 FROM plans p WHERE p.name = plan AND p.strict))
+            AND id NOT IN (SELECT thread_id FROM declines WHERE agent_id = :me AND until > :now)
         ORDER BY priority, attempts, id"""
     with ExitStack() as reading:
-        cursors = (tx.run(sql, role=role, plan=seeker.plan, now=tx.now) for role in seeker.takes)
+        values = {"plan": seeker.plan, "strict": seeker.strict, "me": seeker.agent_id}
+        cursors = (tx.run(sql, role=role, now=tx.now, **values) for role in seeker.takes)
         queues = [reading.enter_context(closing(cursor)) for cursor in cursors]
         yield heapq.merge(*queues, key=lambda row: (row["priority"], row["attempts"], row["id"]))
-
-
-class Offer(NamedTuple):
-    thread_id: int
-    agent_id: int
 
 
 def note_wait_for_paths(tx: Tx, thread_id: int) -> None:
@@ -3112,19 +3079,15 @@ def note_wait_for_paths(tx: Tx, thread_id: int) -> None:
     tx.update("spans", revision_of(tx, thread_id), for_paths=True)
 
 
-def best_offer(tx: Tx, seeker: Seeker, agent_ids: Collection[int]) -> Offer | None:
-    """The best work that one of these agents may take. /next and its waking both ask this."""
+def best_offer(tx: Tx, seeker: Seeker) -> int | None:
+    """The best thread that a seeker may take. /next and its waking both ask this."""
     reserved = cache(lambda path: overlapping(tx, [path]))
     with queue_for(tx, seeker) as ready:
         for thread in ready:
             taken = [row for path in json.loads(thread["paths"]) for row in reserved(path)]
-            declined, lacks_paths = json.loads(thread["declined"]), True
-            for agent_id in agent_ids:
-                if not any(is_in_the_way(row, agent_id, thread["id"]) for row in taken):
-                    if agent_id not in declined:
-                        return Offer(thread["id"], agent_id)
-                    lacks_paths = False
-            if lacks_paths and not thread["for_paths"]:
+            if not any(is_in_the_way(row, seeker.agent_id, thread["id"]) for row in taken):
+                return int(thread["id"])
+            if not thread["for_paths"]:
                 note_wait_for_paths(tx, thread["id"])
     return None
 
@@ -3135,13 +3098,9 @@ def wake_one_waiter(tx: Tx) -> None:
     One is enough: whether it takes the work or not, it calls `offer_work` for the next. So a
     hundred tasks that need the same path never wake a hundred agents.
     """
-    groups: dict[Seeker, dict[int, Bell]] = {}  # of agents that seek the same
     for bell, seeker in tx.store.seekers.copy().items():
-        groups.setdefault(seeker._replace(agent_id=NOBODY), {}).setdefault(seeker.agent_id, bell)
-    for seeker, bells in groups.items():
-        if offer := best_offer(tx, seeker, bells):
-            bells[offer.agent_id].set()
-            return
+        if best_offer(tx, seeker):
+            return bell.set()
 
 
 # ==================================================================================================
@@ -3188,34 +3147,26 @@ def settle(tx: Tx, thread_ids: Iterable[int]) -> list[int]:
     on a thread that failed or is stuck. A change in that spreads to its dependents, oldest first:
     blockers are nearly always the older, so each thread is looked at once.
     """
-    queued = set(thread_ids)
-    pending, unblocked = sorted(queued), []
+    pending, unblocked = set(thread_ids), []
     while pending:
-        thread_id = heapq.heappop(pending)
-        queued.remove(thread_id)
+        pending.remove(thread_id := min(pending))
         (was,) = tx.rows(
-            f"""SELECT t.blocked, t.stuck, t.state, t.resolution,
+            """SELECT t.blocked, t.stuck, t.state, t.resolution,
                 max(b.id IS NOT NULL AND b.resolution IS NOT 'done') AS waits,
-                max(b.stuck OR b.resolution != 'done') AS has_stuck_blocker,
-                EXISTS (SELECT 1 FROM reservations r
-                        WHERE r.agent_id = {NOBODY} AND r.thread_id = :id) AS keeps_paths
+                max(b.stuck OR b.resolution != 'done') AS has_stuck_blocker
             FROM threads t LEFT JOIN dependencies ON thread_id = t.id
             LEFT JOIN threads b ON b.id = blocker_id WHERE t.id = :id""",
             id=thread_id,
         )
         blocked = bool(was["waits"] and not was["resolution"])
-        has_stuck_blocker = (
-            was["has_stuck_blocker"] and not was["resolution"] and was["state"] != "held"
-        )
-        stuck = bool(has_stuck_blocker or was["state"] in ("parked", "asking"))
+        is_behind = was["has_stuck_blocker"] and not was["resolution"] and was["state"] != "held"
+        stuck = bool(is_behind or was["state"] in ("parked", "asking"))
         if (blocked, stuck) != (was["blocked"], was["stuck"]):
             change_thread(tx, thread_id, blocked=blocked, stuck=stuck)
-        if was["keeps_paths"] and (blocked or stuck or was["resolution"]):
+        if blocked or stuck or was["resolution"]:
             free_kept_paths(tx, thread_id)
         if stuck != was["stuck"]:
-            for dependent in set(dependents_of(tx, thread_id, f"stuck != {stuck}")) - queued:
-                queued.add(dependent)
-                heapq.heappush(pending, dependent)
+            pending.update(dependents_of(tx, thread_id, f"stuck != {stuck}"))
         if was["blocked"] and not blocked and not was["resolution"]:
             unblocked.append(thread_id)
     tx.effects.append(offer_work)
@@ -4204,12 +4155,8 @@ def create_thread(
     if thread_id in blocked_by:
         raise refuse_unknown_thread(thread_id)
     posted = post(tx, thread_id, body, to, summary=summary)
-    if blocked_by:
-        check_blockers(tx, thread_id, blocked_by)
-        set_blockers(tx, thread_id, blocked_by)
-        settle(tx, [thread_id])
-    elif wants_role:
-        tx.effects.append(offer_work)
+    replace_blockers(tx, thread_id, blocked_by)
+    settle(tx, [thread_id])
     tx.audit("create_thread", thread_id, message_id=posted["message_id"])
     return {"thread_id": thread_id, **posted, **role_hint(tx, role["wants_role"])}
 
@@ -4269,12 +4216,9 @@ def describe_claim(tx: Tx, thread_id: int, resumed: bool) -> Json:
 
 
 def count_open_work(tx: Tx, plan: str | None) -> Json:
-    if plan:
-        sql = """SELECT count(*) AS open, ifnull(sum(stuck), 0) AS stuck FROM threads
-            INDEXED BY threads_undone_in_plan WHERE plan = :plan AND resolution IS NULL
-                AND role_key IS NOT NULL AND resolution IS NOT 'done'"""
-    else:
-        sql = "SELECT open, stuck FROM totals"
+    sql = """SELECT count(*) AS open, ifnull(sum(stuck), 0) AS stuck FROM threads
+        INDEXED BY threads_by_state WHERE state IN ('ready', 'blocked', 'held', 'asking', 'parked')
+            AND role_key IS NOT NULL AND (:plan IS NULL OR plan = :plan)"""
     (counts,) = tx.rows(sql, plan=plan)
     return dict(counts)
 
@@ -4289,7 +4233,7 @@ def strict_work_hint(tx: Tx, seeker: Seeker) -> Json:
     plan = tx.value(
         """SELECT name FROM (SELECT * FROM plans ORDER BY rowid DESC LIMIT 20)
         WHERE strict AND name = ifnull(:plan, name) AND EXISTS (
-            SELECT 1 FROM threads INDEXED BY threads_plan_queue WHERE state = 'ready'
+            SELECT 1 FROM threads INDEXED BY threads_queue WHERE state = 'ready'
             AND plan = name AND role_key IN (SELECT value FROM json_each(:roles)))""",
         plan=seeker.plan,
         roles=to_json(list(seeker.takes)),
@@ -4355,10 +4299,10 @@ def next_work(
         if fits and plan in (None, held["plan"]) and held["id"] not in holding:
             resume_claim(tx, held, lease_seconds, managed)
             return describe_claim(tx, held["id"], resumed=True)
-    if offer := best_offer(tx, seeker, [me.id]):
+    if offer := best_offer(tx, seeker):
         tx.will_write()
-        begin_claim(tx, find_thread(tx, offer.thread_id), usual_lease(tx, lease_seconds), managed)
-        return describe_claim(tx, offer.thread_id, resumed=False)
+        begin_claim(tx, find_thread(tx, offer), usual_lease(tx, lease_seconds), managed)
+        return describe_claim(tx, offer, resumed=False)
     empty = {"thread": None, **count_open_work(tx, plan)}
     if not managed:
         empty.update(strict_work_hint(tx, seeker))
@@ -4509,14 +4453,10 @@ def unclaim(
     return {**ok(**note), **role_hint(tx, wants_role)}
 
 
-def close_text(result: Json) -> str:
-    return f"closed as {result.get('resolution', 'done')}"
-
-
 @Operation(
     "POST /threads/{thread_id}/close",
     "ok resolution? unblocked? hint?",
-    Command("close", Group.STEER, close_text),
+    Command("close", Group.STEER, lambda reply: f"closed as {reply.get('resolution', 'done')}"),
     refuses=[Err.NOT_PARTICIPANT, Err.STRICT_CLAIM, Err.STRICT_PLAN],
 )
 def close_thread(tx: Tx, thread_id: int, cancel: bool | None = None, managed: bool = False) -> Json:
@@ -4778,11 +4718,12 @@ def about_me(tx: Tx) -> Json:
 # A commit that lands names its task twice, in trailers: by stamp, and by fingerprint. The stamp is
 # for this server. If a worker is killed between landing a task and saying so, the next one finds
 # the stamp on the branch, and only reports it. The fingerprint is for everywhere else. A clone
-# brings the branch but no server, so `run` there starts with an empty one. Before it posts the
-# plan, it works out each task's fingerprint, and posts as done those that a trailer on the branch
-# names. That is why nothing is built twice in a clone. It is also why a finished task that is
-# reworded is new work, and why a task that was sent back is given no fingerprint: it would find its
-# own first commit.
+# brings the branch but no server, so `run` there posts every task as open work on an empty one.
+# But each round begins by looking for the task's fingerprint on the branch (`landed_under`), and
+# reports it done if it is there, before any agent runs. That is why nothing that has landed is
+# built twice in a clone, for as long as its trailer survives. (A task that was done with no change
+# has no commit, and is looked at again.) It is also why a finished task that is reworded is new
+# work, and why one that was sent back is given no fingerprint: it would find its first commit.
 
 # Stored messages hold these two, so they never change.
 CONTEXT_MARK = "\n\n--- Context, from the plan ---\n"  # What follows it is not the task's own text.
@@ -6452,9 +6393,7 @@ FILL_INS = {
 LAST_FILL_IN = """
     INSERT OR IGNORE INTO facts VALUES ('server', lower(hex(randomblob(6))));
     DELETE FROM totals;
-    INSERT INTO totals SELECT count(*), (SELECT count(*) FROM messages),
-        total(role_key IS NOT NULL AND resolution IS NULL), total(role_key IS NOT NULL AND stuck)
-    FROM threads;"""
+    INSERT INTO totals SELECT count(*), (SELECT count(*) FROM messages) FROM threads;"""
 
 # The original's tables, with the columns that all of its versions have.
 ORIGINAL_TABLES = {
@@ -6843,7 +6782,6 @@ def restore_database(source: Path, path: Path) -> Path | None:
 # ==================================================================================================
 
 SWEEP_EVERY = 0.5
-SWEEP_BATCH = 200  # of each kind, in one transaction, so that requests get their turn
 RETRY_KEYS_LAST = DAY
 BACKUP_AT = 2 * HOUR  # UTC
 BACKUP_RETRY = 5 * MINUTE
@@ -6864,31 +6802,29 @@ def lapse(tx: Tx, thread: Row) -> None:
     end_claim_with_a_strike(tx, thread, lapsed_holder=thread["claimed_by"])
 
 
-def sweep(tx: Tx) -> bool:
-    """End what has run out: threads, leases, declines, retry keys. True if more may be left."""
-
-    def due(sql: str, moment: int) -> list[Any]:
-        return tx.column(f"{sql} LIMIT {SWEEP_BATCH}", time=moment)
+def sweep(tx: Tx) -> None:
+    """End what has run out: threads, leases, declines, retry keys."""
 
     def lapsed(sql: str) -> list[Row]:
         rows = tx.rows(sql)
         return [r for r in rows if seconds_silent(tx.store, r["agent_id"]) >= r["lease_seconds"]]
 
-    expired = due("SELECT id FROM threads WHERE expires_at <= :time AND resolution IS NULL", tx.now)
+    sql = "SELECT id FROM threads WHERE expires_at <= :now AND resolution IS NULL"
+    expired, old = tx.column(sql, now=tx.now), tx.now - RETRY_KEYS_LAST
     claims = lapsed(
         f"SELECT claimed_by AS agent_id, lease_seconds, id FROM {held_threads()} AND lease_seconds"
     )
     reservations = lapsed(
         "SELECT DISTINCT agent_id, lease_seconds FROM reservations WHERE lease_seconds IS NOT NULL"
     )
-    declines = due("SELECT until FROM declines WHERE until <= :time", tx.now)
-    keys = due("SELECT rowid FROM retries WHERE created_at < :time", tx.now - RETRY_KEYS_LAST)
+    declines = tx.value("SELECT 1 FROM declines WHERE until <= :now LIMIT 1", now=tx.now)
+    keys = tx.value("SELECT 1 FROM retries WHERE created_at < :old LIMIT 1", old=old)
     if not (expired or claims or reservations or declines or keys):
-        return False
+        return
     tx.will_write()
     for thread_id in expired:
         expire(tx, find_thread(tx, thread_id))
-    for held in claims[:SWEEP_BATCH]:
+    for held in claims:
         thread = find_thread(tx, held["id"])
         if holder_of(thread):
             lapse(tx, thread)
@@ -6899,9 +6835,7 @@ def sweep(tx: Tx) -> bool:
     if declines:
         tx.run("DELETE FROM declines WHERE until <= :now", now=tx.now)
         tx.effects.append(offer_work)
-    sql = "DELETE FROM retries WHERE rowid IN (SELECT value FROM json_each(:keys))"
-    tx.run(sql, keys=to_json(keys))
-    return True
+    tx.run("DELETE FROM retries WHERE created_at < :old", old=old)
 
 
 def copy_live_database(store: Store, path: Path) -> None:
@@ -7003,8 +6937,7 @@ class Upkeep:
                 self._has_rescued = True
                 rescue(self.store)
             return
-        while self.store.read(sweep) and not self._stopping.is_set():
-            pass
+        self.store.read(sweep)
         if self.store.clock.steady() - self._seen_saved >= 30:
             self.save_seen()
 
@@ -8046,8 +7979,7 @@ class Server(ThreadingHTTPServer):
         self.recent_head = lru_cache(256)(Head)  # Parsing is a sixth of a short poll's cost.
         self.lock = threading.Lock()
         self.connections: set[Connection] = set()
-        self._open = self._idle_threads = 0
-        self._accepted: queue.SimpleQueue[tuple[socket.socket, Any]] = queue.SimpleQueue()
+        self._open = 0
         self._turned_away: deque[socket.socket] = deque()
         self._tended = 0.0
         self.address_family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
@@ -8104,40 +8036,23 @@ class Server(ThreadingHTTPServer):
             raise
 
     def process_request(self, request: Any, client_address: Any) -> None:
-        """Give a connection to an idle thread, which is far cheaper than starting one."""
         with self.lock:
-            if self._open >= self.config.max_connections:
-                return self.turn_away(request)
-            if self._idle_threads:
-                self._idle_threads -= 1
-            else:
-                try:
+            if self._open < self.config.max_connections:
+                with suppress(MemoryError, RuntimeError):  # It has no memory or thread to spare.
                     bytes(HEADROOM)  # Untouched pages cost nothing, but count against a cap.
-                    start_thread("connection", self.serve_connections)
-                except (MemoryError, RuntimeError):  # The system has no memory or thread to spare.
-                    return self.turn_away(request)
-            self._open += 1
-        self._accepted.put((request, client_address))
+                    start_thread("connection", partial(self.serve, request, client_address))
+                    self._open += 1
+                    return
+            self.turn_away(request)
 
-    def serve_connections(self) -> None:
-        """Serve one connection after another. The thread ends after 30 s with none."""
-        while True:
-            try:
-                client, address = self._accepted.get(timeout=30)
-            except queue.Empty:
-                with self.lock:
-                    if self._idle_threads:
-                        self._idle_threads -= 1
-                        return
-                continue
+    def serve(self, client: socket.socket, address: Any) -> None:
+        with client:
             try:
                 Connection(client, address, self)
             except Exception:
                 self.logs.bug("a connection")
             with self.lock:
                 self._open -= 1
-                self._idle_threads += 1
-            client.close()
 
     def turn_away(self, client: socket.socket) -> None:
         """Answer 503 at once. The socket stays open a moment, or a reset could beat the reply."""
@@ -11053,7 +10968,6 @@ class Ran(NamedTuple):
     code: int | None  # None if it was stopped at its time limit
     stdout: bytes = b""
     stderr: bytes = b""
-    seconds: float = 0
 
     @property
     def ending(self) -> str:
@@ -11098,7 +11012,6 @@ class Runner(NamedTuple):
             stdin_file = self.log.file_beside("stdin.log")
             stdin_file.write_bytes(utf8(stdin))
         environment = {**self.environment, "PWD": str(self.folder), **variables}
-        clock = Clock(time.monotonic)  # It stands still while we are paused, as by Ctrl-Z.
         with open(stdin_file, "rb") as file:
             how = {"stdin": file, "cwd": self.folder, "env": environment}
             group = ProcessGroup(command, self.sandbox, self.lock, **how)
@@ -11117,7 +11030,7 @@ class Runner(NamedTuple):
 
         readers = [start_thread(stream, partial(read, stream)) for stream in kept]
         try:
-            finished = self._supervise(group, clock)
+            finished = self._supervise(group)
         except KeyboardInterrupt:  # only in the main thread, as during a run's first check
             group.end()
             group.detach()
@@ -11131,11 +11044,11 @@ class Runner(NamedTuple):
             self.log.heading("it was stopped")
             raise Interrupted
         code = group.process.returncode if finished else None
-        ran = Ran(code, stdout, stderr, clock.steady())
+        ran = Ran(code, stdout, stderr)
         self.log.heading(f"it {ran.ending}")
         return ran
 
-    def _supervise(self, group: ProcessGroup, clock: Clock) -> bool:
+    def _supervise(self, group: ProcessGroup) -> bool:
         """Wait for the program, and say whether it ended by itself."""
         exited = threading.Event()
 
@@ -11144,6 +11057,7 @@ class Runner(NamedTuple):
             exited.set()
 
         start_thread("program", await_exit)
+        clock = Clock(time.monotonic)  # It stands still while we are paused, as by Ctrl-Z.
         limit = self.seconds or math.inf
         while not (self.should_stop() or clock.steady() >= limit or exited.wait(0.05)):
             clock.tick()
@@ -11158,9 +11072,9 @@ class Runner(NamedTuple):
         return finished
 
 
-def environment_for_commands() -> dict[str, str]:
+def environment_for_commands(*also_without: str) -> dict[str, str]:
     """Our environment, without the secrets that only a worker or its person should have."""
-    withheld = ("ADMIN_TOKEN", "LATTICE_JOIN_TOKEN", "LATTICE_MANAGED")
+    withheld = ("ADMIN_TOKEN", "LATTICE_JOIN_TOKEN", "LATTICE_MANAGED", *also_without)
     return {name: value for name, value in os.environ.items() if name not in withheld}
 
 
@@ -11526,9 +11440,7 @@ def without_flags(words: Sequence[str], flags: Collection[str]) -> list[str]:
 def commands_in(script: str) -> Iterator[str]:
     """The plain words that start each command of a shell script: "cd a && make $X" gives two."""
 
-    def is_plain(word: str) -> bool:  # Other signs would mean something in a rule that allows it.
-        return all(letter.isalnum() or letter in "-_./:=@+%" for letter in word)
-
+    is_plain = partial(is_made_of, signs="-_./:=@+%")  # Others mean something in a rule.
     for line in script.split("\n"):
         words = shlex.shlex(line, punctuation_chars=";&|")
         words.whitespace_split = True
@@ -11580,6 +11492,9 @@ class Availability:
         self.idle_on: set[int] = set()  # the tasks in a row on which it has done nothing
         self._lock = threading.Lock()
 
+    def is_available(self) -> bool:
+        return not self.is_out and time.time() >= self.until
+
     def begin(self, outage: Outage, now: float) -> None:
         with self._lock:
             if self.is_out:
@@ -11614,7 +11529,7 @@ class AgentCommand:
         self.owes_verdict = owes_verdict or self.program is not None
         self.rights: Rights | None = None  # once Lattice has added flags to it
         self.has_whole_shell = False
-        self._availability = Availability()
+        self.rest = Availability()
 
     @classmethod
     def as_typed(cls, words: Sequence[str], owes_verdict: bool = False) -> AgentCommand:
@@ -11670,30 +11585,9 @@ class AgentCommand:
             return f"To edit files, it needs {program.edit_flags}, or --agent {program.name}."
         return ""
 
-    @property
-    def rests_until(self) -> float:
-        return self._availability.until
-
-    @property
-    def why_resting(self) -> str:
-        return self._availability.why
-
-    @property
-    def is_out(self) -> bool:
-        return self._availability.is_out
-
-    def is_available(self) -> bool:
-        return not self.is_out and time.time() >= self.rests_until
-
-    def rest(self, outage: Outage) -> None:
-        self._availability.begin(outage, time.time())
-
-    def recover(self) -> None:
-        self._availability.end(time.time())
-
     def note_use(self, thread_id: int, answer: Answer, is_idle: bool) -> None:
         """Put it out of the run once it has done nothing on several tasks in a row."""
-        idle_on = self._availability.idle_on
+        idle_on = self.rest.idle_on
         if not is_idle:
             return idle_on.clear()
         idle_on.add(thread_id)
@@ -11702,7 +11596,7 @@ class AgentCommand:
             nothing = f"has changed nothing and given no verdict on {MAX_FAILURES} tasks in a row"
             said = f"It said: {without_middle(one_line(answer.output), 600) or 'nothing'}"
             why = [f"`{command}` {nothing}, so it is broken.", answer.failure, self.advice, said]
-            self.rest(Outage(" ".join(filter(None, why)), is_final=True))
+            self.rest.begin(Outage(" ".join(filter(None, why)), is_final=True), time.time())
 
     def ask(
         self,
@@ -11767,8 +11661,8 @@ class AgentCommand:
 
 
 def refuse_if_all_are_out(agents: Sequence[AgentCommand]) -> None:
-    if all(agent.is_out for agent in agents):
-        said = "; ".join(f"{agent.name} says: {agent.why_resting}" for agent in agents)
+    if all(agent.rest.is_out for agent in agents):
+        said = "; ".join(f"{agent.name} says: {agent.rest.why}" for agent in agents)
         raise Fatal(f"no agent is left. {said}")
 
 
@@ -11915,13 +11809,8 @@ class Git(NamedTuple):
         return git._replace(folder=folder, settings=GIT_SETTINGS + PRIVATE_INDEX_SETTINGS)
 
 
-def environment_without_git() -> dict[str, str]:
-    environment = environment_for_commands()
-    return {name: value for name, value in environment.items() if name not in GIT_PLACES}
-
-
 def git_at(folder: Path) -> Git:
-    git = Git(folder, environment_without_git())
+    git = Git(folder, environment_for_commands(*GIT_PLACES))
     return git.using(GIT_TERMINAL_PROMPT="0", GIT_OPTIONAL_LOCKS="0", LANGUAGE="en")
 
 
@@ -12426,11 +12315,6 @@ class Work(NamedTuple):
         if "output" not in known:  # format 3
             known["why"], _, known["output"] = known.get("why", "").partition("\n\nIts output:\n")
         return Work(**known)._replace(phase=Phase(known["phase"]), commit=commit)
-
-
-def new_work(repository: Repository, tip: str) -> Work:
-    tree = repository.tree_of(tip)
-    return Work(tip, tree, tree)
 
 
 def read_work(repository: Repository, name: str) -> Work | None:
@@ -13042,8 +12926,10 @@ class Taking:
         """`head` is the commit at which the agent started."""
         remove_path(self.clone.index.with_suffix(".lock"))
         _, written = inode_and_time(self.folder / ".git" / "index")
-        has_used_git = head and written != inode_and_time(self.clone.index)[1]
-        self._drop_worktrees()
+        is_its_own = not (self.folder / ".git").is_symlink()
+        has_used_git = head and is_its_own and written != inode_and_time(self.clone.index)[1]
+        if is_its_own:
+            self._drop_worktrees()
         deleted, edited = self._edits()
         self.git.give(deleted, "update-index", "--force-remove")
         new = self._new_files() + (self._forced_files() if has_used_git else [])
@@ -13275,9 +13161,7 @@ class Slot:
 
     def runner(self, log: RunLog, seconds: float | None, should_stop: Probe) -> Runner:
         """Runs programs in the prepared slot, where no search path leads back to the checkout."""
-        slots, environment = self.slots, environment_without_git()
-        for name in UNSET_IN_A_SLOT:
-            environment.pop(name, None)
+        slots, environment = self.slots, environment_for_commands(*GIT_PLACES, *UNSET_IN_A_SLOT)
         environment.update(dict.fromkeys(KEPT_WITH_THE_SLOT, str(self.parent / "lattice-tools")))
         environment.update(
             LATTICE_CHECKOUT=str(slots.repository.root),
@@ -14636,27 +14520,29 @@ class Worker:
         """The fields of the next call to /next. No work is taken for an agent that rests."""
         orders, now = self.orders, time.time()
         refuse_if_all_are_out(orders.agents)
-        resting = [agent for agent in orders.agents if not agent.is_out and agent.rests_until > now]
+        resting = [
+            agent for agent in orders.agents if not agent.rest.is_out and agent.rest.until > now
+        ]
         skipped = [agent.name for agent in resting if agent.name in orders.agent_roles]
         if not self.can_start():
             skipped = [orders.role or ANY, ANY, *orders.agent_roles]
         for agent in orders.agents:  # each time, since a server that restarts forgets
-            if agent.is_out or agent in resting:
-                until = None if agent.is_out else round(agent.rests_until * 1000)
-                rest = {"agent": agent.name, "why": agent.why_resting, "until": until}
+            if agent.rest.is_out or agent in resting:
+                until = None if agent.rest.is_out else round(agent.rest.until * 1000)
+                rest = {"agent": agent.name, "why": agent.rest.why, "until": until}
                 self.client.call("set_rest", plan=orders.plan, **rest)
         return {
             "role": orders.role,
             "roles": list(orders.agent_roles) or None,
             "skip_roles": skipped or None,
             "plan": orders.plan,
-            "wait": min([90, *(agent.rests_until - now for agent in resting)]),
+            "wait": min([90, *(agent.rest.until - now for agent in resting)]),
             "lease_seconds": orders.lease_seconds,
             "work_only": True,
         }
 
     def can_start(self) -> bool:
-        return any(agent.is_available() for agent in self.orders.agents)
+        return any(agent.rest.is_available() for agent in self.orders.agents)
 
     def do(self, claim: Claim) -> Outcome | None:
         """Work on a thread until it has left our hands. None if it was taken from them."""
@@ -14695,10 +14581,10 @@ class Worker:
 
     def note_availability(self, agent: AgentCommand, answer: Answer) -> None:
         if not answer.outage:
-            return agent.recover()
-        agent.rest(answer.outage)
-        rest = f"rests for {duration((agent.rests_until - time.time()) * 1000)}"
-        fate = "is out of this run" if agent.is_out else rest
+            return agent.rest.end(time.time())
+        agent.rest.begin(answer.outage, time.time())
+        rest = f"rests for {duration((agent.rest.until - time.time()) * 1000)}"
+        fate = "is out of this run" if agent.rest.is_out else rest
         self.tell("paused", f"{agent.name} {fate}: {answer.outage.why}")
 
     def report(self, claim: Claim, outcome: Outcome) -> bool:
@@ -14815,25 +14701,32 @@ def give_back(client: Client, orders: Orders) -> Iterator[Json]:
 #
 #     Phase       Step       What happens                    Then
 #     STARTED     build      `done`, or a script's change    BUILT
-#     CONFLICTED             `unchanged`                     BUILT, with the work as it was
+#     CONFLICTED             `unchanged`                     BUILT, even if the work is empty
 #     RETURNED               `ask`                           the task asks; the work is kept
 #                            `failed`, or no verdict         a failed round; the work is kept
-#                            the agent is unavailable        the task is put back, at no round
-#     BUILT       vet        there is a reviewer             HANDED_ON, and the task goes to it
+#                            `done`, but the work is empty   a failed round
+#                            markers are left, or a file     a failed round, whatever it said
+#                              had to be left out
+#     BUILT       vet        it conflicts, or is red         as under `land`
+#                            it is empty, but is to mend     the task asks
+#                            there is a reviewer             HANDED_ON, and the task goes to it
 #                            the check can't vouch for it    DOUBTED
 #                            otherwise                       APPROVED
-#     HANDED_ON   review     `approve`                       APPROVED
+#     HANDED_ON   review     `approve`                       APPROVED; with --then, BUILT again
 #     DOUBTED                `rework`                        RETURNED, and a failed round
 #                            `ask`                           the task asks
 #                            no verdict                      a failed round, and another review
+#                            DOUBTED, and built by a script  the task asks
 #     APPROVED    land       it passes in the line           it lands, and the task is done
-#                            it has no change                the task is done with no commit
+#                            it is empty                     the task is done with no commit
 #                            it fails the check              RETURNED, and a failed round
 #                            it conflicts                    RETURNED; `build` marks the conflicts
 #
-# A message from anyone else sends the work back to the agent that has not heard it, at no round,
-# whatever that agent said. After `--rounds` failed rounds the task is parked. A person's `accept`
-# makes the kept work APPROVED. In the protocol, a strict worker's claim is called "managed".
+# Three things come before any verdict, and cost no round. If the agent was unavailable, the task is
+# put back. If it did nothing at all, the next agent is tried. And if someone else has posted
+# meanwhile, it runs again with that message. A task that asks waits for a reply, and then goes on
+# from its phase. After `--rounds` failed rounds it is parked. A person's `accept` makes the kept
+# work APPROVED. In the protocol, a strict worker's claim is called "managed".
 
 FREE_OUTAGES = 2  # that a task may meet after doing work, before each costs a round
 OVERTAKEN = "Someone posted on it meanwhile."
@@ -14941,8 +14834,9 @@ class Attempt:
     def commit_message(self) -> str:
         task = self.task
         if "carries" in task:  # It must still name the task of the plan that it once was.
-            for name in trailers_in(self.repository.message_of(task["carries"])):
-                task = task if "-" in name else {**task, "fingerprint": name}
+            message = self.repository.message_of(task["carries"])
+            for name in set(trailers_in(message)) - {stamp_in(message)}:
+                task = {**task, "fingerprint": name}
         return self.slots.secrets.mask(commit_message(task, self.work))
 
     def reserve_hot_files(self) -> Outcome | None:
@@ -14993,12 +14887,12 @@ class Attempt:
         role, agents = name_key(self.task["thread"]["wants_role"] or ""), self.orders.agents
         if role in map(name_key, self.orders.agent_roles):
             agents = [agent for agent in agents if name_key(agent.name) == role]
-            if agents[0].is_out:
-                out = f"{agents[0].name}, which is out of this run: {agents[0].why_resting}"
+            if agents[0].rest.is_out:
+                out = f"{agents[0].name}, which is out of this run: {agents[0].rest.why}"
                 way_out = "Give the task another role, or mend that and start again. Then reply."
                 return Outcome(End.ASKING, f"This task is only for {out}\n{way_out}")
         is_paid_for = ignore_budget or not self.pipeline.budget.is_spent
-        available = [agent for agent in agents if agent.is_available() and is_paid_for]
+        available = [agent for agent in agents if agent.rest.is_available() and is_paid_for]
         available.sort(key=lambda agent: agent.name in self.passed_over)
         return available[0] if available else Outcome(End.PUT_BACK)
 
@@ -15037,7 +14931,7 @@ class Attempt:
         answer = agent.ask(runner, briefing, self.claim.set_activity, cap, **variables)
         run = AgentRun(kind, agent, answer, round((time.monotonic() - began) * 1000))
         budget.add(agent.name, answer.dollars)
-        if answer.was_stopped:
+        if answer.was_stopped or not self.claim.renew():
             with suppress(ApiError, Fatal):
                 self.record_run(run, "stopped")
             raise Interrupted
@@ -15135,11 +15029,12 @@ def build_step(attempt: Attempt) -> Outcome | None:
     before = attempt.work
     run, problem, has_written = run_builder(attempt, agent)
     answer, work = run.answer, attempt.work
-    has_change = has_written or before.phase not in UNFINISHED
+    has_change = has_written or before.phase not in UNFINISHED  # An earlier run finished one.
     unfinished = why_unfinished(answer, work, has_change, has_markers(attempt.repository, work))
-    if outcome := attempt.without_judgement(run, has_written or bool(problem) or not unfinished):
+    has_acted = has_written or bool(problem) or not unfinished
+    if outcome := attempt.without_judgement(run, has_acted):
         return outcome
-    if not unfinished:  # Whatever follows, the work has a new account, and no conflict.
+    if not unfinished:  # It is RETURNED until nothing below has sent it to a builder again.
         is_news = has_written and answer.summary and not before.conflicts  # not just "Resolved."
         result = clip(answer.summary, 20_000) if is_news or not work.result else work.result
         attempt.work = work._replace(
@@ -15176,7 +15071,7 @@ def has_finished(answer: Answer) -> bool:
     return is_script or answer.verdict in ("done", "unchanged")
 
 
-def why_unfinished(answer: Answer, work: Work, changed: bool, has_markers: bool) -> str:
+def why_unfinished(answer: Answer, work: Work, changed: bool, is_marked: bool) -> str:
     """Why a builder's run did not finish the task. Empty if the work may go on."""
     if answer.failure:
         return answer.failure
@@ -15186,7 +15081,7 @@ def why_unfinished(answer: Answer, work: Work, changed: bool, has_markers: bool)
         return "The agent has a question."
     if not has_finished(answer):
         return "The agent gave no verdict, so its work does not count as finished."
-    if has_markers:
+    if is_marked:
         return "The command left the markers of a conflict in the files."
     if answer.verdict == "done" and work.is_empty:
         return "The agent says that it is done, but nothing has changed."
@@ -15256,16 +15151,7 @@ def run_builder(attempt: Attempt, agent: AgentCommand) -> tuple[AgentRun, str, b
         slot.end()
         # A script that was cut short may well write the very same again.
         has_rewritten = times != list(map(inode_and_time, files))
-    require_claim_after(attempt, run)
     return run, taken.problem, taken.tree != work.tree or has_rewritten
-
-
-def require_claim_after(attempt: Attempt, run: AgentRun) -> None:
-    """Stop if the task was taken away during a run, whose cost counts all the same."""
-    if not attempt.claim.renew():
-        with suppress(ApiError):
-            attempt.record_run(run, "stopped")
-        raise Interrupted
 
 
 # ==================================================================================================
@@ -15365,7 +15251,6 @@ def review_step(attempt: Attempt) -> Outcome | None:
     briefing = attempt.briefing(reviewer_sections(work, diff), review=True)
     with attempt.prepared_slot(agent) as (_, runner, _):
         run = attempt.run_agent("review", agent, runner, briefing)
-    require_claim_after(attempt, run)
     answer = run.answer
     if outcome := attempt.without_judgement(run, has_acted=False):
         return outcome
@@ -15522,7 +15407,8 @@ def first_work(attempt: Attempt) -> Work:
         return attempt.ref.save(work_of_merging(repository, attempt.tip, task["merges"]))
     if "carries" in task:
         return attempt.ref.save(work_between(repository, f"{task['carries']}^", task["carries"]))
-    return new_work(repository, attempt.tip)
+    tree = repository.tree_of(attempt.tip)
+    return Work(attempt.tip, tree, tree)
 
 
 def set_phase(attempt: Attempt) -> Outcome | None:
@@ -16682,7 +16568,7 @@ class PlanIndex:
     def __init__(self, tasks: list[PlanItem], remarks: list[str]) -> None:
         self.tasks = tasks
         self.remarks = remarks
-        self.unknown: set[str] = set()
+        self.unknown: dict[str, list[str]] = {}  # the first few such words, with their near misses
         self.by_name: dict[str, list[PlanItem]] = {}
         self.by_number: dict[str, list[PlanItem]] = {}
         self.by_id = {after_key(task.fields["id"]): task for task in tasks if "id" in task.fields}
@@ -16739,9 +16625,9 @@ class PlanIndex:
         only looked up among the names that are one letter away.
         """
         if name not in self.unknown and len(self.unknown) < 10:
-            self.unknown.add(name)
-            return nearest(name, [*self.by_id, *self.by_name])
-        return [self.by_slip[slip] for slip in with_a_letter_less(name) if slip in self.by_slip]
+            self.unknown[name] = nearest(name, [*self.by_id, *self.by_name])
+        slips = [self.by_slip[slip] for slip in with_a_letter_less(name) if slip in self.by_slip]
+        return self.unknown.get(name, slips if len(name) > 3 else [])
 
     @cached_property
     def by_slip(self) -> dict[str, str]:
@@ -17678,8 +17564,6 @@ class Base:
                 way_out = f"Clear that up, or `{self.in_turn(['switch', str(self.name)])}`"
                 problem = f"can't bring {self.name} into the branch: {obstacle}"
                 raise Fatal(f"{problem}\n{way_out}, and start again.") from None
-            if not why:
-                self.tell(f"{self.branch.name} now has what is new on {self.name}.")
         if seen != base:
             self.branch.remember(seen=base)
         return why
@@ -17731,6 +17615,7 @@ class Base:
                 if failure := candidate.result.failure:
                     return Failure(f"The merge does not pass. {failure.summary}", failure.output)
                 if self.line.land(candidate):
+                    self.tell(f"{self.branch.name} now has what is new on {self.name}.")
                     return None
 
     # Starting afresh
@@ -17744,8 +17629,8 @@ class Base:
             carried = self.choose({commit: self._label(commit) for commit in lacking}, why)
         old = self.repository.commits(tip, f"^{base}")
         self.move(tip, base, carried, branch.trailers(tip, f"^{base}", f"^{followed}"), old)
-        if old:
-            self.tell(f"{branch.name} starts afresh from {self.name}. Its old tip was {tip[:12]}.")
+        afresh = f"starts afresh from {self.name}. Its old tip was {tip[:12]}"
+        self.tell(f"{branch.name} {afresh if old else f'now has what is new on {self.name}'}.")
 
     def _label(self, commit: str) -> tuple[str, str]:
         """The id and the title by which a person knows a commit's task."""
@@ -19104,8 +18989,10 @@ class Draft:
         while True:
             refuse_if_all_are_out(agents)
             now = time.time()
-            agent = min((a for a in agents if not a.is_out), key=lambda a: max(a.rests_until, now))
-            time.sleep(max(agent.rests_until - now, 0))
+            agent = min(
+                (a for a in agents if not a.rest.is_out), key=lambda a: max(a.rest.until, now)
+            )
+            time.sleep(max(agent.rest.until - now, 0))
             note(f"{agent.name} is drafting; its output is in {self.log.path}")
             answer = agent.ask(runner_for(agent), briefing, str, LATTICE_MANAGED="1")
             self.cost["tokens"] += answer.tokens or 0
@@ -19114,7 +19001,7 @@ class Draft:
                 self.cost["dollars"] = (self.cost["dollars"] or 0) + answer.dollars
             if not answer.outage:
                 return answer
-            agent.rest(answer.outage)
+            agent.rest.begin(answer.outage, time.time())
             note(f"{agent.name} is unavailable: {answer.outage.why}")
 
     def _judge(self, file: Path) -> Failure | None:
@@ -19264,12 +19151,6 @@ with open(int(descriptor), "rb") as file: code = marshal.load(file)
 exec(code)"""
 
 
-def nameless_file() -> IO[bytes]:
-    if hasattr(os, "memfd_create"):  # This needs no folder that can be written.
-        return open(os.memfd_create("lattice"), "rb+")
-    return tempfile.TemporaryFile()
-
-
 def shed_compiler_memory(script: FrameType) -> None:
     """Start this process again, on the code that it has compiled. If it can't, just go on.
 
@@ -19282,7 +19163,7 @@ def shed_compiler_memory(script: FrameType) -> None:
     # Windows would give it another pid. Under a debugger, or LOADER, ours is not the first frame.
     if os.name != "posix" or script.f_back:
         return
-    with suppress(OSError, ValueError), nameless_file() as file:
+    with suppress(OSError, ValueError), tempfile.TemporaryFile() as file:
         if file.fileno() > 2:  # Else a standard stream is closed, and this would pass for it.
             marshal.dump(script.f_code, file)
             file.seek(0)
