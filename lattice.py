@@ -12558,7 +12558,8 @@ class Clone:
         self, source: SourceRepository, folder: Path, private: Path, mirrors: Path
     ) -> None:
         self.source, self.folder, self.private, self.mirrors = source, folder, private, mirrors
-        self.index = private / f"index-{digest(str(folder))[:12]}"
+        place = str(folder).removeprefix(str(private.parent))  # The two may be moved together.
+        self.index = private / f"index-{digest(place)[:12]}"
         self.git = source.git.elsewhere(source.git_dir, folder, self.index)
         self.sandbox: Sandbox | None = None
 
@@ -13262,20 +13263,21 @@ class Slot:
 
 
 def slots_folder(repository: Repository, locks: Path) -> Path:
-    """Where a repository's slots are. A checkout that moves keeps them, and a copy gets its own."""
+    """Where a repository's slots are. They move with it, but a copy of it gets its own."""
     state = own_folder(".local/state")
     if state.is_relative_to(repository.root):
         raise Fatal(f"{state} is in the checkout; set XDG_STATE_HOME to another place")
     if state.drive.startswith("\\"):  # cmd.exe would run the check in another folder.
         raise Fatal(f"{state} is on a share; set XDG_STATE_HOME to a local folder")
+    folder = state / "slots" / file_name(f"{locks.parents[2].name[:12]} {digest(str(locks))[:5]}")
     with locked(locks / "slots"):
         known = load_json(locks / "slots.json")
         if known.get("locks") != str(locks):
-            if not known or os.path.exists(known["locks"]):
-                mark = digest(f"{locks} {inode_of(locks)}")[:5]
-                known["name"] = file_name(f"{repository.root.name[:12]} {mark}")
-            save_json(locks / "slots.json", {**known, "locks": str(locks)})
-    return state / "slots" / str(known["name"])
+            if known and not os.path.exists(known["locks"]):
+                with suppress(OSError):
+                    os.rename(known["folder"], folder)
+            save_json(locks / "slots.json", {"locks": str(locks), "folder": str(folder)})
+    return folder
 
 
 class Slots:
