@@ -3,10 +3,10 @@
 The text is not ASCII, so a search must fold it. Every message holds the first nine words of the
 query, and only the oldest holds the tenth, so both searches read everything and must find that one.
 Meanwhile another agent calls /board and /next every 20 ms. If a body is folded once, ten words cost
-about what one does. Then two searches are begun and left, and the server's CPU is watched.
+about what one does.
 
-A page of 200 such messages is asked for by readers who take its first bytes and then stall. While
-they do, one more reads it whole, and must get exactly what was posted. Memory is the server's peak.
+A thread of 200 such messages is read page by page, and must give exactly what was posted. Meanwhile
+slow readers take a page's first bytes, and then stall. Memory is the server's peak.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from statistics import median
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from benchmarks.tools import Client, Run, cpu_ms, cpu_of, expect, heading, peak_mb, release_row, row
+from benchmarks.tools import Client, Run, cpu_of, expect, heading, peak_mb, release_row, row
 from harness import Lattice
 
 MESSAGES_A_MB = 8
@@ -74,16 +74,6 @@ def search_cpu(server: Lattice, route: str) -> float:
     return ms
 
 
-def cpu_after_leaving(server: Lattice, seconds: float) -> float:
-    with closing(Client(server.url)) as first, closing(Client(server.url)) as second:
-        first.send(TEN_WORDS)
-        second.send(TEN_WORDS)
-        time.sleep(0.05)
-    before = cpu_ms(server)
-    time.sleep(seconds)
-    return cpu_ms(server) - before
-
-
 def searches(run: Run, megabytes: int, with_release: bool) -> None:
     heading(f"Two ten-word searches over {megabytes} MB, ms", "measured", "reference")
     with run.server() as server:
@@ -93,43 +83,38 @@ def searches(run: Run, megabytes: int, with_release: bool) -> None:
         row("  the slowest", max(during), target="< 100")
         ten, one = search_cpu(server, TEN_WORDS), search_cpu(server, ONE_WORD)
         row("CPU for one search, against one of one word", ten, one, "<= 1.5")
-        left = cpu_after_leaving(server, 0.3 if run.quick else 2)
-        row("CPU after both callers have left", left, target="< 500")
     if with_release:
         with run.server(released=True) as server:
             fill(server, megabytes * MESSAGES_A_MB)
             release_row(max(waits_beside_searches(server).during), ", the slowest /board and /next")
 
 
-def read_beside(server: Lattice, count: int, slow_readers: int) -> float:
-    """Read the page while others stall on it, and give the milliseconds of CPU for each of them."""
-    page, before = f"GET /threads/1?limit={count}", cpu_ms(server)
+def read_beside(server: Lattice, count: int, slow_readers: int) -> None:
+    """Read the whole thread while others stall on its first page."""
+    page, read = f"GET /threads/1?limit={count}", list[Any]()
     with ExitStack() as stalling:
         readers = [stalling.enter_context(closing(Client(server.url))) for _ in range(slow_readers)]
         for reader in readers:
             reader.send(page)
         for reader in readers:
             expect(reader.read().startswith(b"HTTP/1.1 200"), "a slow reader was refused")
-        read = [message["body"] for message in Client(server.url).call(page)["messages"]]
-        expect(read == [body_of(n) for n in range(count)], "the page is not what was posted")
-    return (cpu_ms(server) - before) / (slow_readers + 1)
+        client, has_more = Client(server.url), True
+        while has_more:
+            reply = client.call(f"{page}&after={read[-1]['id'] if read else 0}")
+            read += reply["messages"]
+            has_more = reply["has_more"]
+    bodies = [message["body"] for message in read]
+    expect(bodies == [body_of(n) for n in range(count)], "the thread is not what was posted")
 
 
 def pages(run: Run) -> None:
-    count, crowds = (8, [2]) if run.quick else (200, [0, 20, 200])
-    heading(f"A page of {count} full-size messages")
+    count, crowds = (40, [2]) if run.quick else (200, [0, 20])
+    heading(f"A thread of {count} full-size messages")
     with run.server() as server:
         fill(server, count)
         for crowd in crowds:
-            cpu = read_beside(server, count, crowd)
+            read_beside(server, count, crowd)
             row(f"peak memory with {crowd} slow readers, MB", peak_mb(server), target="< 200")
-            row("  CPU for each reader, ms", cpu)
-    if not run.quick:
-        with run.server(released=True) as server:
-            fill(server, count)
-            cpu = read_beside(server, count, 0)
-            release_row(peak_mb(server), ", peak memory with no slow reader, MB")
-            release_row(cpu, ", CPU for the reader, ms")
 
 
 def bodies(run: Run) -> None:

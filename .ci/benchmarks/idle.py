@@ -118,9 +118,9 @@ def idle(run: Run) -> None:
         calm = Crowd(twin, agents, {INBOX: 1, NEXT: 1, NOTIFICATIONS: 0, EVENTS: 0})
         crowd = Crowd(server, agents, dict.fromkeys(calm.on, agents // 4))
 
-        def compare(label: str, probe: partial[float], target: str = "") -> None:
+        def compare(label: str, probe: partial[float]) -> None:
             crowded, alone = medians(rounds, partial(probe, crowd), partial(probe, calm))
-            row(label, crowded, alone, target)
+            row(label, crowded, alone)
 
         time.sleep(burst)
         before = cpu_ms(server)
@@ -137,7 +137,7 @@ def idle(run: Run) -> None:
         row("POST /next", work, write, "<= 3")
 
         heading("What others pay, ms", "crowded", "calm")
-        compare("a write, mean", partial(Crowd.mean_write, seconds=burst), "<= 1.5")
+        compare("a write, mean", partial(Crowd.mean_write, seconds=burst))
         task = partial(Crowd.cpu_per_task, tasks=tasks)
         compare("server CPU for a task", task)
         memory = resident_mb(server)

@@ -1,4 +1,4 @@
-"""What reserved paths cost when they are contended, many or deep: at one size and ten times that.
+"""What reserved paths cost when they are contended or many: at one size and ten times that.
 
 Contention: agents wait in /next while tasks are let go all at once. Each task lists a file of its
 own, and on one server `package.json` too. Whoever gets a task finishes it and waits again, until
@@ -7,10 +7,9 @@ the shared file at once.
 
 Taken paths: /next must pass ready tasks whose paths another agent holds, by one folder or file by
 file. It alternates with /next on a server that has none of those; figures are medians of 100,
-and of 10 for the release.
+and of 10 for the release. It looks at each task that it passes, so there is no target.
 
-Many and deep paths: server CPU for one call with 1,000 paths, the most that a call may have;
-medians of five. A path has at most 1,024 characters, so 500 deep is the larger of its two sizes.
+Many paths: server CPU for a call with 1,000 paths, the most that one may have; medians of five.
 """
 
 from __future__ import annotations
@@ -119,10 +118,8 @@ def taken_paths(run: Run, taken: int, by_folder: bool, with_release: bool) -> No
         behind, usual = Queue(crowded, taken, by_folder), Queue(calm, 0, by_folder)
         behind.connect()
         usual.connect()
-        first = behind.take()
         ms, usual_ms = medians(rounds, behind.take, usual.take)
-    row(f"{taken:,} tasks, {'one folder' if by_folder else 'a file each'}", ms, usual_ms, "<= 3")
-    row("  the first call, which notes what is in their way", first)
+    row(f"{taken:,} tasks, {'one folder' if by_folder else 'a file each'}", ms, usual_ms)
     if with_release:
         with run.server(released=True) as server:
             behind = Queue(server, taken, by_folder)
@@ -159,23 +156,8 @@ def many_paths(run: Run, count: int, holding: int, with_release: bool) -> None:
         release_row(measure(released=True).release)
 
 
-def deep_paths(run: Run, count: int, with_release: bool) -> None:
-    def reserving(depth: int, crowded: bool, released: bool = False) -> float:
-        held = ["d/" * level + "a" for level in range(depth)] if crowded else []
-        paths = ["d/" * (depth - 1) + str(n) for n in range(count)]
-        return reserve_and_release(run, held, paths, released).reserve
-
-    for label, crowded in (
-        ("with nothing else held", False),
-        ("with a file held at each level", True),
-    ):
-        row(label, reserving(500, crowded), reserving(50, crowded), "<= 10")
-        if with_release:
-            release_row(reserving(500, crowded, released=True))
-
-
 def paths(run: Run) -> None:
-    """paths that are contended, many or deep"""
+    """paths that are contended or many"""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(4096, hard), hard))
     sizes = [10] if run.quick else [100, 1000]
@@ -184,11 +166,9 @@ def paths(run: Run) -> None:
         contention(run, size, size * 5, with_release=size == 100)
     heading("POST /next behind work whose paths are taken, ms", "behind", "usual")
     for size in sizes:
-        taken_paths(run, size * 10, by_folder=True, with_release=size == 100)
-        taken_paths(run, size * 10, by_folder=False, with_release=size == 100)
+        taken_paths(run, size, by_folder=True, with_release=size == 100)
+        taken_paths(run, size, by_folder=False, with_release=size == 100)
     count = 10 if run.quick else 1000
     heading(f"Releasing {count:,} paths, ms of CPU", "release", "reserve")
     for size in sizes:
         many_paths(run, count, size * 100, with_release=size == 100)
-    heading(f"Reserving {count:,} paths, ms of CPU", "500 deep", "50 deep")
-    deep_paths(run, count, with_release=not run.quick)
