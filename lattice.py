@@ -13293,7 +13293,6 @@ class Slots:
         self.source = SourceRepository(self.repository.git, self.repository.git_dir)
         self.secrets = Secrets(self.repository)
         self.python: PythonOverlay | None = None
-        self._freed = threading.Condition()
         self._held = ExitStack()
 
     def close(self) -> None:
@@ -13308,12 +13307,10 @@ class Slots:
     def borrow(self, kind: str, most: int, should_stop: Probe) -> Iterator[Slot]:
         """Hold the first free slot of this kind, waiting while `most` of them are in use."""
         with ExitStack() as held:
-            held.callback(self._wake_waiters)
-            with self._freed:
-                while not (slot := self._first_free(kind, most, held)):
-                    if should_stop():
-                        raise Interrupted
-                    self._freed.wait(0.1)  # Another process would not wake us.
+            while not (slot := self._first_free(kind, most, held)):
+                if should_stop():
+                    raise Interrupted
+                time.sleep(0.02)
             slot.rescue()
             yield slot
 
@@ -13326,10 +13323,6 @@ class Slots:
 
     def _lock_of(self, name: str) -> FileLock:
         return FileLock(self.locks / f"slot-{name}")
-
-    def _wake_waiters(self) -> None:
-        with self._freed:
-            self._freed.notify_all()
 
     def _names(self) -> list[str]:
         with suppress(FileNotFoundError):
@@ -18456,13 +18449,13 @@ def see_to_lost_work(client: Client, base: Base, tasks: Sequence[Json]) -> None:
     lost = [task for task in tasks if task["state"] == "done" and "commit" in task]
     lost.sort(key=lambda task: task["revision"])
     stamp_for = cache(lambda number: client.call("thread_context", thread_id=number)["stamp"])
-    for history in filter(None, [tip, base.commit()]):
+    for history in filter(None, [base.commit(), tip]):
         landings = branch.landings(history) if lost else {}
         ours = set(landings.values())
         lost = [t for t in lost if t["commit"] not in ours and stamp_for(t["id"]) not in landings]
         lacking = repository.lacking(history, [task["commit"] for task in lost])
         shipped = {stamp_for(t["id"]): t["commit"] for t in lost if t["commit"] not in lacking}
-        if shipped and history != tip:  # Once git has pruned those commits, no diff would tell.
+        if shipped and history == base.commit():  # Once git prunes them, no diff would tell.
             base.settle(shipped, ())
         lost = [task for task in lost if task["commit"] in lacking]
     if not lost:
