@@ -197,7 +197,7 @@ def test_the_plan_shows_its_branch_its_cold_check_and_how_to_merge_it(page, work
     branch = page.get_by_role("region", name="Branch")
     expect(branch).to_have_count(0)
     set_run(worked, commands=[])
-    holds(branch, "lattice/tasks", commit_of(0)[:10], "Not yet checked cold")
+    holds(branch, "lattice/tasks", commit_of(0)[:10], "Not checked cold")
     set_run(worked, cold="failed", commands=[], stopped="ended")
     holds(branch, "Failed cold", "not ready to merge")
     push = "git push origin 'a`b' && gh pr create --body-file <(lattice report) " + "W" * 90
@@ -228,6 +228,13 @@ def test_the_plans_cost_includes_tasks_that_were_reworded_or_removed(page, worke
     worked.act("lead", "/plans", plan="TASKS.md", tasks=[reworded], managed=True)
     visit(page, worked, PLAN)
     holds(page.locator(".progress"), "$3.00")
+
+
+def test_a_runs_own_tasks_are_not_said_to_have_left_the_plan(page, worked):
+    for kind, value in (("merges", FIRST), ("carries", SECOND), ("mends", "cold")):
+        worked.post("lead", kind, "builder", plan="TASKS.md", **{kind: value})
+    visit(page, worked, PLAN)
+    expect(page.locator(".tasks .tag")).to_have_text(["merge", "carried over", "mends the check"])
 
 
 def test_a_task_behind_paths_that_a_stuck_task_holds_is_stuck(page, stage):

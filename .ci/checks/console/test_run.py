@@ -30,9 +30,9 @@ from .stage import scratch_program
 
 LINK = re.compile(r"(http://\S+token=(\S+))\s")
 GREETER = """
-case $(cat) in
-  *"In French, for \\$5."*) echo Bonjour > greeting ;;
-  *"Greet the user"*) printf 'In which language?\\nVERDICT: ask\\n' ;;
+case $LATTICE_THREAD:$(cat) in
+  1:*"In French, for \\$5."*) echo Bonjour > greeting ;;
+  1:*) printf 'In which language?\\nVERDICT: ask\\n' ;;
   *) echo 1.0 > version ;;
 esac
 """
@@ -172,6 +172,11 @@ def test_a_troubled_run_is_told_as_it_was_and_ends_with_the_terminals_counts(
 
     run.terminate()
     expect(page.locator("#link")).to_have_text("Ended")
+    page.goto(run.link.partition("#")[0] + "#/threads/2?files=open")  # It was never opened before.
+    holds(page.locator(".file").first, "tests/test_money.sh old test")
+    expect(page.locator(".file").first.locator("del, ins")).to_have_text(
+        ["test -f floats", "test -f cents"]
+    )
     link(page, "Agents").click()
     holds(row(page, "tasks-builder-1"), "Stopped")
     page.locator("#views a").first.click()
