@@ -344,9 +344,8 @@ def take_step(stage: Stage, worker: str, task: Task, name: str, minutes: float) 
 
 def set_run(stage: Stage, plan: str = "TASKS.md", **fields: object) -> None:
     """Say how the plan's branch stands, as `run` does."""
-    usual = {"branch": "lattice/tasks", "tip": commit_of(0), "cold": "untried", "stopped": ""}
-    usual_commands = {"commands": ["git merge lattice/tasks"]}
-    stage.act("lead", "/plans/run", plan=plan, **{**usual, **usual_commands, **fields})
+    usual = {"plan": plan, "branch": "lattice/tasks", "tip": commit_of(0)}
+    stage.act("lead", "/plans/run", **usual, **fields)
 
 
 def play_run(stage: Stage, plan: str, tasks: Sequence[Task], minutes: float) -> dict[str, int]:

@@ -196,9 +196,9 @@ def test_the_plan_shows_its_branch_its_cold_check_and_how_to_merge_it(page, work
     visit(page, worked, PLAN)
     branch = page.get_by_role("region", name="Branch")
     expect(branch).to_have_count(0)
-    set_run(worked, commands=[])
+    set_run(worked)
     holds(branch, "lattice/tasks", commit_of(0)[:10], "Not checked cold")
-    set_run(worked, cold="failed", commands=[], stopped="ended")
+    set_run(worked, cold="failed", stopped="ended")
     holds(branch, "Failed cold", "not ready to merge")
     push = "git push origin 'a`b' && gh pr create --body-file <(lattice report) " + "W" * 90
     set_run(worked, cold="passed", commands=["git merge lattice/tasks", push], stopped="ended")
