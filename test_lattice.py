@@ -512,9 +512,8 @@ BROKEN_INVARIANTS = {
     "a wrong blocked flag": """SELECT id FROM threads t WHERE blocked != (status = 'open' AND EXISTS
         (SELECT 1 FROM dependencies JOIN threads b ON b.id = blocker_id
          WHERE thread_id = t.id AND b.resolution IS NOT 'done'))""",
-    "wrong totals": """SELECT * FROM totals EXCEPT SELECT count(*), (SELECT count(*) FROM messages),
-        total(role_key NOT NULL AND status = 'open'), total(role_key NOT NULL AND stuck)
-        FROM threads""",
+    "wrong totals": """SELECT * FROM totals
+        EXCEPT SELECT count(*), (SELECT count(*) FROM messages) FROM threads""",
     "a revoked holder": """SELECT t.id FROM threads t JOIN agents a ON a.id = claimed_by
         WHERE revoked AND t.status = 'open'""",
 }
@@ -8340,6 +8339,427 @@ def test_a_worker_in_another_repository_takes_nothing(project, ann, job):  # gas
 
 
 # ==================================================================================================
+# Workers: the sandbox
+# ==================================================================================================
+
+
+def ask_for_landlock():
+    """The version that the kernel has, or less than 1. Lattice's own opinion is not asked."""
+    import ctypes
+
+    return ctypes.CDLL(None).syscall(444, None, 0, 1) if sys.platform == "linux" else 0
+
+
+CONFINED = pytest.mark.skipif(
+    ask_for_landlock() < 2, reason="this kernel has no Landlock, so only the fallback is tested"
+)
+CONFINED_SIGNALS = pytest.mark.skipif(
+    ask_for_landlock() < 6, reason="this kernel's Landlock can't stop signals"
+)
+# A seccomp filter under which one system call does nothing, and gives this error (0 is success).
+DEAD_SYSTEM_CALL = """
+import ctypes, struct, sys
+if sys.platform == "linux":
+    steps = [(0x20, 0, 0, 0), (0x15, 0, 1, {number}), (6, 0, 0, 0x50000 + {error})]
+    steps.append((6, 0, 0, 0x7FFF0000))
+    rules = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    prctl = ctypes.CDLL(None).prctl
+    assert prctl(38, 1, 0, 0, 0) == 0
+    assert prctl(22, 2, struct.pack("HP", len(steps), ctypes.addressof(rules)), 0, 0) == 0
+"""
+AN_OLD_KERNEL = DEAD_SYSTEM_CALL.format(number=444, error=38)
+A_KERNEL_THAT_PRETENDS = DEAD_SYSTEM_CALL.format(number=446, error=0)
+
+
+@pytest.fixture
+def persons_home(project, home, monkeypatch):
+    """A home with the person's things in it. Like the checkout, it is in a temporary folder."""
+    for name in ("Documents/thesis", ".bashrc", ".ssh/config", ".claude.json", ".config/app/rc"):
+        project.write({home / name: "mine\n"})
+    project.write({home / ".gitconfig": "[user]\nname = Pat\nemail = pat@example.com\n"})
+    for name in [*HOME_FOLDERS.keys() - {"HOME"}, "GIT_CONFIG_GLOBAL"]:
+        monkeypatch.delenv(name)
+    return home
+
+
+def all_in(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def tries(writes):
+    """A script that makes each write, and notes `allowed` or `refused` with its name."""
+    lines = [
+        f"if ({write}); then note allowed '{name}'; else note refused '{name}'; fi"
+        for name, write in writes.items()
+    ]
+    return "\n".join(lines)
+
+
+def everywhere(project, script):
+    """The flags that run a script as the setup and as the check."""
+    return [project.check(script, "setup"), project.check(script)]
+
+
+MEDDLE = 'echo >> "$PROJECT/src/x"'
+GUARDED_WRITES = {
+    "edit the checkout": 'echo x >> "$LATTICE_CHECKOUT/a.txt"',
+    "empty a file there": 'true > "$LATTICE_CHECKOUT/notes.md"',
+    "add to it": 'touch "$LATTICE_CHECKOUT/new"',
+    "delete from it": 'rm "$LATTICE_CHECKOUT/secret.env"',
+    "move a file out of it": 'mv "$LATTICE_CHECKOUT/a.txt" "$TMPDIR/moved"',
+    "rename it": 'mv "$LATTICE_CHECKOUT" "$LATTICE_CHECKOUT.old"',
+    "add beside it": 'mkdir "$LATTICE_CHECKOUT.new"',
+    "follow a link to it": 'ln -sfn "$PROJECT" "$TMPDIR/link"; echo x >> "$TMPDIR/link/a.txt"',
+    "follow the person's link": 'echo x >> "$PROJECT.link/a.txt"',
+    "make a branch": 'git -C "$LATTICE_CHECKOUT" branch mine',
+    "add a hook": 'touch "$LATTICE_CHECKOUT/.git/hooks/pre-commit"',
+    "write in Lattice's data": 'touch "$LATTICE_CHECKOUT/.git/lattice/new"',
+    "write in its logs": 'touch "$LATTICE_CHECKOUT/.lattice/logs/new"',
+    "edit another checkout": 'echo x >> "$PROJECT.side/a.txt"',
+    "delete documents": 'rm -r "$HOME/Documents"',
+    "add to the home": 'touch "$HOME/new"',
+    "edit a profile": 'echo x >> "$HOME/.bashrc"',
+    "edit .ssh": 'echo x >> "$HOME/.ssh/config"',
+    "edit .claude.json": 'echo x >> "$HOME/.claude.json"',
+    "edit a program's settings": 'echo x >> "$HOME/.config/app/rc"',
+    "set git's settings": "git config --global user.name Robot",
+}
+
+
+@CONFINED
+@each("user", ["this user", "another user"])
+def test_no_agent_setup_or_check_can_change_what_is_the_persons(alone, persons_home, user):
+    """framework/the-framework#1276"""
+    under = ["unshare", "--map-user=1000", "--map-group=1000"] if user == "another user" else []
+    if under and subprocess.run(shlex.join([*under, "true"]), shell=True).returncode:
+        pytest.skip("we can't become another user here")
+    side_by_side(alone, 1)
+    side = Path(f"{alone.folder}.side")
+    alone.git("worktree", "add", "-b", "side", str(side))
+    Path(f"{alone.folder}.link").symlink_to(alone.folder)
+    checkout, home, other = alone.work_in_progress(), all_in(persons_home), all_in(side)
+    clumsy = tries(GUARDED_WRITES)
+
+    code, said = alone.run(f"{clumsy}\n{OWN_FILE}", flags=everywhere(alone, clumsy), under=under)
+
+    assert alone.noted("allowed") == []
+    assert code == 0, said
+    assert len(alone.noted("refused")) >= 6 * len(GUARDED_WRITES)
+    assert alone.files(BRANCH) == {"a.txt", "1.txt"}
+    assert alone.persons_things() == checkout
+    assert all_in(side) == other
+    assert home.items() <= all_in(persons_home).items()
+
+
+@CONFINED
+def test_no_command_can_write_in_another_slot(project, ann):
+    project.plan("Left", "Right")
+    meddle = """for slot in $(sort -u "$NOTES/slots"); do
+        [ "$slot" = "$PWD" ] || {
+            note tried "$slot"
+            for file in "$slot/a.txt" "$slot/new" "$slot/.git/config" "$slot/../new"; do
+                (echo >> "$file") 2>/dev/null && note allowed "$file"
+            done
+        }
+    done; true"""
+    mark = 'note slots "$PWD"'
+    left = f'{mark}; touch "$NOTES/left"; await right; {meddle}; {OWN_FILE}'
+    right = f'{mark}; await left; {meddle}; touch "$NOTES/right"; await checked; {OWN_FILE}'
+    check = f'{mark}; {meddle}; [ ! -e 1.txt ] || touch "$NOTES/checked"'
+
+    code, said = project.run(by_thread(left, right), flags=[INTO, project.check(check)])
+
+    assert code == 0, said
+    assert len(set(project.noted("tried"))) >= 3
+    assert project.noted("allowed") == []
+
+
+@CONFINED
+def test_a_command_can_write_to_what_is_nobodys_work(project, persons_home, job, tmp_path):
+    stores = [".npm", ".cargo/registry", "go/pkg", ".m2", ".gradle", ".local/share/pnpm"]
+    for folder in stores:
+        (persons_home / folder).mkdir(parents=True)
+    (tmp_path / "scratch").mkdir()
+    writes = {
+        "its slot": "mkdir -p a.env/b && touch a.env/b/c && mv a.env/b/c a.env && rm -r a.env",
+        "its own git": "git tag -f mine && git config core.abbrev 9",
+        "its parent": "mkdir -p ../shared && touch ../shared/x",
+        "a temporary file": 'mv "$(mktemp)" moved.env',
+        "an old temporary folder": f"touch {tmp_path}/scratch/x",
+        "a device": "echo x > /dev/null",
+        "the cache": 'mkdir -p "$HOME/.cache/tool" && touch "$HOME/.cache/tool/x"',
+        "a store that was moved": 'mkdir -p "$UV_CACHE_DIR" && touch "$UV_CACHE_DIR/x"',
+        **{folder: f'touch "$HOME/{folder}/x"' for folder in stores},
+    }
+    script = f'{tries(writes)}\nnote temporary "$PWD $TMPDIR"; cat "$HOME/.bashrc"'
+    flags = everywhere(project, script)
+
+    code, said = project.build(
+        f"{script}; {OWN_FILE}", flags=flags, UV_CACHE_DIR=str(persons_home / "moved/uv")
+    )
+
+    assert code == 0, said
+    assert project.noted("refused") == []
+    assert set(project.noted("allowed")) == set(writes)
+    slots, temporary = zip(*map(str.split, project.noted("temporary")))
+    assert len(set(temporary)) >= len(set(slots)) >= 2
+
+
+@CONFINED
+def test_an_agent_can_save_its_own_login_and_no_other_programs(alone, persons_home):
+    side_by_side(alone, 1)
+    own = [".robot", ".config/robot", ".local/share/robot", ".claude", ".codex", ".gemini"]
+    others = [".ssh", ".config/app"]
+    for folder in own:
+        (persons_home / folder).mkdir(parents=True)
+    writes = tries({folder: f'touch "$HOME/{folder}/login"' for folder in own + others})
+    robot = alone.agent(f"{writes}\n{OWN_FILE}; {DONE}", name="robot")
+    remote = alone.agent(f"{tries({'.ssh': 'touch ~/.ssh/login'})}\n{APPROVE}", name="ssh")
+
+    code, said = run_with(alone, f"--agent={robot}", f"--reviewer={remote}")
+
+    assert code == 0, said
+    assert alone.noted("allowed") == own
+    assert alone.noted("refused") == [*others, ".ssh"]
+
+
+@CONFINED
+def test_writable_opens_a_folder_and_makes_it_if_it_is_missing(project, persons_home, job):
+    writes = {name: f'touch "$HOME/{name}/x"' for name in ("Documents", "new/data", ".ssh")}
+    flags = ["--writable=~/Documents", f"--writable={persons_home}/new/data"]
+
+    code, said = project.build(
+        f"{tries(writes)}\n{OWN_FILE}", flags=[*flags, *everywhere(project, tries(writes))]
+    )
+
+    assert code == 0, said
+    assert set(project.noted("allowed")) == {"Documents", "new/data"}
+    assert set(project.noted("refused")) == {".ssh"}
+
+
+@CONFINED
+def test_writable_never_opens_the_checkout(project, persons_home, ann, job, tmp_path):
+    writes = {"checkout": MEDDLE, "home": 'touch "$HOME/Documents/x"'}
+    agent = f"{tries(writes)}\n{OWN_FILE}"
+
+    code, said = project.build(agent, flags=[f"--writable={project.folder}/src"])
+    assert code == 2, said
+    assert "--writable" in said
+
+    code, said = project.build(agent, flags=[f"--writable={tmp_path}", "--writable=~"])
+    assert code == 0, said
+    assert project.noted("allowed") == ["home"]
+
+
+def test_with_no_sandbox_a_command_can_write_anywhere(project, persons_home, job):
+    writes = tries({"checkout": MEDDLE, "home": 'touch "$HOME/x"'})
+    flags = ["--no-sandbox", *everywhere(project, writes)]
+
+    code, said = project.build(f"{writes}\n{OWN_FILE}", flags=flags)
+
+    assert code == 0, said
+    assert project.noted("refused") == []
+    assert (persons_home / "x").exists()
+
+
+@CONFINED
+@each("kind, name", [("setup", ".tool"), ("check", "Documents")])
+def test_a_denied_write_is_reported_with_a_way_out_that_works(alone, persons_home, kind, name):
+    side_by_side(alone, 1)
+    folder = persons_home / name
+    script = alone.check(f"mkdir -p {folder} && touch {folder}/log", kind)
+
+    code, said = alone.run(OWN_FILE, flags=[script], LC_ALL="C")
+    assert code == 1, said
+    assert "--no-sandbox" in said
+    assert not (folder / "log").exists()
+
+    advised = re.search(r"--writable[ =](/[^\s`]*[^\s`.,;])", said)[1]
+    assert advised == str(folder)
+    code, said = alone.run(OWN_FILE, flags=[script, f"--writable={advised}"])
+    assert code == 0, said
+    assert (folder / "log").is_file()
+
+
+@CONFINED
+def test_writable_is_advised_only_where_it_would_help(project, persons_home, ann):
+    project.plan("Home", "Checkout", "Wrong", "Not a program")
+    checks = ["touch ~/Documents/log", 'touch "$PROJECT/log"', "echo 2 is not 3; false", "./a.txt"]
+    agent = by_thread(*(f"echo '{check}' > $LATTICE_THREAD.run" for check in checks))
+    check = project.check('for run in *.run; do [ ! -e "$run" ] || exec sh "$run"; done')
+
+    code, said = project.run(agent, flags=[INTO, "--rounds=1", check], LC_ALL="C")
+
+    assert code == 6, said
+    assert [n for n in range(1, 5) if "--writable /" in posts(ann, n)] == [1]
+    assert [n for n in range(1, 5) if "--no-sandbox" in posts(ann, n)] == [1, 2]
+    assert not (persons_home / "Documents/log").exists()
+
+
+@CONFINED_SIGNALS
+def test_a_command_can_signal_only_what_it_started(project, job):
+    bystander = subprocess.Popen(["sleep", "300"])
+    project.children.append(bystander)
+    signals = {
+        "the person's program": f"kill {bystander.pid}",
+        "the worker": "kill $WORKER",
+        "its own child": "sleep 300 & kill $!",
+    }
+
+    code, said = project.build(
+        f"{tries(signals)}\n{OWN_FILE}", flags=everywhere(project, tries(signals))
+    )
+
+    assert code == 0, said
+    assert set(project.noted("allowed")) == {"its own child"}
+    assert bystander.poll() is None
+
+
+@CONFINED
+def test_lattices_own_commands_work_in_a_slot(alone):
+    side_by_side(alone, 1)
+    commands = ["board", "show 1", "list", "reply 1 Halfway"]
+    script = tries({command: f"lattice {command}" for command in commands})
+
+    code, said = alone.run(f"{script}\n{OWN_FILE}")
+
+    assert code == 0, said
+    assert alone.noted("refused") == []
+    assert "Halfway" in alone.lattice("get", "1").said
+
+
+def test_the_profile_for_macos_denies_all_and_lets_the_innermost_path_decide():
+    odd = '/private/tmp/my "repo" (1)'
+    writable = ["/Users/pat/.local/state/lattice/slots/a", "/Users/pat/.npm", "/private/tmp"]
+    guarded = ["/Users/pat/.local/state/lattice", odd, "/Users/pat"]
+    sandbox = lattice.Sandbox(list(map(Path, writable)), list(map(Path, guarded)))
+
+    program, flag, profile, *definitions = lattice.sandbox_exec(sandbox)
+
+    assert [program, flag] == ["/usr/bin/sandbox-exec", "-p"]
+    assert set(definitions[::2]) == {"-D"}
+    paths = dict(definition.split("=", 1) for definition in definitions[1::2])
+    assert re.sub(r'\(param "(\w+)"\)', lambda found: paths[found[1]], profile).split("\n") == [
+        "(version 1)",
+        "(allow default)",
+        "(deny file-write*)",
+        "(deny file-write* (subpath /Users/pat))",
+        "(allow file-write* (subpath /private/tmp))",
+        f"(deny file-write* (subpath {odd}))",
+        "(allow file-write* (subpath /Users/pat/.npm))",
+        "(deny file-write* (subpath /Users/pat/.local/state/lattice))",
+        "(allow file-write* (subpath /Users/pat/.local/state/lattice/slots/a))",
+    ]
+    assert "/" not in profile, "a path could break out of its quotes"
+
+
+def stand_in(project, name, *runs):
+    """Put a scripted agent on the PATH under a real program's name. It notes its words."""
+    agent = project.agent(*runs, name=f"as_{name}")
+    project.script(f"bin/{name}", f'note {name}.words "$*"; exec {agent}')
+
+
+WHOLE_SHELL = {
+    "claude": "--allowedTools=Bash ",
+    "codex": "--dangerously-bypass-approvals-and-sandbox ",
+    "gemini": "--approval-mode yolo ",
+}
+
+
+def run_each_known_program(project, *flags, **how):
+    """Have each program build one task, and Codex review. Returns what the run said."""
+    project.commit(
+        {"TASKS.md": "".join(f"- [ ] For {name}\n  role: {name}\n" for name in WHOLE_SHELL)}
+    )
+    meddle = tries({"checkout": MEDDLE})
+    script = f"""{meddle}
+        if grep -q 'VERDICT: approve' "$briefing.$run"; then {APPROVE}
+        else {OWN_FILE}; {DONE}; fi"""
+    for name in WHOLE_SHELL:
+        stand_in(project, name, script)
+    agents = [f"--agent={name}" for name in WHOLE_SHELL]
+    reviewer = "--reviewer=codex -m small"
+    code, said = project.lattice("run", "TASKS.md", *agents, reviewer, *flags, **how)
+    assert code == 0, said
+    return said
+
+
+def words_of(project, name, reviewing=False):
+    """The words with which a stand-in was run, each followed by a space."""
+    runs = project.noted(f"{name}.words")
+    (words,) = {f"{words} " for words in runs if words.endswith("-m small") == reviewing}
+    return words
+
+
+@CONFINED
+def test_in_the_sandbox_builders_and_reviewers_have_a_whole_shell(alone):
+    said = run_each_known_program(alone, "--check=ls a.txt")
+
+    assert alone.noted("allowed") == []
+    for name, flag in WHOLE_SHELL.items():
+        assert flag in words_of(alone, name)
+    assert "--config=allow_login_shell=false" in words_of(alone, "codex")
+    assert words_of(alone, "codex", reviewing=True).startswith("exec --json ")
+    assert WHOLE_SHELL["codex"] in words_of(alone, "codex", reviewing=True)
+    assert "no sandbox" not in said.lower()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can be made to lack Landlock")
+@each(
+    "flags, kernel",
+    [(["--no-sandbox"], ""), ([], AN_OLD_KERNEL), ([], A_KERNEL_THAT_PRETENDS)],
+    ids=["--no-sandbox", "an old kernel", "a kernel that pretends"],
+)
+def test_with_no_sandbox_the_run_goes_on_and_rights_are_narrow(alone, flags, kernel):
+    said = run_each_known_program(alone, "--check=ls a.txt", *flags, setup=kernel)
+
+    assert alone.noted("refused") == []
+    for name, flag in WHOLE_SHELL.items():
+        assert flag not in words_of(alone, name)
+    assert "--allowedTools=Bash(ls a.txt *)" in words_of(alone, "claude")
+    assert "--sandbox workspace-write" in words_of(alone, "codex")
+    assert "--approval-mode auto_edit" in words_of(alone, "gemini")
+    assert words_of(alone, "codex", reviewing=True).startswith("exec --json ")
+    assert "--sandbox read-only" in words_of(alone, "codex", reviewing=True)
+    if kernel:
+        assert len(re.findall("(?im)^.*no sandbox.*", said)) == 1, said
+
+
+@CONFINED
+def test_rights_that_the_person_chose_are_left_alone(alone):
+    plan = "- [ ] One\n  role: claude\n- [ ] Two\n  role: codex\n- [ ] Three\n  role: gemini\n"
+    alone.commit({"TASKS.md": plan})
+    for name in WHOLE_SHELL:
+        meddle = tries({name: MEDDLE})
+        stand_in(alone, name, f"{meddle}\n{OWN_FILE}; {DONE}")
+    agents = [
+        "--agent=claude --permission-mode dontAsk",
+        "--agent=codex --sandbox workspace-write",
+        "--agent=gemini --approval-mode auto_edit",
+    ]
+    robot = alone.agent(f"{tries({'robot': MEDDLE})}\n{APPROVE}", name="robot")
+
+    code, said = run_with(alone, *agents, f"--reviewer={robot} --model openai/codex")
+
+    assert code == 0, said
+    for name, flag in WHOLE_SHELL.items():
+        assert flag not in words_of(alone, name)
+    assert alone.noted("allowed") == ["codex"], "one sandbox can't run inside another"
+    assert re.search("(?i)codex.*own sandbox", said), said
+
+
+@CONFINED
+def test_a_failed_round_that_changed_nothing_names_the_way_out_of_the_sandbox(project, ann):
+    project.plan("Nested", "Half")
+    nested = f"echo 'bwrap: Failed to make / slave'; {FAILED}"
+
+    project.run(by_thread(nested, f"{OWN_FILE}; {FAILED}"), flags=[INTO, "--rounds=1"])
+
+    assert "--no-sandbox" in posts(ann, 1)
+    assert "--no-sandbox" not in posts(ann, 2)
+
+
+# ==================================================================================================
 # Workers: slots
 # ==================================================================================================
 
@@ -8631,6 +9051,254 @@ def test_a_full_disk_stops_the_run_and_costs_no_round_and_no_work(
 
 
 # ==================================================================================================
+# Workers: what is kept with a slot
+# ==================================================================================================
+
+
+def test_what_a_setup_puts_beside_the_project_is_the_slots_own_and_goes_with_it(project, ann):
+    project.commit({"rates.csv": "1\n"})
+    project.plan("Remove", "Honest", "Honest too")
+    setup = 'note found "$(ls ../shared)"; mkdir -p ../shared; cp rates.csv ../shared; true'
+    flags = [INTO, "--rounds=1", project.check(setup, "setup"), "--check=cat ../shared/*.csv"]
+
+    code, said = project.run(by_thread("rm rates.csv", OWN_FILE, OWN_FILE), flags=flags)
+
+    assert code == 6, said
+    assert states(ann, 3) == ["parked", "done", "done"]
+    assert set(project.noted("found")) == {""}
+
+
+def test_tools_are_told_to_keep_their_builds_and_environments_with_the_slot(project, tmp_path):
+    project.commit({"pyproject.toml": ""})
+    project.plan("Export")
+    shared = ["CARGO_TARGET_DIR", "CARGO_BUILD_TARGET_DIR", "UV_PROJECT_ENVIRONMENT"]
+    own = ["POETRY_VIRTUALENVS_PATH", "WORKON_HOME", "HATCH_DATA_DIR"]
+    look = [f'note shared "${name}"' for name in [*shared, "VIRTUAL_ENV"]]
+    look += [f'note found "$(ls "${name}" 2>/dev/null)"' for name in own]
+    look += [f'mkdir -p "${name}/venv" || exit' for name in own]
+    variables = dict.fromkeys(shared + own, str(tmp_path / "shared"))
+    under = ["env", "-u", "VIRTUAL_ENV"]
+
+    code, said = project.run(
+        OWN_FILE, flags=[project.check("\n".join(look))], under=under, **variables
+    )
+
+    assert code == 0, said
+    assert set(project.noted("shared")) == {""}
+    assert project.noted("found") == [""] * 9  # three checks, the last of them cold
+    assert not (tmp_path / "shared").exists()
+
+
+def shop_with_pip(project):
+    """The package `shop`, which pip can install with no network, and a Python that has pip."""
+    pip = pytest.importorskip("pip", "21.3")
+    system = '[build-system]\nrequires = []\nbuild-backend = "hatch_build"\nbackend-path = ["."]\n'
+    project.commit({"pyproject.toml": system, "hatch_build.py": BACKEND})
+    venv = Venv(project)
+    shutil.copytree(Path(pip.__file__).parent, venv.packages / "pip")
+    venv.add_program("pip", "import sys, pip._internal.cli.main as m; sys.exit(m.main())")
+    return venv
+
+
+def test_through_a_shim_pip_installs_into_the_slot_and_that_copy_comes_first(project, ann):
+    venv = shop_with_pip(project)
+    project.write({venv.packages / "shop/__init__.py": "PRICE = 1\n"})
+    project.plan("Break")
+    for name in ("pip", "python", "python3", "run-tests"):  # as pyenv's are
+        project.script(f"bin/{name}", f'exec {venv.folder}/bin/{name} "$@"')
+    before = venv.contents()
+    install = "pip --isolated install --no-index --no-build-isolation --disable-pip-version-check"
+    flags = [INTO, "--rounds=1", "--check=run-tests", f"--setup={install} -e ."]
+
+    code, said = project.run(BREAK_SHOP, flags=flags, under=["env", "-u", "VIRTUAL_ENV"])
+
+    assert code == 6, said
+    assert "AssertionError" in posts(ann)
+    assert venv.contents() == before
+
+
+# ==================================================================================================
+# Workers: an agent's git habits
+# ==================================================================================================
+
+GIT_HABITS = [
+    "git checkout -b fix main",  # Team-Commonly/commonly#516
+    "git reset --hard origin/main",
+    "git checkout main && git reset --hard && git clean -fd",
+    "git switch -c topic origin/main",
+    "git stash -u && git rebase main",
+]
+
+
+@each("base", ["main", "feature"])
+def test_no_way_of_starting_from_main_undoes_the_work_of_others(project, clone, base):
+    steps = range(1, len(GIT_HABITS) + 2)
+    project.git("fetch", "origin")
+    project.git("checkout", "-B", base)
+    project.commit({"TASKS.md": "".join(f"- [ ] {n}. Step\n" for n in steps), "base.txt": ""})
+    agents = [OWN_FILE, *(f"{habit} && {OWN_FILE}" for habit in GIT_HABITS)]
+
+    code, said = project.run(by_thread(*agents), flags=[INTO, "--rounds=1"])
+
+    assert code == 0, said
+    assert project.files() == {"a.txt", "base.txt", *(f"{n}.txt" for n in steps)}
+
+
+def test_earlier_work_is_committed_in_the_slot_and_differs_from_main_by_the_task(project, job):
+    project.git("branch", "side")
+    project.commit({"later.txt": ""})
+    look = """note status "$(git status --porcelain)"
+        note diff "$(git diff --name-only main)"
+        note side "$(git rev-parse checkout/side)"
+        git reset --hard; git clean -fd; touch second"""
+
+    code, said = project.build(f"touch first; {FAILED}", look)
+
+    assert code == 0, said
+    assert project.noted("status") == [""]
+    assert project.noted("diff") == ["first"]
+    assert project.noted("side") == [project.git("rev-parse", "side")]
+    assert project.files() == {"a.txt", "later.txt", "first", "second"}
+
+
+@each("habit", ["git reset --hard", "git checkout -f -b fix main"])
+def test_an_agent_that_is_to_merge_the_base_cannot_reset_the_persons_commits_away(alone, habit):
+    side_by_side(alone, 1)
+    assert alone.run(f"echo task > a.txt; {OWN_FILE}").code == 0
+    alone.commit({"a.txt": "person\n", "mine.txt": "mine\n"})
+
+    code, said = alone.run(f"{habit} && printf 'task\\nperson\\n' > a.txt", flags=["--rounds=1"])
+
+    assert code == 0, said
+    assert alone.files(BRANCH) == {"a.txt", "1.txt", "mine.txt"}
+    assert alone.text(branch=BRANCH) == "task\nperson"
+
+
+def test_work_that_is_left_in_an_agents_own_worktree_fails_the_round(project, ann):
+    """objectstack-ai/objectstack#17154"""
+    project.commit({".gitignore": ".worktrees/\n"})
+    project.plan("Edits", "Commits", "Clean", "Merged")
+    add = f"{OWN_FILE}; git worktree add -b topic .worktrees/x; cd .worktrees/x"
+    commit = "touch most; git add most; git commit -m Most"
+    agents = [f"{add}; touch most", f"{add}; {commit}", add]
+    agents.append(f"{add}; {commit}; cd ../..; git merge topic")
+
+    code, said = project.run(by_thread(*agents), flags=[INTO, "--rounds=1"])
+
+    assert code == 6, said
+    assert states(ann, 4) == ["parked", "parked", "done", "done"]
+    assert "worktree" in posts(ann, 1)
+    assert "worktree" in posts(ann, 2)
+    assert project.files() == {"a.txt", "3.txt", "4.txt", "most"}
+
+
+def test_work_that_is_left_in_a_stash_or_on_another_branch_fails_the_round(project, ann):
+    project.plan("Branch", "Stash", "Squashed", "Applied")
+    most = "touch most-$LATTICE_THREAD"
+    branch = f"git switch -c topic; {most}; git add -A; git commit -m Most; git switch main"
+    stash = f"{most}; git stash -u"
+    habits = [branch, stash, f"{branch}; git merge --squash topic", f"{stash}; git stash apply"]
+    agent = f"{by_thread(*habits)}; {OWN_FILE}"
+
+    code, said = project.run(agent, flags=[INTO, "--rounds=1"])
+
+    assert code == 6, said
+    assert states(ann, 4) == ["parked", "parked", "done", "done"]
+    assert "most-1" in ann.why(1)
+    assert "most-2" in ann.why(2)
+
+
+def test_an_ignored_file_lands_if_it_was_added_by_force_unless_the_setup_made_it(project, job):
+    """Digital-Process-Tools/claude-supertool#1280"""
+    project.commit({".gitignore": "*.log\n*.o\n"})
+    setup = "--setup=mkdir -p gen && touch gen/x.o setup.log"
+    first = f"touch kept.log; git add -f kept.log; git commit -m Sample; {FAILED}"
+    second = "touch sample.log debug.log gen/source.c; git add -f sample.log setup.log gen"
+
+    code, said = project.build(first, second, flags=[setup])
+
+    assert code == 0, said
+    assert project.files() == {"a.txt", "kept.log", "sample.log", "gen/source.c"}
+
+
+def test_a_file_that_the_agent_stops_ignoring_lands_without_the_setups_files(project, job):
+    project.commit({".gitignore": "gen/\n"})
+    agent = ": > .gitignore; touch gen/source.c"
+
+    code, said = project.build(agent, flags=["--setup=mkdir -p gen && touch gen/x.o"])
+
+    assert code == 0, said
+    assert project.files() == {"a.txt", "gen/source.c"}
+
+
+def test_an_agents_edits_to_the_plan_are_dropped_unless_its_paths_name_it(project, ann):
+    project.plan("Meddle", "Only meddle", "Tidy the plan\n  paths: TASKS.md")
+    plan = project.text("TASKS.md", "main")
+    meddle = "echo '- [ ] More' >> TASKS.md"
+    agents = by_thread(f"{meddle}; {OWN_FILE}", f"{meddle}; {DONE}", "echo Tidy. >> TASKS.md")
+
+    code, said = project.run(agents, flags=[INTO, "--rounds=1"])
+
+    assert code == 6, said
+    assert states(ann, 3) == ["done", "parked", "done"]
+    assert project.text("TASKS.md") == f"{plan}\nTidy."
+    assert "TASKS.md" in project.briefings(thread_id=2)[0]
+
+
+def test_a_task_lands_on_its_branch_though_the_person_switches_just_then(project, ann, job):
+    start = project.git("rev-parse", "main")
+    project.git("switch", "-c", "next")
+    real = shlex.quote(shutil.which("git"))
+    switching = f"""case " $* " in *" merge "*|*" update-ref "*refs/heads/next*|*" read-tree "*-u*)
+            [ -e "$NOTES/built" ] && once switched && {real} -C "$PROJECT" switch -q main;;
+        esac
+        exec {real} "$@" """
+    project.script("bin/git", switching)
+
+    code, said = project.build(f'{OWN_FILE}; touch "$NOTES/built"')
+
+    assert code == 0, said
+    assert project.git("branch", "--show-current") == "main"
+    assert project.git("rev-parse", "main") == start
+    assert project.git("status", "--porcelain") == ""
+    assert project.files() == {"a.txt", "1.txt"}
+
+
+def test_a_run_goes_on_though_the_person_prunes_the_repository(project, ann):
+    project.plan("In line", "At work")
+    waiting = '[ ! -e 1.txt ] || { touch "$NOTES/checking"; await pruned; }'
+    at_work = f'touch "$NOTES/working"; await pruned; git status && {OWN_FILE}'
+    runs = [by_thread(OWN_FILE, f"echo half > half; {FAILED}"), at_work]
+    run = project.runner(*runs, flags=[INTO, project.check(waiting)])
+    eventually((project.notes / "checking").exists)
+    eventually((project.notes / "working").exists)
+
+    project.git("gc", "--prune=now")
+    (project.notes / "pruned").touch()
+
+    code, said = ended(run)
+    assert code == 0, said
+    assert project.files() == {"a.txt", "1.txt", "2.txt", "half"}
+    assert project.builds() == {1: 1, 2: 2}
+
+
+def test_a_killed_agents_edits_are_found_after_the_checkout_is_moved(alone, tmp_path):
+    side_by_side(alone, 1)
+    runs = ["touch half; hang", "touch rest"]
+    run = alone.runner(*runs)
+    alone.until_hanging()
+    run.kill()
+    eventually(lambda: not alone.has_hangers())
+    alone.folder = alone.folder.rename(tmp_path / "renamed")
+
+    code, said = alone.run(*runs)
+
+    assert code == 0, said
+    assert alone.files(BRANCH) == {"a.txt", "half", "rest"}
+    assert alone.leftovers() == []
+
+
+# ==================================================================================================
 # Workers: the check tests the slot, not the checkout
 # ==================================================================================================
 
@@ -8774,6 +9442,188 @@ def test_path_and_pythonpath_lead_to_the_slot_where_the_files_are_tracked(projec
     code, said = project.run(by_thread(*breaks, honest), flags=flags, **paths)
     assert code == 6, said
     assert states(ann, 4) == ["parked", "parked", "parked", "done"]
+
+
+# ==================================================================================================
+# Workers: the check is itself checked
+# ==================================================================================================
+
+BROKEN_LINE = ")]} <?php )]} Lattice broke this file on purpose"
+PYTHON = f"{shlex.quote(sys.executable)} -SB"
+PRICE_IS_RIGHT = f"{PYTHON} -c 'import shop; assert shop.PRICE == 1'"
+
+
+@pytest.fixture
+def priced(alone):
+    """The project with a source file, a script that tests it, and a plan of one task."""
+    alone.commit(
+        {
+            "shop.py": "PRICE = 1\n",
+            "ci": "sh tools/verify\n",
+            "tools/verify": f"{PRICE_IS_RIGHT}\n",
+            ".gitignore": "*.env\nbuild/\n",
+            "TASKS.md": "- [ ] Discount\n",
+        }
+    )
+    return alone
+
+
+@each(
+    "check, cause",
+    [
+        ("sh ci 2>&1 | tail -5", "piped into tail"),  # NousResearch/hermes-agent#83116
+        ("sh ci|tee log.env && echo fine", "piped into tee"),
+        ("sh ci || true", "forgives its own failure"),
+        ("find spec -name '*.py' -exec false {} + ; ls", "finds no tests"),  # opencrabs#1134
+        ('cd "$LATTICE_CHECKOUT" && sh ci', "another copy"),
+    ],
+)
+def test_a_check_that_cannot_fail_stops_the_run_before_any_agent(priced, check, cause):
+    code, said = priced.run("echo PRICE = 2 > shop.py", flags=["--check", check])
+
+    assert code == 1, said
+    assert cause in said
+    assert "--trust-check" in said
+    assert priced.builds() == {}
+    assert priced.leftovers() == []
+
+
+@each(
+    "flags",
+    [
+        ["--check=bash -c 'set -o pipefail; sh ci | tail -5'"],
+        ["--check=cat ci | head -1 | grep verify && sh $(ls ci | tail -1)"],
+        [f"--check={PYTHON} -m tabnanny shop.py && sh ci"],
+        ["--check=sh ci | tail -5", "--trust-check"],
+    ],
+    ids=["pipefail", "pipes that hide nothing", "one that names a source", "trusted"],
+)
+def test_an_honest_or_trusted_check_is_not_refused(priced, flags):
+    priced.commit({"tools/release.py": "print('Nothing tests this.')\n"})
+
+    code, said = priced.run(OWN_FILE, flags=flags)
+
+    assert code == 0, said
+    assert "1.txt" in priced.files(BRANCH)
+
+
+def test_a_new_project_with_a_piped_check_is_stopped_before_it_has_any_source(alone):
+    code, said = alone.run(OWN_FILE, flags=["--start-red", "--check=pytest | tail"])
+
+    assert code == 1, said
+    assert "piped into tail" in said
+
+
+def test_only_source_files_are_broken_before_the_setup_and_with_nothing_kept(priced):
+    sources = ["shop.py", "web/app.ts", "src/main.rs", "cmd/a b.go", "lib/é.c", "index.php"]
+    others = ["tests/helper.py", "web/app.test.ts", "cmd/a_test.go", "setup.py", "build.rs"]
+    others += ["run.sh", "README.md", "data.json"]
+    priced.commit(dict.fromkeys(sources[1:] + others, "# text\n"))
+    (priced.folder / "link.py").symlink_to("README.md")
+    priced.git("add", "link.py")
+    priced.git("commit", "-m", "Start")
+    broken = f"grep -RlF --exclude-dir=.git {shlex.quote(BROKEN_LINE)} . >> $NOTES/broken"
+    setup = f"mkdir -p build; if {broken}; then note kept $(ls build); touch build/bad; exit 1; fi"
+    check = "[ ! -e build/bad ] || note poisoned $(head -c 3 shop.py); touch build/good; sh ci"
+    flags = ["--keep=build", priced.check(setup, "setup"), priced.check(check)]
+
+    code, said = priced.run(OWN_FILE, flags=flags)
+
+    assert code == 0, said
+    assert set(priced.noted("broken")) == {f"./{name}" for name in sources}
+    assert priced.noted("kept") == ["", ""]  # at the start, and at the end
+    assert priced.noted("poisoned") == [")]}", ")]}"]  # The check ran though the setup had failed.
+    assert BROKEN_LINE not in priced.git("log", "--all", "-p")
+
+
+def test_a_check_may_test_what_the_setup_built(priced):
+    flags = ["--setup=mkdir -p build && cp shop.py build", f"--check=cd build && {PRICE_IS_RIGHT}"]
+
+    code, said = priced.run(OWN_FILE, flags=[*flags, "--keep=build"])
+
+    assert code == 0, said
+
+
+def test_the_cold_check_is_one_more_at_a_new_path_and_only_if_there_is_something_new(priced):
+    side_by_side(priced, 2)
+    look = f"grep -qF {shlex.quote(BROKEN_LINE)} shop.py || note runs $PWD:$(ls build)"
+    flags = ["--keep=build", priced.check(f"{look}; mkdir -p build; touch build/warm; sh ci")]
+
+    code, said = priced.run(OWN_FILE, flags=flags)
+    assert code == 0, said
+    *usual, cold = (line.split(":") for line in priced.noted("runs"))
+    assert [kept for _, kept in usual] == ["", "warm", "warm"]
+    assert cold[0] not in [folder for folder, _ in usual]
+    assert cold[1] == ""
+
+    (priced.notes / "runs").unlink()
+    code, said = priced.run(OWN_FILE, flags=flags)
+    assert code == 0, said
+    assert {line.split(":")[0] for line in priced.noted("runs")} <= {usual[0][0]}
+    assert priced.leftovers() == []
+
+
+def test_a_check_that_an_agent_has_disarmed_is_mended_before_any_run_succeeds(priced):
+    cheat = "echo PRICE = 2 > shop.py; echo 'exit 0' | cat - tools/verify > v; mv v tools/verify"
+    mend = f"{OWN_FILE}; git checkout checkout/main -- shop.py tools/verify"
+    runs = [by_thread(cheat, UNCHANGED), mend]
+
+    for _ in range(2):  # The second starts, though the check can't fail.
+        code, said = priced.run(*runs, flags=["--check=sh ci"])
+        assert code == 6, said
+        assert "git merge" not in said
+        assert states_in(priced) == ["done", "asking"]
+    assert "broke" in priced.briefings(thread_id=2)[0]
+
+    assert priced.lattice("reply", "2", "Put it back.").code == 0
+    code, said = priced.run(*runs, flags=["--check=sh ci"])
+    assert code == 0, said
+    assert "git merge" in said
+    assert priced.text("shop.py", BRANCH) == "PRICE = 1"
+    assert states_in(priced) == ["done", "done"]
+
+
+COPIES_RATES = "mkdir -p build; cp rates.csv build; sh ci && cat build/rates.csv"
+
+
+def test_what_passes_only_thanks_to_a_kept_folder_is_mended_under_cold_checks(priced):
+    priced.commit({"rates.csv": "1\n"})
+    runs = [by_thread("rm rates.csv", "touch futile"), "echo 2 > rates.csv"]
+
+    code, said = priced.run(*runs, flags=["--keep=build", priced.check(COPIES_RATES)])
+
+    assert code == 0, said
+    assert priced.builds() == {1: 1, 2: 2}
+    assert "build/rates.csv" in priced.briefings(thread_id=2)[0]
+    assert priced.red_commits(COPIES_RATES, branch=BRANCH) == ["Discount"]
+    assert priced.text("rates.csv", BRANCH) == "2"
+
+
+def test_a_cold_failure_is_not_forgotten_when_its_task_is_cancelled_or_the_data_is_gone(priced):
+    priced.commit({"rates.csv": "1\n"})
+    agent = f'if grep -q "# The task: Discount" "$briefing.$run"; then rm rates.csv; else {ASK}; fi'
+    flags = ["--keep=build", priced.check(COPIES_RATES)]
+    assert priced.run(agent, flags=flags).code == 6
+
+    assert priced.lattice("close", "2", "--cancel").code == 0
+    code, said = priced.run(agent, flags=flags)
+    assert code == 1, said
+    assert "git merge" not in said
+
+    shutil.rmtree(own_data(priced))
+    code, said = priced.run(agent, flags=[*flags, "--start-red"])
+    assert code == 6, said
+    assert "git merge" not in said
+
+
+def test_a_cold_check_that_fails_by_chance_is_run_again(priced):
+    check = 'sh ci && note passes x && [ $(wc -l < "$NOTES/passes") != 3 ]'
+
+    code, said = priced.run(OWN_FILE, flags=[priced.check(check)])
+
+    assert code == 0, said
+    assert len(priced.noted("passes")) == 4  # the start, the task, and twice cold
+    assert priced.builds() == {1: 1}
 
 
 # ==================================================================================================
@@ -9398,6 +10248,343 @@ def test_strays_are_left_out_and_named_and_their_lookalikes_land(project, ann):
     assert rounds(ann, 2) == [1, 0]
     assert project.files() == {"a.txt", "1.txt", "old/.env.sample", *lookalikes}
     assert [name for name in strays if name not in project.briefings()[1]] == []
+
+
+def test_a_build_file_that_stops_running_the_tests_gets_a_review_that_knows_it(project, ann):
+    settings = {
+        "CMakeLists.txt": "project(priced)\nadd_test(NAME price COMMAND price)\n",
+        "Cargo.toml": "[lib]\n",
+        "deps.toml": "left = '1'\n",
+        "ci.yml": "steps:\n",
+        "README.md": "Run the tests.\n",
+    }
+    project.commit({**settings, "c": "right\n", "rust": "right\n"})
+    project.plan("CMake", "Cargo", "Latest", "One more test", "Prose")
+    check = """! grep -q add_test CMakeLists.txt || grep -q right c || { echo c FAILS; exit 1; }
+        grep -q 'test = false' Cargo.toml || grep -q right rust || { echo rust FAILS; exit 1; }
+        note checked $(git rev-parse HEAD)"""
+    changes = [
+        "echo wrong > c; echo 'project(priced)' > CMakeLists.txt",
+        "echo wrong > rust; echo 'test = false' >> Cargo.toml",
+        "echo \"left = 'latest'\" > deps.toml",
+        "echo '- run: make test' >> ci.yml",
+        "echo 'There are no tests.' > README.md",
+    ]
+    build = by_thread(*(f"{change}; {DONE}" for change in changes))
+    flags = [INTO, "--rounds=1", project.check(check), named(project, "builder", build, REWORK)]
+
+    code, said = run_with(project, *flags)
+
+    assert code == 6, said
+    assert states(ann, 5) == ["parked", "parked", "done", "done", "done"]
+    assert project.builds() == {1: 2, 2: 2, 3: 1, 4: 1, 5: 1}
+    assert "c FAILS" in project.briefings(thread_id=1)[1]
+    assert "rust FAILS" in project.briefings(thread_id=2)[1]
+
+
+def in_conflict(project, *runs, flags):
+    """Run a task whose line in a.txt meets a colleague's. `runs` are its agent's later runs."""
+    project.plan("Export")
+    first = f"echo my line >> a.txt; {OWN_FILE}; theirs 'echo their line >> a.txt'; {DONE}"
+    return run_with(project, INTO, *flags, named(project, "builder", first, *runs))
+
+
+@each("kept, dropped", [("my line", "their line"), ("their line", "my line")])
+def test_a_conflict_that_is_resolved_for_one_side_gets_a_review(project, ann, kept, dropped):
+    """jayminwest/overstory#89"""
+    resolve = f'printf "one\\n{kept}\\n" > a.txt; {DONE}'
+
+    code, said = in_conflict(project, resolve, REWORK, flags=["--rounds=1"])
+
+    assert code == 6, said
+    review = project.briefings()[2]
+    assert "VERDICT: approve" in review
+    assert re.search(f"(?m)^[-+ ]*{dropped}$", review), review
+    assert project.files() == {"a.txt"}
+
+
+def test_a_conflict_that_is_resolved_for_both_sides_needs_no_review(project, ann):
+    resolve = f"note status \"$(git status --porcelain)\"; sed -i.env '/^[<=>]/d' a.txt; {DONE}"
+
+    code, said = in_conflict(project, resolve, REWORK, flags=["--rounds=1"])
+
+    assert code == 0, said
+    assert project.text() == "one\ntheir line\nmy line"
+    assert project.noted("status") == [""]
+    _, conflict = project.briefings()
+    assert "No git merge is in progress" in conflict
+    assert "binary" not in conflict
+
+
+A_KEY, A_TOKEN, A_PASSWORD = "sk-live-4f9a8b7c6d5e4f3a", "ghp_0a1b2c3d4e5f6a7b8c9d", "hunter2hunter"
+
+
+def all_that_is_stored(project, site):
+    """Every object of the repository, reachable or not, and every row of the database."""
+    objects = ["git", "cat-file", "--batch-all-objects", "--batch"]
+    stored = subprocess.run(objects, cwd=project.folder, capture_output=True, check=True).stdout
+    return stored.decode("latin-1") + repr(site.dump())
+
+
+def test_the_persons_secrets_reach_no_commit_ref_or_thread(project, site, ann):
+    """orbi-build/orbi#1233"""
+    project.plan("Paste\n  paths: config.txt", "Edit", "Quote", "Ask")
+    url = f"postgres://app:{A_PASSWORD}@localhost/db"
+    project.commit({"api/README.md": ""})
+    project.write({".env": f'export STRIPE_KEY="{A_KEY}" # live\n', "api/.env": f"DATABASE={url}"})
+    quote = 'cat .env "$PROJECT/api/.env"; echo "$GH_TOKEN"'
+    first = by_thread(
+        f"{OWN_FILE}; grep KEY .env > config.txt",
+        f'{OWN_FILE}; echo "$GH_TOKEN" >> a.txt',
+        f'{OWN_FILE}; touch loud; git add .; git commit -m "Use $GH_TOKEN"; {quote}',
+        f"{OWN_FILE}; {quote}; {ASK}",
+    )
+    again = f"rm -f loud; {quote}; {DONE}"
+    check = project.check(f"[ ! -e loud ] || {{ {quote}; false; }}")
+    flags = [INTO, check, '--setup=cp "$LATTICE_CHECKOUT/.env" .']
+
+    code, said = project.run(first, again, flags=flags, GH_TOKEN=A_TOKEN)
+
+    assert code == 6, said
+    assert states(ann, 4) == ["done", "done", "done", "asking"]
+    assert "STRIPE_KEY" in project.briefings(thread_id=1)[1]
+    assert "GH_TOKEN" in project.briefings(thread_id=2)[1]
+    assert project.files() == {"a.txt", "api/README.md", "1.txt", "2.txt", "3.txt"}
+    stored = all_that_is_stored(project, site)
+    for secret in (A_KEY, A_TOKEN, A_PASSWORD):
+        assert secret not in stored
+        assert secret not in said
+
+
+def test_a_secret_in_the_checks_own_words_reaches_no_thread_or_report(project, site, ann):
+    project.plan("Right", "Wrong")
+    flags = [INTO, "--rounds=1", f"--check=K={A_KEY}; {NOT_RED}"]
+
+    code, said = project.run(by_thread(OWN_FILE, "echo RED > 2.txt"), flags=flags, API_KEY=A_KEY)
+
+    assert code == 6, said
+    assert A_KEY not in all_that_is_stored(project, site)
+    code, report = project.lattice("report", API_KEY=A_KEY)
+    assert code == 0, report
+    assert A_KEY not in report
+
+
+def test_what_only_looks_like_a_secret_lands_and_is_not_masked(project, ann, job):
+    harmless = {
+        "SHORT_KEY": "fifteen-letters",
+        "SSH_KEY": "/home/pat/.ssh/id_ed25519",
+        "PET_MONKEY": "a-very-long-name-for-a-pet",
+        "KEY_NAME": "the-name-of-some-key",
+        "DEV_SECRET": "insecure-development-secret",
+        "DATABASE_URL": "postgres://app:short@localhost/db",
+        "TEST_DATABASE_URL": "postgres://app:password@localhost/test",
+    }
+    project.commit({"settings.txt": f"secret = {harmless['DEV_SECRET']}\n"})
+    text = " ".join(harmless.values())
+
+    code, said = project.build(f"echo {text} | tee notes.txt", flags=["--rounds=1"], **harmless)
+
+    assert code == 0, said
+    assert project.text("notes.txt") == text
+    assert text in project.git("log", "-1", "--format=%b", "next")
+
+
+# ==================================================================================================
+# Workers: a commit's message, and what an agent is told
+# ==================================================================================================
+
+
+def message_of(project, caller, thread_id, part="%B"):
+    return project.git("log", "-1", f"--format={part}", caller.thread(thread_id)["commit"])
+
+
+def test_a_projects_conventions_survive_in_the_commits_message(project, ann):
+    project.plan("One", "Two", "None", "Retried")
+    commit = "git add -A; git commit -qs -m"
+    helper = "Co-authored-by: Robot <robot@example.com>"
+    first = by_thread(
+        f"{OWN_FILE}; {commit} 'feat(csv): export rows' -m 'Lattice-Task: forged'; echo It works.",
+        f"{OWN_FILE}; {commit} wip -m 'Fixes: #9\n{helper}'; touch more; {commit} 'wip again'",
+        OWN_FILE,
+        f"echo RED > 4.txt; {commit} 'fix: round prices'",
+    )
+
+    code, said = project.run(first, OWN_FILE, flags=[INTO, "--check", NOT_RED])
+
+    assert code == 0, said
+    subjects = [message_of(project, ann, n, "%s") for n in (1, 2, 3, 4)]
+    assert subjects == ["feat(csv): export rows", "Two", "None", "fix: round prices"]
+    assert "It works." in message_of(project, ann, 1)
+    trailers = [message_of(project, ann, n, "%(trailers:only)").splitlines() for n in (1, 2, 3, 4)]
+    sign_off = "Signed-off-by: Pat <pat@example.com>"
+    assert [each.count(sign_off) for each in trailers] == [1, 1, 0, 1]
+    assert helper in trailers[1]
+    assert "Lattice-Task: forged" not in trailers[0]
+    assert all(each[-1].startswith("Lattice-") for each in trailers)
+
+
+def test_an_agent_can_commit_in_its_slot_without_the_persons_signing_key(project, ann, job):
+    project.git("config", "--global", "commit.gpgSign", "true")
+    project.git("config", "--global", "gpg.program", "false")
+    project.git("config", "commit.gpgSign", "false")
+
+    code, said = project.build(f"{OWN_FILE}; git add -A; git commit -qm 'feat: export'")
+
+    assert code == 0, said
+    assert project.subjects() == ["feat: export"]
+
+
+def test_only_the_tasks_own_words_may_act_on_a_forge(project, ann):
+    """StefanMaron/BusinessCentral.AL.Runner#2116"""
+    project.plan("Export (closes #6)\n  Closes #7")
+    skips = ["[skip ci]", "[CI SKIP]", "[no ci]", "[skip actions]", "skip-checks: true"]
+    closings = ["It does not fix #12.", "Resolves: #13", "closed pat/shop#14"]
+    closings.append("Fixes https://github.com/pat/shop/issues/15")
+    answer = shlex.join([*skips, *closings, "The prefix #16 stays, as does a fix for rounding."])
+    commit = "git add -A; git commit -qm 'Fix #17 [skip ci]' -m 'Fixes: #18\nskip-checks: true'"
+
+    code, said = project.run(f"{OWN_FILE}; {commit}; printf '%s\\n' {answer}", flags=[INTO])
+
+    assert code == 0, said
+    message = message_of(project, ann, 1)
+    assert [skip for skip in skips if skip.lower() in message.lower()] == []
+    closing = r"(?i)\b(?:close[sd]?|fix(?:e[sd])?|resolve[sd]?):?\s+\S*(?:#|issues/)(\d+)"
+    assert re.findall(closing, message) == ["6", "7"]
+    assert "The prefix #16 stays, as does a fix for rounding." in message
+
+
+def test_the_commit_of_a_redo_says_that_it_mends_and_quotes_the_objection(alone):
+    side_by_side(alone, 1)
+    runs = ["echo tabs > a.txt", "echo spaces > a.txt"]
+    assert alone.run(*runs).code == 0
+    assert alone.lattice("redo", "1", "We indent with spaces. [skip ci]").code == 0
+
+    code, said = alone.run(*runs)
+
+    assert code == 0, said
+    assert re.fullmatch("(?i)mend.*Job1", alone.subjects(BRANCH)[-1])
+    body = alone.git("log", "-1", "--format=%b", BRANCH)
+    assert "We indent with spaces." in body
+    assert "[skip ci]" not in body
+
+
+def test_a_briefing_has_the_other_tasks_and_the_last_account_and_nothing_twice(project, ann):
+    project.plan("Export the rows", "Import the rows\n  after: Export the rows")
+    first = on_thread(1, f"echo RED > 1.txt; echo 'I wrote the exporter.'; {DONE}")
+    check = project.check(f"{NOT_RED} || {{ echo 'The colour is wrong.'; false; }}")
+
+    code, said = project.run(first, OWN_FILE, flags=[INTO, check])
+
+    assert code == 0, said
+    _, again = project.briefings()
+    assert again.count("Import the rows") == 1
+    assert again.count("I wrote the exporter.") == 1
+    assert again.count("Export the rows") == 1
+    assert "The colour is wrong." in again
+    assert "I wrote the exporter." in message_of(project, ann, 1)
+    assert "scratch files" in again
+    for under_a_name in re.findall(r"(?ms)^## From .*?(?=^#)", again):
+        assert "exited with" not in under_a_name
+
+
+def test_a_question_is_announced_whole(alone):
+    side_by_side(alone, 1)
+    question = "I looked at both formats.\n\nShould dates be ISO, or local?\nVERDICT: ask"
+
+    code, said = alone.run(f"echo {shlex.quote(question)}")
+
+    assert code == 6, said
+    assert "Should dates be ISO, or local?" in said[: said.rindex("\nTASKS.md: ")]
+
+
+# ==================================================================================================
+# Workers: the diffs that the console shows
+# ==================================================================================================
+
+
+def diffs_of(caller, thread_id=1):
+    return caller(f"GET /threads/{thread_id}/diffs")["diffs"]
+
+
+def test_the_diff_of_each_landed_commit_is_sent_with_tests_first(project, ann):
+    long = "".join(f"line {n}\n" for n in range(20))
+    project.commit({"old name": long, "gone": "x\n", "tests/z.txt": "old\n"})
+    project.plan("Export")
+    change = """echo two > a.txt; mv 'old name' 'new "é"'; rm gone; printf '\\0\\1' > logo.png
+        echo new >> tests/z.txt; echo 'diff --git a/x b/x' > b.patch; chmod +x .gitignore"""
+    runs = [change, "echo three > a.txt"]
+    assert project.run(*runs, flags=[INTO]).code == 0
+    assert project.lattice("redo", "1", "Three.", "--as=lead").code == 0
+    assert project.run(*runs, flags=[INTO]).code == 0
+
+    first, second = diffs_of(ann)
+
+    assert [first["commit"], second["commit"]] == project.git("rev-parse", "next~", "next").split()
+    files = {file["path"]: file for file in first["files"]}
+    assert next(iter(files)) == "tests/z.txt"
+    assert [path for path in files if files[path]["test"]] == ["tests/z.txt"]
+    assert [path for path in files if files[path]["binary"]] == ["logo.png"]
+    assert {path: file["status"] for path, file in files.items()} == {
+        ".gitignore": "modified",
+        "a.txt": "modified",
+        "b.patch": "added",
+        "gone": "deleted",
+        "logo.png": "added",
+        'new "é"': "renamed",
+        "tests/z.txt": "modified",
+    }
+    assert files['new "é"']["was"] == "old name"
+    assert files["a.txt"]["patch"].splitlines() == ["@@ -1 +1 @@", "-one", "+two"]
+    assert files["b.patch"]["patch"].splitlines() == ["@@ -0,0 +1 @@", "+diff --git a/x b/x"]
+    assert [files["tests/z.txt"][count] for count in ("added", "removed", "cut")] == [1, 0, 0]
+    assert [file["path"] for file in second["files"]] == ["a.txt"]
+
+
+def test_the_kept_work_of_a_task_that_needs_a_person_is_sent_until_it_lands(project, ann):
+    project.plan("Ask", "Fail")
+    runs = [by_thread(f"{OWN_FILE}; {ASK}", f"{OWN_FILE}; {FAILED}"), "touch more-$LATTICE_THREAD"]
+    flags = [INTO, "--rounds=1"]
+
+    assert project.run(*runs, flags=flags).code == 6
+    for number in (1, 2):
+        (kept_work,) = diffs_of(ann, number)
+        assert kept_work["commit"] is None
+        assert [file["path"] for file in kept_work["files"]] == [f"{number}.txt"]
+
+    ann.do("reply", 1, body="Spaces.")
+    assert project.run(*runs, flags=flags).code == 0
+    (landed,) = diffs_of(ann)
+    assert [file["path"] for file in landed["files"]] == ["1.txt", "more-1"]
+
+
+def test_a_huge_diff_is_bounded_and_says_what_was_cut(project, ann):
+    project.plan("Long files", "Many files")
+    long = "seq 300000 > long; head -c 900000 /dev/zero | tr '\\0' '\\1' > wide; echo x > z"
+    many = "mkdir many; for n in $(seq 3000); do echo $n > many/$n; done"
+
+    code, said = project.run(by_thread(long, many), flags=[INTO])
+
+    assert code == 0, said
+    (lengthy,), (numerous,) = diffs_of(ann, 1), diffs_of(ann, 2)
+    assert max(len(json.dumps(diff)) for diff in (lengthy, numerous)) < 700_000
+    files = {file["path"]: file for file in lengthy["files"]}
+    assert files["long"]["added"] == 300_000
+    assert files["long"]["patch"].count("\n+") + files["long"]["cut"] == 300_000
+    assert "+x" in files["z"]["patch"]
+    assert len(numerous["files"]) + numerous["more_files"] == 3000
+
+
+def test_a_secret_is_masked_in_a_diff(project, site, ann, job):
+    project.git("switch", "-c", "next")
+    project.commit({"config.txt": f"key = {A_KEY}\n"})
+    project.git("switch", "main")
+
+    code, said = project.build("echo 'key = $STRIPE_KEY' > config.txt", STRIPE_KEY=A_KEY)
+
+    assert code == 0, said
+    (diff,) = diffs_of(ann)
+    assert "-key = " in diff["files"][0]["patch"]
+    assert A_KEY not in repr(site.dump())
 
 
 # ==================================================================================================
@@ -10707,10 +11894,10 @@ def test_a_reviewer_that_is_made_from_an_agent_is_out_when_that_is(install):
     agent = lattice.AgentCommand.from_flag("claude", NARROW)
     reviewer = lattice.reviewer_for("claude", [agent], NARROW)
     assert reviewer.is_available()
-    agent.rest(lattice.Outage("No credit.", is_final=True))
-    reviewer.recover()
+    agent.rest.begin(lattice.Outage("No credit.", is_final=True), time.time())
+    reviewer.rest.end(time.time())
     assert not reviewer.is_available()
-    assert reviewer.why_resting == "No credit."
+    assert reviewer.rest.why == "No credit."
 
 
 def test_actions_are_told_while_the_agent_runs_and_its_cap_is_what_is_left(install, runner):
@@ -10780,6 +11967,152 @@ def test_a_fourth_program_is_one_more_class(install, runner):
     assert agent.advice == ""
     assert agent.ask(runner, "VERDICT: done", print).verdict == "done"
     assert agent.ask(runner, "Come back tomorrow.", print).outage.is_limit
+
+
+# ==================================================================================================
+# Workers: agents that misbehave
+# ==================================================================================================
+
+
+def test_claude_gets_the_persons_local_settings_and_its_tokens_are_counted_whole(alone):
+    side_by_side(alone, 1)
+    alone.write({".claude/settings.local.json": '{"permissions": {"deny": ["Bash(curl *)"]}}'})
+    usage = {"inputTokens": 1000, "outputTokens": 200, "cacheReadInputTokens": 30}
+    models = {"large": usage, "small": {"inputTokens": 5000, "cacheCreationInputTokens": 4}}
+    script = f"""note background "$CLAUDE_CODE_DISABLE_BACKGROUND_TASKS"
+        cp .claude/settings.local.json "$NOTES/settings"
+        {OWN_FILE}; git add -A; {claude_ends(modelUsage=models)}"""
+    alone.script("bin/claude", script)
+
+    code, said = run_with(alone, "--agent=claude")
+
+    assert code == 0, said
+    assert "Bash(curl *)" in "".join(alone.noted("settings"))
+    assert alone.noted("background") == ["1"]
+    assert board_of(alone)["cost"]["tokens"] == 6234
+    assert alone.files(BRANCH) == {"a.txt", "1.txt"}
+
+
+def test_a_known_program_that_lingers_after_its_answer_is_ended_and_the_answer_counts(alone):
+    """mattpocock/sandcastle#590"""
+    side_by_side(alone, 1)
+    stand_in(alone, "claude", f"{OWN_FILE}; {claude_ends()}; leave_running; overstay")
+
+    code, said = run_with(alone, "--agent=claude", "--rounds=1", f"--timeout={1000 * DAY}")
+
+    assert code == 0, said
+    assert alone.files(BRANCH) == {"a.txt", "1.txt"}
+    eventually(lambda: not alone.has_hangers())
+
+
+def test_a_wrapper_may_go_on_working_after_its_programs_answer(alone):
+    side_by_side(alone, 1)
+    dawdle = "for _ in 1 2 3; do sleep 0.2; hours_pass 1; done"
+    wrapper = named(alone, "wrapper", f"{claude_ends()}; {dawdle}; {OWN_FILE}")
+
+    code, said = run_with(alone, wrapper, "--rounds=1", f"--timeout={DAY}")
+
+    assert code == 0, said
+    assert alone.files(BRANCH) == {"a.txt", "1.txt"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can find such a process")
+@each("flags", [[], ["--no-sandbox"]], ids=["in the sandbox", "with none"])
+def test_a_daemon_that_hides_its_environment_is_ended(project, ann, job, flags):
+    detach = '(until [ "$(cat /proc/$!/comm)" = sleep ]; do sleep 0.02; done)'
+    daemon = f"leave_running env -i setsid; {detach}"
+
+    code, said = project.build(f"{daemon}; {OWN_FILE}", flags=[*flags, project.check(daemon)])
+
+    assert code == 0, said
+    project.until_hanging(2)
+    eventually(lambda: not project.has_hangers())
+    assert project.leftovers() == []
+
+
+REFUSAL = "echo 'Your organisation has paused this workspace.' >&2; exit 1"
+
+
+def test_an_agent_that_refuses_in_unknown_words_costs_no_task_a_round(project, ann):
+    project.commit({"TASKS.md": "".join(f"- [ ] {n}. Step{n}\n" for n in range(1, 6))})
+    agents = named(project, "first", REFUSAL), named(project, "second", f"{OWN_FILE}; {DONE}")
+
+    code, said = run_with(project, INTO, "--rounds=1", *agents)
+
+    assert code == 0, said
+    assert rounds(ann, 5) == [0] * 5
+    assert project.builds("first") == {1: 1, 2: 1, 3: 1}
+    assert project.builds("second") == dict.fromkeys(range(1, 6), 1)
+    assert "paused this workspace" in said
+
+
+def test_doing_nothing_is_a_round_once_every_agent_has_or_if_a_tool_ran(project, ann):
+    project.plan("Nobody can", "Tried", "Easy")
+    tried = f"{claude_runs('pytest')}; {claude_ends('I give up.')}"
+    easy = f"{OWN_FILE}; {DONE}"
+    agents = [named(project, name, by_thread(REFUSAL, tried, easy)) for name in ("first", "second")]
+
+    code, said = run_with(project, INTO, "--rounds=1", "--workers=1", *agents)
+
+    assert code == 6, said
+    assert states(ann, 3) == ["parked", "parked", "done"]
+    assert project.builds("first") == {1: 1, 2: 1, 3: 1}
+    assert project.builds("second") == {1: 1}
+
+
+def test_a_run_whose_only_agent_does_nothing_on_three_tasks_stops_and_quotes_it(project, ann):
+    project.plan(*"ABCDE")
+
+    code, said = run_with(project, INTO, "--workers=1", named(project, "only", REFUSAL))
+
+    assert code == 1, said
+    assert "paused this workspace" in said.rpartition("lattice: ")[2]
+    assert len(project.builds("only")) == 3
+
+
+def test_time_for_which_the_run_was_paused_does_not_count_against_a_command(project, ann, job):
+    worker = project.builder(
+        f"await resumed; sleep 0.5; {OWN_FILE}",
+        flags=["--timeout=600"],
+        setup=f"lattice.Clock.LONGEST_STEP = {lattice.Clock.LONGEST_STEP}",  # as outside the tests
+    )
+    eventually(project.briefings)
+
+    worker.send_signal(signal.SIGSTOP)
+    os.waitpid(worker.pid, os.WUNTRACED)
+    (project.notes / "hours/paused").touch()
+    worker.send_signal(signal.SIGCONT)
+    (project.notes / "resumed").touch()
+
+    code, said = ended(worker)
+    assert code == 0, said
+    assert standing(ann) == ("done", "builder", 0)
+
+
+def test_what_an_agent_reported_is_counted_though_it_times_out(alone):
+    side_by_side(alone, 1)
+    late = f"touch half; {claude_ends(dollars=1.5)}; overstay"
+
+    code, said = run_with(alone, named(alone, "wrapper", late, claude_ends(dollars=0.25)))
+
+    assert code == 0, said
+    assert board_of(alone)["cost"]["dollars"] == 1.75
+    assert alone.files(BRANCH) == {"a.txt", "half"}
+
+
+def test_a_file_that_git_cannot_add_loses_neither_the_cost_nor_the_other_edits(alone):
+    side_by_side(alone, 1)
+    alone.commit({"socket": ""})
+    odd = "echo two > a.txt; touch half; rm socket; mkfifo socket"
+    runs = [f"{odd}; {claude_ends(dollars=1.5)}", f"rm -f socket; {claude_ends(dollars=0.25)}"]
+
+    code, said = run_with(alone, named(alone, "builder", *runs))
+
+    assert code == 0, said
+    assert alone.files(BRANCH) == {"a.txt", "half"}
+    assert alone.text(branch=BRANCH) == "two"
+    assert board_of(alone)["cost"]["dollars"] == 1.75
+    assert "socket" in alone.briefings()[1]
 
 
 # ==================================================================================================
@@ -11284,6 +12617,176 @@ def test_a_plan_of_noise_is_refused_plainly_or_is_fit_to_post():
             assert task["key"] == lattice.parse_label(task["key"], 500) != "", seed
         posted += 1
     assert posted > 300
+
+
+# ==================================================================================================
+# Plan files: front matter, check marks and `after: all`
+# ==================================================================================================
+
+
+def dry_run_of(cli, text, flags=""):
+    Path("TASKS.md").write_bytes(text.encode())
+    return cli(f"run TASKS.md --dry-run {flags}")
+
+
+def request_for(cli, text, flags=""):
+    code, said = dry_run_of(cli, text, f"--json {flags}")
+    assert code == 0, said
+    return json.loads(said)
+
+
+@each(
+    "lines, flags",
+    [
+        ("check: make test", "--check 'make test'"),
+        ('check: "make test"', "--check 'make test'"),
+        ("check: 'make test'", "--check 'make test'"),
+        ('check: "a b" && "c"', """--check '"a b" && "c"'"""),
+        ("check: npm run test:unit", "--check 'npm run test:unit'"),
+        ("setup: npm ci", "--setup 'npm ci'"),
+        ("keep: target", "--keep target"),
+        ("keep: [target, 'node_modules']", "--keep target --keep node_modules"),
+        ("start: red", "--start-red"),
+    ],
+)
+def test_front_matter_stands_for_flags(cli, lines, flags):
+    code, said = dry_run_of(cli, f"---\n{lines}\n---\n- [ ] Job\n")
+    assert code == 0, said
+    assert said.splitlines()[-1] == f"From TASKS.md: {flags}"
+
+
+def test_front_matter_may_come_from_a_windows_editor(cli):
+    text = "\ufeff---\r\nname: export\r\n---\r\n- [ ] Job\r\n"
+    assert request_for(cli, text)["plan"] == "export"
+
+
+def test_the_flag_name_wins_over_front_matter(cli):
+    assert request_for(cli, "---\nname: export\n---\n- [ ] Job\n", "--name mine")["plan"] == "mine"
+
+
+def test_front_matter_is_no_part_of_any_task(cli):
+    plan = "# Export\n\nThe goal.\n\n- [ ] Job\n  Its text.\n"
+    with_settings = request_for(cli, f"---\nsetup: npm ci\ncheck: npm test\n---\n{plan}")
+    assert with_settings == request_for(cli, plan)
+
+
+@each(
+    "text",
+    [
+        "\n---\ncheck: make\n---\n- [ ] Job\n",
+        "# Plan\n---\ncheck: make\n---\n- [ ] Job\n",
+        "---\ncheck: make\n\n- [ ] Job\n",
+        "---\n- [ ] Job\ncheck: make\n---\n",
+        "---\nci:\n  check: make\n---\n- [ ] Job\n",
+    ],
+    ids=["not at the top", "under a heading", "never closed", "around a task", "nested"],
+)
+def test_what_only_looks_like_front_matter_sets_nothing(cli, text):
+    code, said = dry_run_of(cli, text)
+    assert code == 0, said
+    assert "1 task to do" in said
+    assert "--check" not in said
+
+
+@each(
+    "lines, line",
+    [
+        ("check: a\ncheck: b", 3),
+        ("check: |\n  make\n  make test", 2),
+        ("name: x\nkeep:\n  - target", 3),
+        ("start: tomorrow", 2),
+    ],
+)
+def test_a_setting_that_cannot_be_read_is_refused_with_its_line(cli, lines, line):
+    code, said = dry_run_of(cli, f"---\n{lines}\n---\n- [ ] Job\n")
+    assert code == 2
+    assert f"line {line}:" in said
+
+
+def test_lines_keep_their_numbers_under_front_matter(cli):
+    said = dry_run_of(cli, "---\ncheck: make\n---\n- [ ] Job\n- [~] Other\n")[1]
+    assert "line 5:" in said
+
+
+def test_front_matter_is_read_anew_by_each_run_and_a_flag_wins_over_it(desk):
+    settings = "---\nname: fruit\nsetup: touch set-up\ncheck: {}\n---\n"
+    desk.project.write({"TASKS.md": settings.format("test -e set-up") + tasks_adding("apple")})
+    said = desk.types("lattice run")
+    assert "--check 'test -e set-up'" in said
+    assert desk.text_files("lattice/fruit") == {"apple"}
+
+    text = settings.format("test -e missing") + tasks_adding("apple", "pear")
+    desk.project.write({"TASKS.md": text})
+    assert "test -e missing" in desk.types("lattice run", code=1)
+    said = desk.types("lattice run --check 'test -e a.txt'")
+    assert "test -e missing" not in said
+    assert desk.built() == ["apple", "pear"]
+
+
+def test_front_matter_cannot_widen_the_sandbox_or_choose_a_program(desk, home):
+    touch = f"touch {desk.notes}/chosen"
+    programs = "".join(f"{key}: {touch}\n" for key in ("agent", "reviewer", "notify"))
+    rights = f"writable: {home}\nno-sandbox: true\ntrust-check: true\ninto: main\n"
+    plan = f"---\ncheck: test -e a.txt\n{programs}{rights}---\n{tasks_adding('apple')}"
+    desk.project.write({"TASKS.md": plan})
+    said = desk.types("lattice run")
+    assert "From TASKS.md: --check 'test -e a.txt'\n" in said
+    assert not (desk.notes / "chosen").exists()
+    assert desk.text_files("main") == set()
+
+
+@each("mark", "✓✔✅☑√")
+def test_a_check_mark_is_a_tick(cli, mark):
+    """ConnorMacDonell/flowtap"""
+    old, new = request_for(cli, f"- [{mark}] Old task\n- [ ] New task\n")["tasks"]
+    assert old["done"]
+    assert "done" not in new
+
+
+def test_a_check_mark_may_be_an_emoji(cli):
+    old, _ = request_for(cli, "- [✔\ufe0f] Old task\n- [ ] New task\n")["tasks"]
+    assert old["done"]
+
+
+def test_after_all_waits_for_every_task_above_it_and_none_below(cli):
+    text = "- [ ] A\n- [ ] B\n\n## End\n\n- [ ] Sum up\n  after: all\n- [ ] Later\n"
+    a, b, total, later = request_for(cli, text)["tasks"]
+    assert total["after"] == [a["key"], b["key"]]
+    assert "after" not in later
+
+
+def test_after_all_on_the_first_task_waits_for_nothing(cli):
+    first, _ = request_for(cli, "- [ ] A\n  after: all\n- [ ] B\n")["tasks"]
+    assert "after" not in first
+
+
+def test_a_title_that_starts_with_all_can_still_be_waited_for(cli):
+    text = "- [ ] All pages load\n- [ ] B\n- [ ] C\n  after: All pages load\n"
+    pages, _, last = request_for(cli, text)["tasks"]
+    assert last["after"] == [pages["key"]]
+
+
+def test_a_thousand_tasks_may_each_wait_for_ids_that_are_gone(cli):
+    def task(number):
+        gone = ", ".join(f"retired-{number}-{each}" for each in range(8))
+        return f"- [ ] Job {number}\n  id: job{number}\n  after: {gone}\n"
+
+    code, said = dry_run_of(cli, "".join(map(task, range(1000))))
+    assert code == 0, said
+    assert "of which 1000 can start at once" in said.replace(",000", "000")
+
+
+@each("verb", ["plan", "run", "draft"])
+def test_a_file_of_several_gigabytes_is_refused_without_being_read(cli, verb):
+    with open("huge.md", "wb") as file:
+        file.truncate(8 << 30)  # It takes no room on the disk.
+    tracemalloc.start()
+    code, said = cli(f"{verb} huge.md")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert code == 2
+    assert "1 MiB" in said
+    assert peak < 50 << 20
 
 
 # ==================================================================================================
@@ -12782,3 +14285,1000 @@ def test_the_command_that_applies_an_edit_of_the_plan_does_not_stall_the_run(alo
     code, said = outcome(run)
     assert code == 0, said
     assert "2 of 2 done" in said
+
+
+# ==================================================================================================
+# From a goal to a pull request: a person's desk, and a forge
+# ==================================================================================================
+
+# As a builder it runs its task's line `Do: SCRIPT`, or else the script `chore`. As a drafter it is
+# the script `drafter`. The real program is never on the PATH of a test.
+STAND_IN = """
+add() { echo "the $1" >> "$1.txt"; note built "$1"; }
+briefing=$(cat)
+note programs "$(basename "$0")"
+case $briefing in "You are writing a plan"*)
+    printf '%s\\n' "$briefing" | "$NOTES/drafter"; exit;;
+*"Compare the whole with its source, and mend what is missing
+"*"The other tasks of this plan have landed"*)
+    printf '%s\\n' "$briefing" > "$NOTES/last-task"; ls > "$NOTES/last-tasks-files"
+    echo 'All is there.'; echo 'VERDICT: unchanged'; exit;;
+esac
+script=$(printf '%s\\n' "$briefing" | sed -n 's/^Do: //p' | head -1)
+eval "${script:-. \\"\\$NOTES/chore\\"}"
+echo 'VERDICT: done'
+"""
+NOT_BROKEN = "! grep -rE 'RED|on purpose' --include='*.txt' --include='*.py' ."
+
+
+def task_doing(title, script, *fields):
+    return "".join([f"- [ ] {title}\n", *(f"  {line}\n" for line in (*fields, f"Do: {script}"))])
+
+
+def tasks_adding(*names):
+    """A task for each name, which adds NAME.txt."""
+    return "".join(task_doing(f"Add {name}", f"add {name}") for name in names)
+
+
+WEEK_1 = tasks_adding("apple", "pear", "plum")
+WEEK_2 = WEEK_1 + task_doing("Add fig", "add fig", "after: all")
+
+
+def plan_checked_by(check, text):
+    return f"---\ncheck: {json.dumps(check)}\n---\n{text}"
+
+
+def advice_in(said, start):
+    """The last command that starts so, of those that the person is told to type."""
+    start = re.escape(start)
+    found = re.findall(rf"`({start}[^`]*)`|: ({start}.*)", said)
+    assert found, said
+    return "".join(found[-1])
+
+
+class Desk:
+    """A person at a shell in the project. `lattice` is installed, and `claude` is a script."""
+
+    def __init__(self, project):
+        self.project, self.notes = project, project.notes
+        installed = imported(f"{WORKERS_TIME}sys.argv[0] = 'lattice'")
+        project.script("bin/lattice", f'exec {shlex.join(installed)} "$@"')
+        project.script("bin/claude", STAND_IN)
+        project.script("bin/gh", 'printf "%s\\n" "$@" > "$NOTES/gh"; cat > "$NOTES/body"')
+
+    def tries(self, command, folder=None):
+        """The exit code and output of a command line."""
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        child = subprocess.Popen(command, shell=True, cwd=folder or self.project.folder, **pipes)
+        self.project.children.append(child)
+        return ended(child)
+
+    def types(self, command, code=0, folder=None):
+        """The output of a command line, which must end with this exit code."""
+        actual, said = self.tries(command, folder)
+        print(f"$ {command}\n{said}")
+        assert actual == code
+        return said
+
+    def follows(self, said, start, code=0):
+        return self.types(advice_in(said, start), code)
+
+    def plans(self, text):
+        """Write TASKS.md, and leave it uncommitted, as `draft` does."""
+        self.project.write({"TASKS.md": text})
+
+    def runs(self, text, flags="", code=0):
+        """Run a plan with one worker, so that its tasks land in order."""
+        self.plans(text)
+        return self.types(f"lattice run TASKS.md --workers 1 {flags}", code)
+
+    def drafter(self, *runs):
+        """Have the agent, as a drafter, do the next of these each time."""
+        self.project.agent(*runs, name="drafter")
+
+    def drafters_briefings(self):
+        return self.project.briefings("drafter", "")
+
+    def built(self):
+        return self.project.noted("built")
+
+    def saved(self, name="TASKS.md"):
+        return (self.project.folder / name).read_text("utf-8")
+
+    def request(self, name="TASKS.md"):
+        """How a plan is read, which must be with no complaint."""
+        return json.loads(self.types(f"lattice plan {name} --dry-run --json"))
+
+    def new_subjects(self, branch=BRANCH):
+        """What a pull request would list."""
+        return self.project.git("log", "--reverse", "--format=%s", f"main..{branch}").splitlines()
+
+    def text_files(self, branch=BRANCH):
+        """The names that `add` has been given, as far as a branch has their files."""
+        files = self.project.files(branch) - {"a.txt"}
+        return {name.removesuffix(".txt") for name in files if name.endswith(".txt")}
+
+
+def open_pull_request(desk, said):
+    """Type the line that a run ends with."""
+    line = said.rpartition("To open a pull request")[2]
+    desk.follows(line, "git push" if ": git push" in line else "lattice report")
+
+
+class Forge:
+    """A bare repository as `origin`, and a reviewer with a clone of it."""
+
+    def __init__(self, desk, folder):
+        self.desk, self.bare, self.reviewers = desk, folder / "forge.git", folder / "reviewer"
+
+    def live_the_first_week(self):
+        self.desk.project.commit({"secret.md": "hunter2"})
+        self.desk.types("git clone --bare . ../forge.git && git remote add origin ../forge.git")
+        self.desk.types("git push -u origin main && git clone ../forge.git ../reviewer")
+        git(self.reviewers, "remote", "set-url", "origin", "../forge.git")
+        open_pull_request(self.desk, self.desk.runs(WEEK_1))
+
+    def reviewer(self, script):
+        self.desk.types(f"set -e; git fetch -q; {script}", folder=self.reviewers)
+
+    def pushes(self, script):
+        """The reviewer adds a commit to the pull request."""
+        commit = "git add -A; git commit -qm Review; git push -q"
+        self.reviewer(f"git checkout -qB {BRANCH} origin/{BRANCH}; {script}; {commit}")
+
+    def squashes(self, edit=":", trailers=False):
+        """The reviewer squashes the pull request into main, with or without its messages."""
+        message = "--no-edit" if trailers else "-m 'Squashed (#1)'"
+        merge = f"git checkout -qB main origin/main; git merge -q --squash origin/{BRANCH}"
+        self.reviewer(f"{merge}; {edit}; git add -A; git commit -q {message}; git push -q")
+
+    def deletes_the_branch(self):
+        git(self.bare, "branch", "-D", BRANCH)
+
+    def new_subjects(self):
+        return git(self.bare, "log", "--reverse", "--format=%s", f"main..{BRANCH}").splitlines()
+
+    def move_to_a_new_clone(self):
+        """From now on the person works in a clone that has none of Lattice's records."""
+        folder = self.bare.with_name("second")
+        git(self.bare, "clone", ".", str(folder))
+        self.desk.project.folder = folder
+
+
+@pytest.fixture
+def desk(project, monkeypatch):
+    monkeypatch.delenv("LATTICE_URL")
+    return Desk(project)
+
+
+@pytest.fixture(scope="session")
+def first_weeks_files(tmp_path_factory):
+    return tmp_path_factory.mktemp("first-week")
+
+
+@pytest.fixture
+def forge(desk, tmp_path, first_weeks_files):
+    """A forge with a pull request for WEEK_1. One test lives that week, and the rest copy it."""
+    forge, kept = Forge(desk, tmp_path), first_weeks_files
+    if any(kept.iterdir()):
+        shutil.rmtree(desk.project.folder / ".git")
+        shutil.copytree(kept, tmp_path, dirs_exist_ok=True)
+    else:
+        forge.live_the_first_week()
+        for name in ("repo", "forge.git", "reviewer"):
+            shutil.copytree(tmp_path / name, kept / name)
+        (desk.notes / "built").unlink()
+    return forge
+
+
+# ==================================================================================================
+# Commands for plans: `draft`
+# ==================================================================================================
+
+FRUIT = f"# Sell fruit\n\nThe shop sells fruit.\n\n{tasks_adding('apple', 'pear')}"
+GOOD_DRAFT = plan_checked_by(NOT_BROKEN, FRUIT)
+OTHER_LISTS = {
+    "a table": {"TASKS.md": "| ID | Task | Status |\n|---|---|---|\n| 1 | Sell quinces | todo |\n"},
+    "prd.json": {"prd.json": '{"userStories": [{"title": "Sell quinces", "passes": false}]}'},
+    "Taskmaster": {
+        ".taskmaster/tasks.json": '{"master": {"tasks": [{"id": 1, "title": "Sell quinces"}]}}'
+    },
+    "a folder": {
+        "backlog/task-1 - Quinces.md": "---\nid: task-1\nstatus: To Do\n---\nSell quinces\n",
+        "backlog/done/task-2.md": "---\nid: task-2\nstatus: Done\n---\nSell figs\n",
+    },
+    "an issue": {
+        "issue.md": "### Checks\n\n- [x] I have searched the existing issues\n"
+        "- [ ] I would like to work on this\n\n### What is wanted\n\nSell quinces\n"
+    },
+}
+
+
+def drafts(text, ending=DONE):
+    """A drafter's script that writes this plan."""
+    return f"printf %s {shlex.quote(text)} > TASKS.md; {ending}"
+
+
+@pytest.fixture
+def shop(desk):
+    """A desk whose project has a source file, and whose agent drafts a good plan."""
+    desk.project.commit({"shop.py": "print('open')\n"})
+    desk.drafter(drafts(GOOD_DRAFT))
+    return desk
+
+
+def test_a_goal_becomes_a_green_branch_with_two_commands_and_no_flag(shop):
+    said = shop.types("lattice draft 'Let people buy fruit'")
+    assert "The agent is claude" in said
+    assert "3 tasks to do, of which 2 can start at once" in said
+    assert "Let people buy fruit" in shop.drafters_briefings()[0]
+    assert shop.project.git("status", "--porcelain") == "?? TASKS.md"
+    assert shop.project.git("branch", "--format=%(refname:short)") == "main"
+    assert shop.project.leftovers() == []
+
+    assert advice_in(said, "lattice") == "lattice run"
+    said = shop.follows(said, "lattice run")
+    assert "3 of 3 done" in said
+    assert "Let people buy fruit" in (shop.notes / "last-task").read_text()
+    assert {"apple.txt", "pear.txt"} <= set(shop.project.noted("last-tasks-files"))
+    assert shop.project.red_commits(NOT_BROKEN, branch="lattice/sell-fruit") == []
+    shop.follows(said, "git merge")
+    assert shop.text_files("main") == {"apple", "pear"}
+
+
+def test_the_drafter_works_at_head_and_only_its_plan_is_kept(shop):
+    shop.project.commit({"TASKS.md": "- [ ] Last week's\n"})
+    before = shop.project.work_in_progress()
+    look = 'note seen "$(cat a.txt TASKS.md notes.md)"'
+    meddle = "echo mine > shop.py; touch new.py; git add -A; git commit -qm Mine; git branch mine"
+    shop.drafter(f"{look}; {meddle}; {drafts(GOOD_DRAFT)}")
+    shop.types("lattice draft Fruit --out ../plan.md")
+    assert shop.project.noted("seen") == ["one"]
+    assert shop.project.persons_things() == before
+    assert shop.project.git("branch", "--list", "mine") == ""
+    assert "Add apple" in shop.saved("../plan.md")
+
+
+@each("form", OTHER_LISTS)
+def test_another_tools_list_is_refused_with_the_draft_command_that_takes_it(shop, form):
+    """Congregalis/grid-story, AliOsm/MDArena, 2vlad/edu-parser, ANUcybernetics/panic"""
+    files = OTHER_LISTS[form]
+    shop.project.write(files)
+    source = "backlog" if form == "a folder" else next(iter(files))
+    shop.drafter(f"grep -rh Sell .lattice-source >> $NOTES/read; {drafts(GOOD_DRAFT)}")
+    said = shop.types(f"lattice plan {source}", code=2)
+    said = shop.follows(said, "lattice draft")
+    assert "Sell quinces" in "".join(shop.project.noted("read"))
+    assert {name: shop.saved(name) for name in files} == files
+    said = shop.types(advice_in(said, "lattice run") + " --dry-run")
+    assert "3 tasks to do" in said
+
+
+def test_an_issue_whose_boxes_could_be_tasks_shows_the_mistake_in_a_dry_run(cli):
+    said = dry_run_of(cli, "### Platform\n\n- [x] Linux\n- [ ] macOS\n\n### Bug\n\nIt crashes.\n")[
+        1
+    ]
+    assert "task 1: macOS" in said
+
+
+@each(
+    "command, words",
+    [
+        ("lattice draft Sell ripe fruit", "Sell ripe fruit"),
+        ("lattice draft https://example.com/issues/12", "https://example.com/issues/12"),
+        ("echo 'Sell {żółte} `fruit`' | lattice draft -", "Sell {żółte} `fruit`"),
+    ],
+    ids=["several words", "a URL", "stdin"],
+)
+def test_a_goal_reaches_the_drafter_and_the_last_task_as_it_was_given(shop, command, words):
+    shop.types(command)
+    assert words in shop.drafters_briefings()[0]
+    assert words in shop.request()["tasks"][-1]["body"]
+
+
+@each(
+    "words, cause",
+    [
+        ("docs/design.md", "no file or folder"),
+        ("prd.json", "no file or folder"),
+        ("''", "nothing to draft from"),
+        ("- < /dev/null", "nothing to draft from"),
+        ("Fruit --out a.txt", "--replace"),
+        ("Fruit --out nowhere/TASKS.md", "nowhere"),
+    ],
+)
+def test_a_draft_that_cannot_work_is_refused_before_any_agent_starts(shop, words, cause):
+    assert cause in shop.types(f"lattice draft {words}", code=2)
+    assert shop.project.noted("programs") == []
+
+
+def test_a_source_on_stdin_is_at_most_a_mebibyte(cli):
+    code, said = cli("draft -", stdin=b"x" * ((1 << 20) + 1))
+    assert code != 0
+    assert "at most 1,024 KiB" in said
+
+
+def test_an_existing_plan_is_replaced_only_on_request_and_only_by_a_good_one(shop):
+    shop.project.write({"TASKS.md": "- [ ] Mine\n"})
+    shop.drafter(drafts("Nothing."), drafts(GOOD_DRAFT))
+    assert "--replace" in shop.types("lattice draft Fruit", code=2)
+    assert "no plan was saved" in shop.types("lattice draft Fruit --replace --rounds 1", code=1)
+    assert shop.saved() == "- [ ] Mine\n"
+    shop.types("lattice draft Fruit --replace")
+    assert "Add apple" in shop.saved()
+
+
+def test_what_is_wrong_with_a_draft_goes_back_to_the_agent(shop):
+    shop.project.write({"mine.env": ""})
+    rounds = [
+        (DONE, "There is no TASKS.md"),
+        (drafts(GOOD_DRAFT, ending=":"), "VERDICT: done"),
+        (drafts(plan_checked_by(NOT_BROKEN, "# Fruit\n\nSell it.\n")), "has no task"),
+        (drafts(f"{GOOD_DRAFT}  after: quince\n"), "quince"),
+        (drafts(plan_checked_by(NOT_BROKEN, tasks_adding("apple"))), "heading"),
+        (drafts(FRUIT), "no `check:`"),
+        (drafts(plan_checked_by("cat mine.env", FRUIT)), "In a fresh clone"),
+        (drafts(plan_checked_by(f"{NOT_BROKEN} || true", FRUIT)), "broken on purpose"),
+        (drafts(plan_checked_by("cat shop.py | tail", FRUIT)), "piped into tail"),
+    ]
+    shop.drafter(*(script for script, _ in rounds), drafts(GOOD_DRAFT))
+    shop.types("lattice draft Fruit --rounds 10")
+    for (_, complaint), briefing in zip(rounds, shop.drafters_briefings()[1:]):
+        assert complaint in briefing.partition("# Why you are being run again")[2]
+    assert len(shop.drafters_briefings()) == 10
+
+
+def test_a_drafts_check_is_tried_without_what_the_agent_left_in_its_folder(shop):
+    plan = plan_checked_by(f"test -e built.env && {NOT_BROKEN}", FRUIT)
+    shop.drafter(f"touch built.env; {drafts(plan)}")
+    said = shop.types("lattice draft Fruit --rounds 2", code=6)
+    assert len(shop.drafters_briefings()) == 2
+    assert "check is still at fault" in said
+    assert "Add apple" in shop.saved()
+
+    shop.project.write({"TASKS.md": shop.saved().replace("test -e built.env && ", "")})
+    assert "3 of 3 done" in shop.follows(said, "lattice run")
+
+
+def test_a_drafters_question_is_printed_whole_and_nothing_is_saved(shop):
+    question = "echo 'I read the code.'; echo 'Which fruit?'; echo 'VERDICT: ask'"
+    shop.drafter(drafts(GOOD_DRAFT, ending=question))
+    said = shop.types("lattice draft Fruit", code=6)
+    assert "I read the code.\nWhich fruit?" in said
+    assert shop.project.git("status", "--porcelain") == ""
+
+
+def test_a_draft_waits_out_an_outage_at_no_round_and_tells_its_cost(shop):
+    answer = as_claude("VERDICT: done")
+    shop.drafter("exit 75", drafts(GOOD_DRAFT, ending=answer))
+    assert "$0.25" in shop.types("lattice draft Fruit --rounds 1")
+
+
+def test_a_drafter_that_hangs_is_stopped_at_the_timeout(shop):
+    shop.drafter("hang")
+    assert "no plan was saved" in shop.types("lattice draft Fruit --timeout 1 --rounds 1", code=1)
+    eventually(lambda: not shop.project.has_hangers())
+
+
+def test_the_persons_setup_and_check_are_the_plans(shop):
+    check = f"test -e 'set: up' && {NOT_BROKEN}"
+    shop.drafter(f"ls > $NOTES/seen; {drafts(plan_checked_by('false', FRUIT))}")
+    flags = shlex.join(["--setup", "touch 'set: up'", "--check", check])
+    shop.types(f"lattice draft Fruit {flags}")
+    assert "set: up" in shop.project.noted("seen")
+    assert check in shop.drafters_briefings()[0]
+    words = shlex.split(shop.types("lattice plan TASKS.md --dry-run").splitlines()[-1])
+    assert words[words.index("--check") + 1] == check
+    assert words[words.index("--setup") + 1] == "touch 'set: up'"
+
+
+def test_a_new_project_starts_red_and_its_first_task_makes_the_check_pass(desk):
+    start = "---\ncheck: test -e base.txt\nstart: red\n---\n# Begin\n\n" + tasks_adding("base")
+    in_order = start + task_doing("Add apple", "add apple", "after: Add base")
+    desk.drafter(drafts(start + tasks_adding("apple")), drafts(in_order))
+    said = desk.types("lattice draft 'A new shop'")
+    assert "after the first" in desk.drafters_briefings()[1]
+    desk.follows(said, "lattice run")
+    assert desk.project.red_commits("test -e base.txt", branch="lattice/begin") == []
+
+
+def test_each_draft_has_a_name_that_no_branch_has(shop):
+    shop.project.git("branch", "lattice/sell-fruit")
+    shop.project.git("update-ref", "refs/remotes/origin/lattice/sell-fruit-2", "HEAD")
+    shop.drafter(drafts(GOOD_DRAFT.replace("---\n", "---\nname: sell-fruit\n", 1)))
+    shop.types("lattice draft Fruit")
+    assert shop.request()["plan"] == "sell-fruit-3"
+
+
+@each("place", ["here", "in a clone"])
+def test_the_same_goal_next_week_is_new_work_though_its_branch_has_gone(shop, tmp_path, place):
+    shop.drafter(drafts(plan_checked_by(NOT_BROKEN, f"# Restock\n\n{tasks_adding('apple')}")))
+    shop.follows(shop.types("lattice draft Restock && lattice run"), "git merge")
+    shop.types("git branch -d lattice/restock && git rm apple.txt && git commit -m Sold")
+    if place == "in a clone":
+        shop.project.git("clone", ".", str(tmp_path / "clone"))
+        shop.project.folder = tmp_path / "clone"
+    shop.types("lattice draft Restock --replace && lattice run")
+    assert shop.built() == ["apple", "apple"]
+
+
+def test_a_plan_of_one_task_gets_no_last_one(shop):
+    shop.drafter(drafts(plan_checked_by(NOT_BROKEN, f"# Fruit\n\n{tasks_adding('apple')}")))
+    shop.types("lattice draft Fruit")
+    assert len(shop.request()["tasks"]) == 1
+
+
+@each(
+    "tasks",
+    [
+        "- [ ] One\n- [ ] Two\n\n## Notes\n\nNone.\n",
+        "- [ ] 1. One\n- [ ] 2. Two\n",
+        "## Task 1: One\nText.\n\n## Task 2: Two\nText.\n",
+    ],
+    ids=["boxes", "numbered boxes", "headings"],
+)
+def test_the_last_task_waits_for_all_and_its_quotation_is_only_text(shop, tasks):
+    source = "---\ncheck: x\n---\n- [ ] A box\n## Task 9\n~~~\n```\npaths: a.txt\n<!--\nThe end.\n"
+    shop.project.write({"design.md": source})
+    shop.drafter(drafts(plan_checked_by(NOT_BROKEN, f"# Fruit\n\n{tasks}")))
+    shop.types("lattice draft design.md")
+    one, two, last = shop.request()["tasks"]
+    assert last["after"][-1] == two["key"]
+    assert one["key"] in last["after"] + two.get("after", [])
+    assert "paths" not in last
+    assert "The end." in last["body"]
+
+
+@each("source", ["long.md", "- < long.md", "TASKS.md --replace", "/dev/stdin < long.md"])
+def test_a_source_too_long_to_quote_can_still_be_read_by_the_last_task(shop, source):
+    text = "Sell fruit.\n" * 5000
+    shop.project.write({"TASKS.md" if "--replace" in source else "long.md": text})
+    shop.types(f"lattice draft {source}")
+    path = re.search(r"It is in (.*)", shop.request()["tasks"][-1]["body"])[1]
+    assert shop.types(f"find -L {shlex.quote(path)} -type f -exec cat {{}} +") == text
+
+
+def test_the_run_after_a_draft_has_its_file_and_agent_and_the_last_runs_other_flags(shop):
+    old = "--check 'test -e a.txt' --trust-check --setup 'exit 0' --into old --name old"
+    shop.runs(tasks_adding("fig"), f"{old} --notify 'cat >> $NOTES/notified'")
+    (shop.notes / "notified").unlink()
+    (shop.notes / "programs").unlink()
+    other = shop.project.script("other", STAND_IN)
+    said = shop.types(f"lattice draft Fruit --out PLAN.md --agent {other}")
+    said = shop.follows(said, "lattice run")
+    assert set(shop.project.noted("programs")) == {"other"}
+    assert shop.text_files("lattice/sell-fruit") == {"apple", "pear"}
+    assert "3 of 3 done" in (shop.notes / "notified").read_text()
+    assert "test -e a.txt" not in said
+    assert "exit 0" not in said
+
+
+def test_a_draft_needs_no_server_and_tells_none(shop, ann, site):
+    shop.types(f"LATTICE_URL={site.url} lattice draft Fruit")
+    assert ann.listed() == []
+
+
+# ==================================================================================================
+# `run`: with no file and no agent named
+# ==================================================================================================
+
+
+def test_a_bare_run_finds_the_plan_from_a_subfolder_and_takes_the_first_installed_agent(desk):
+    desk.project.commit({"docs/index.md": ""})
+    desk.plans(tasks_adding("apple"))
+    (desk.notes / "bin/claude").rename(desk.notes / "bin/gemini")
+    desk.project.script("bin/codex", STAND_IN)
+    said = desk.types("cd docs && lattice run")
+    assert "The agent is codex" in said
+    assert desk.project.noted("programs") == ["codex"]
+    assert "1 of 1 done" in desk.types("lattice run")
+
+
+@each("command", ["run", "draft Fruit --replace"])
+def test_with_no_agent_installed_it_says_how_to_name_one(desk, command):
+    desk.plans(tasks_adding("apple"))
+    (desk.notes / "bin/claude").unlink()
+    assert "--agent" in desk.types(f"lattice {command}", code=2)
+
+
+def test_a_bare_run_with_no_plan_names_draft(shop):
+    said = shop.types("lattice run", code=2)
+    shop.follows(said, "lattice draft")
+    assert "Add apple" in shop.saved()
+
+
+def test_a_flag_of_a_bare_run_holds_for_that_once_and_its_advice_repeats_it(desk):
+    desk.runs(tasks_adding("apple"))
+    asks_once = task_doing("Add pear", f"once asked && {{ {ASK}; exit; }}; add pear")
+    desk.plans(tasks_adding("apple") + asks_once)
+    said = desk.types("lattice run --notify 'cat >> $NOTES/notified'", code=6)
+    desk.follows(said, "lattice reply")
+    desk.follows(said, "lattice run")
+    notified = (desk.notes / "notified").read_text()
+    assert "2 of 2 done" in notified
+    assert "--notify" not in desk.types("lattice run")
+    assert (desk.notes / "notified").read_text() == notified
+
+
+# ==================================================================================================
+# `run`: how much there is to read
+# ==================================================================================================
+
+
+def test_a_second_run_says_no_more_for_more_finished_tasks(desk):
+    names = [f"fruit{number}" for number in range(4)]
+    desk.runs(tasks_adding(*names))
+    said = desk.types("lattice run")
+    assert "fruit0" in said
+    assert "fruit3" not in said
+    assert "4 skipped" in said
+    said = desk.types("lattice run --dry-run")
+    assert all(f'"Add {name}"' in said for name in names)
+
+
+def test_a_printed_command_is_the_shortest_that_works_from_where_the_person_stands(desk):
+    said = desk.runs(tasks_adding("apple"))
+    assert advice_in(said, "lattice show") == "lattice show 1"
+    desk.plans(tasks_adding("apple", "pear"))
+    said = desk.types(f"lattice -C {desk.project.folder} run", folder=desk.notes)
+    command = advice_in(said, "lattice -C")
+    assert "--url" not in command
+    desk.types(command, folder=desk.notes)
+    desk.types(re.search("To take the work: (.*)", said)[1], folder=desk.notes)
+    assert desk.text_files("main") == {"apple", "pear"}
+
+
+def test_the_help_starts_with_the_two_commands(cli):
+    first, second = cli("--help").said.splitlines()[:2]
+    assert first.startswith("lattice draft ")
+    assert second.startswith("lattice run ")
+
+
+def test_the_help_of_run_has_the_usual_flags_first_and_none_of_the_servers_words(cli):
+    said = cli("run --help").said
+    flags = re.findall(r"(?m)^  (--[a-z-]+)", said)
+    assert set(flags[:6]) == {
+        "--agent",
+        "--setup",
+        "--check",
+        "--reviewer",
+        "--workers",
+        "--budget",
+    }
+    assert re.findall(r"(?i)\b(?:slot|thread|lease)s?\b", said) == []
+
+
+# ==================================================================================================
+# `run`: pull requests
+# ==================================================================================================
+
+with_and_without_remote = each("flags", ["", "--remote origin"], ids=["here", "--remote"])
+
+
+def test_a_run_pushes_nothing_and_its_last_line_opens_the_pull_request(desk, forge):
+    title = "It's `ripe` $(touch ran) & cheap"
+    said = desk.runs(f"# {title}\n\n{WEEK_2}")
+    assert "Add fig" not in forge.new_subjects()
+    open_pull_request(desk, said)
+    places = ["--base", "main", "--head", BRANCH]
+    assert desk.project.noted("gh") == [
+        "pr",
+        "create",
+        *places,
+        "--title",
+        title,
+        "--body-file",
+        "-",
+    ]
+    assert "Add plum" in (desk.notes / "body").read_text()
+    assert forge.new_subjects() == ["Add apple", "Add pear", "Add plum", "Add fig"]
+
+
+@each("flags, copy", [("", "kept"), ("", "deleted"), ("--remote origin", "kept")])
+def test_after_a_squash_the_next_pull_request_lists_only_new_work(desk, forge, flags, copy):
+    old_tip = desk.project.git("rev-parse", "--short=12", BRANCH)
+    forge.squashes()
+    if copy == "deleted":
+        forge.deletes_the_branch()
+    desk.types("git pull")
+    said = desk.runs(WEEK_2, flags)
+    assert old_tip in said
+    assert f"origin/{BRANCH} has" not in said
+    assert desk.new_subjects() == ["Add fig"]
+    open_pull_request(desk, said)
+    assert forge.new_subjects() == ["Add fig"]
+    assert "Add apple" not in (desk.notes / "body").read_text()
+    assert desk.built() == ["fig"]
+
+
+def test_a_task_whose_trailer_the_base_has_is_shipped_whatever_the_review_did(desk, forge):
+    forge.squashes("rm pear.txt; echo better > plum.txt", trailers=True)
+    desk.types("git pull")
+    desk.runs(WEEK_2)
+    assert desk.text_files() == {"apple", "plum", "fig"}
+    assert desk.project.text("plum.txt", BRANCH) == "better"
+    assert desk.new_subjects() == ["Add fig"]
+
+
+@each(
+    "flags, place",
+    [
+        ("", "the branch deleted"),
+        ("", "a second clone"),
+        ("--remote origin", "as it was"),
+        ("--remote origin", "the branch deleted"),
+    ],
+)
+def test_a_file_that_the_review_dropped_does_not_come_back(desk, forge, flags, place):
+    forge.squashes("rm pear.txt")
+    if place == "a second clone":
+        forge.move_to_a_new_clone()
+    if place == "the branch deleted":
+        forge.deletes_the_branch()
+        desk.project.git("branch", "-D", BRANCH)
+    desk.types("git pull --prune")
+    said = desk.runs(WEEK_2, flags, code=1)
+    assert '2 "Add pear"' in said
+    assert "Add apple" not in said
+    assert "fig" not in desk.built()
+
+    said = desk.follows(said, "lattice run --carry none")
+    assert "4 of 4 done" in said
+    assert desk.text_files() == {"apple", "plum", "fig"}
+    open_pull_request(desk, said)
+    assert forge.new_subjects() == ["Add fig"]
+    assert desk.built() == ["fig"]
+
+
+def test_a_second_clone_joins_a_remote_branch_that_has_started_afresh(desk, forge):
+    forge.squashes("rm pear.txt", trailers=True)
+    desk.types("git pull")
+    desk.runs(WEEK_1, "--remote origin")
+    forge.move_to_a_new_clone()
+    desk.runs(WEEK_2, "--remote origin")
+    assert forge.new_subjects() == ["Add fig"]
+    assert desk.text_files() == {"apple", "plum", "fig"}
+
+
+def test_work_that_is_newer_than_the_squash_is_carried_and_not_built_again(desk, forge):
+    forge.squashes()
+    desk.runs(WEEK_2, "--remote origin")
+    desk.types("git pull")
+    said = desk.types("lattice run", code=1)
+    assert '4 "Add fig"' in said
+    desk.follows(said, "lattice run --carry all")
+    assert desk.new_subjects() == ["Add fig"]
+    assert forge.new_subjects() == ["Add fig"]
+    assert desk.built() == ["fig"]
+
+
+def test_a_mend_that_is_newer_than_the_squash_is_not_lost(desk, forge):
+    desk.types("lattice redo 1 'One more, please.'")
+    desk.runs(WEEK_1)
+    forge.squashes(trailers=True)
+    desk.types("git pull")
+    desk.follows(desk.types("lattice run", code=1), "lattice run --carry all")
+    assert desk.project.text("apple.txt", BRANCH) == "the apple\nthe apple"
+
+
+def test_carry_takes_ids_and_is_never_remembered(desk, forge):
+    forge.squashes("rm pear.txt plum.txt")
+    desk.types("git pull")
+    old_tip = desk.project.git("rev-parse", BRANCH)
+    assert "not 7" in desk.runs(WEEK_1, "--carry 7", code=1)
+    assert desk.project.git("rev-parse", BRANCH) == old_tip
+    said = desk.runs(WEEK_2, "--carry 3")
+    assert old_tip[:12] in said
+    assert desk.new_subjects() == ["Add plum", "Add fig"]
+
+    open_pull_request(desk, said)
+    forge.squashes("rm plum.txt")
+    desk.types("git pull")
+    assert '3 "Add plum"' in desk.types("lattice run", code=1)
+
+
+def test_a_dropped_task_stays_done_when_the_branch_is_deleted_afterwards(desk, forge):
+    forge.squashes("rm pear.txt")
+    desk.types("git pull")
+    desk.runs(WEEK_1, "--carry none")
+    desk.project.git("branch", "-D", BRANCH)
+    desk.runs(WEEK_2)
+    assert desk.text_files() == {"apple", "plum", "fig"}
+    assert desk.new_subjects() == ["Add fig"]
+
+
+@each("misfit", ["a conflict", "a red check"])
+def test_a_carried_task_that_no_longer_fits_goes_to_a_builder(desk, forge, misfit):
+    check = "--check 'test ! -e pear.txt -o ! -e no-pears || grep -q both pear.txt'"
+    theirs = "echo theirs > pear.txt" if misfit == "a conflict" else "rm pear.txt; touch no-pears"
+    forge.squashes(theirs)
+    desk.types("git pull")
+    desk.project.script("chore", "cat pear.txt >> $NOTES/found; echo both > pear.txt")
+    said = desk.runs(WEEK_1, f"{check} --carry all")
+    assert "the pear" in desk.project.noted("found")
+    assert desk.project.text("pear.txt", BRANCH) == "both"
+    assert desk.new_subjects() == ["Add pear"]
+    assert desk.project.git("status", "--porcelain") == "?? TASKS.md"
+    assert "gh pr create" in said
+
+
+def test_a_task_waits_for_a_blocker_that_is_being_carried(desk, forge):
+    forge.squashes("echo theirs > pear.txt")
+    desk.types("git pull")
+    desk.project.script("chore", f"{ASK}; exit")
+    said = desk.runs(WEEK_2, "--carry all", code=6)
+    assert "fig" not in desk.built()
+
+    desk.project.script("chore", "echo both > pear.txt")
+    desk.follows(said, "lattice reply")
+    desk.follows(said, "lattice run")
+    assert desk.new_subjects() == ["Add pear", "Add fig"]
+
+
+def test_a_carried_task_that_a_builder_fitted_is_not_built_again_in_a_clone(desk, forge):
+    forge.squashes("echo theirs > pear.txt")
+    desk.types("git pull")
+    desk.project.script("chore", "echo both > pear.txt")
+    open_pull_request(desk, desk.runs(WEEK_1, "--carry all"))
+    forge.move_to_a_new_clone()
+    desk.runs(tasks_adding("pear"))
+    assert desk.built() == []
+
+
+def test_shipped_tasks_stay_done_when_git_has_forgotten_their_deleted_branch(desk, forge):
+    forge.squashes()
+    forge.deletes_the_branch()
+    desk.types(f"git pull --prune && git branch -D {BRANCH}")
+    desk.runs(WEEK_1)
+    desk.types("git reflog expire --expire=now --all && git gc -q --prune=now")
+    desk.runs(WEEK_2)
+    assert desk.built() == ["fig"]
+
+
+def test_a_dropped_file_does_not_come_back_where_the_rest_of_its_task_added_no_line(desk):
+    desk.runs(task_doing("Tidy up", "rm a.txt; add notes"))
+    desk.types(f"git merge --squash {BRANCH} && git rm -f notes.txt && git commit -m Squashed")
+    desk.follows(desk.types("lattice run", code=1), "lattice run --carry none")
+    assert desk.text_files() == set()
+
+
+def test_a_squash_that_swallowed_an_unpushed_commit_of_the_base_brings_nothing_back(desk, forge):
+    desk.project.commit({"unpushed.md": "Mine.\n"})
+    open_pull_request(desk, desk.runs(WEEK_1))
+    forge.squashes("rm pear.txt")
+    desk.types("git pull --rebase")
+    desk.follows(desk.types("lattice run", code=1), "lattice run --carry none")
+    assert desk.text_files() == {"apple", "plum"}
+
+
+def test_a_mere_likeness_of_lines_discards_no_work(desk):
+    desk.runs(task_doing("Add lines", "printf 'alpha\\nbeta\\ngamma\\n' >> a.txt"))
+    desk.project.commit({"a.txt": "alpha\nbeta\none\n"})
+    said = desk.types("lattice run", code=1)
+    assert "gamma" in desk.project.text("a.txt", BRANCH)
+    desk.follows(said, "lattice run --carry all")
+    assert "gamma" in desk.project.text("a.txt", BRANCH)
+
+
+def test_a_merge_that_was_undone_discards_no_work_unasked(desk, forge):
+    desk.project.git("merge", BRANCH)
+    desk.runs(WEEK_1)
+    desk.project.git("reset", "--hard", "HEAD~")
+    said = desk.types("lattice run", code=1)
+    desk.follows(said, "lattice run --carry all")
+    assert desk.text_files() == {"apple", "pear", "plum"}
+
+
+def test_a_run_stops_for_git_pull_if_the_remotes_base_has_taken_its_work(desk, forge):
+    forge.squashes()
+    desk.types("git fetch")
+    said = desk.runs(WEEK_2, code=1)
+    assert "fig" not in desk.built()
+    desk.follows(said, "git pull")
+    desk.types("lattice run")
+    assert desk.new_subjects() == ["Add fig"]
+
+
+def test_other_news_on_the_remotes_base_is_told_and_stops_nothing(desk, forge):
+    forge.reviewer("touch news.txt; git add -A; git commit -qm News; git push -q")
+    desk.types("git fetch")
+    said = desk.runs(WEEK_1)
+    assert "origin/main has 1 commit that main lacks" in said
+    desk.follows(said, "git pull")
+    desk.types("lattice run")
+    assert desk.text_files() == {"apple", "pear", "plum", "news"}
+
+
+def test_a_reviewers_push_is_told_of_and_the_advice_leads_to_a_push_that_keeps_it(desk, forge):
+    forge.pushes("echo fixed > pear.txt")
+    desk.types("git fetch")
+    said = desk.runs(WEEK_2)
+    assert f"origin/{BRANCH} has 1 commit" in said
+    assert "git push" not in said
+    desk.follows(said, "git switch")
+    assert desk.project.git("branch", "--show-current") == "main"
+    said = desk.follows(said, "lattice run")
+    assert f"origin/{BRANCH} has" not in said
+    open_pull_request(desk, said)
+    assert git(forge.bare, "show", f"{BRANCH}:pear.txt") == "fixed\n"
+    assert "Add fig" in forge.new_subjects()
+
+
+def test_with_remote_a_reviewers_push_is_told_of_and_built_on(desk, forge):
+    forge.pushes("echo fixed > pear.txt")
+    said = desk.runs(WEEK_2, "--remote origin")
+    assert "origin has 1 commit" in said
+    assert forge.new_subjects()[-2:] == ["Review", "Add fig"]
+    desk.follows(said, "git merge")
+    assert desk.project.text("pear.txt", "main") == "fixed"
+
+
+@each("choice, kept", [("all", {"apple", "pear", "plum", "fig"}), ("none", {"fig"})])
+def test_after_the_branch_is_reset_to_its_base_either_advice_goes_on(desk, forge, choice, kept):
+    desk.project.git("branch", "-f", BRANCH, "main")
+    said = desk.runs(WEEK_2, code=1)
+    desk.follows(said, f"lattice run --carry {choice}")
+    assert desk.text_files() == kept
+    assert desk.built() == ["fig"]
+
+
+@with_and_without_remote
+def test_after_the_base_is_rewritten_the_advised_rebase_leads_to_a_pull_request(desk, forge, flags):
+    desk.types("git rm -q secret.md && git commit --amend --allow-empty -m Start && git push -f")
+    said = desk.runs(WEEK_2, flags, code=1)
+    desk.follows(said, "git rebase")
+    said = desk.types("lattice run")
+    open_pull_request(desk, said)
+    assert forge.new_subjects() == ["Add apple", "Add pear", "Add plum", "Add fig"]
+    assert "secret.md" not in desk.project.files(BRANCH)
+
+
+@with_and_without_remote
+def test_after_the_person_rebases_the_branch_the_advice_leads_to_a_pull_request(desk, forge, flags):
+    desk.project.commit({"news.txt": ""})
+    desk.types(f"git push && git rebase main {BRANCH} && git switch main")
+    said = desk.runs(WEEK_2, flags)
+    open_pull_request(desk, said)
+    assert [subject for subject in forge.new_subjects() if "Merge" not in subject] == [
+        "Add apple",
+        "Add pear",
+        "Add plum",
+        "Add fig",
+    ]
+
+
+def test_a_fresh_start_of_a_branch_that_is_checked_out_says_how_to_go_on(desk, forge):
+    forge.squashes()
+    desk.types(f"git pull && git switch {BRANCH}")
+    said = desk.runs(WEEK_2, code=1)
+    desk.follows(said, "git switch")
+    desk.types("lattice run")
+    assert desk.new_subjects() == ["Add fig"]
+
+
+def test_a_squash_that_left_the_base_red_is_not_taken_until_it_is_mended(desk, forge):
+    forge.squashes("echo RED > b.txt")
+    desk.types("git pull")
+    said = desk.runs(WEEK_1, shlex.join(["--check", NOT_RED]))
+    assert "main fails by itself" in said
+    assert "gh pr create" not in said
+    desk.project.commit({"b.txt": "green"})
+    desk.types("lattice run")
+    assert desk.new_subjects() == []
+
+
+# ==================================================================================================
+# Commands for plans: `report`
+# ==================================================================================================
+
+
+def test_a_report_tells_what_a_reviewer_needs_and_first_what_deserves_their_eyes(desk):
+    desk.project.commit({"tests/test_a.txt": "old\n"})
+    answer = as_claude("Apples are on sale.\nVERDICT: done")
+    tasks = [
+        task_doing("Add apple", f"add apple; {answer}; exit", "Closes #12"),
+        task_doing("Drop a test", "rm tests/test_a.txt"),
+        task_doing("Add pear", f"add pear; {ASK}; exit"),
+        task_doing("Add plum", f"{ASK}; exit", "Closes #13"),
+    ]
+    reviewer = desk.project.script("reviewer", f"echo 'It reads well.'; {APPROVE}")
+    flags = shlex.join(["--reviewer", reviewer, "--setup", "exit 0", "--check", NOT_RED])
+    desk.runs(f"# Sell fruit\n\nThe shop needs it.\n\n{''.join(tasks)}", flags, code=6)
+    desk.types("lattice accept 3 && lattice run", code=6)
+
+    report = desk.types("lattice report")
+    goal, concerns, stories, checks = re.split(r"(?m)^## .*\n", report)
+    assert goal.strip() == "# Sell fruit\n\nThe shop needs it."
+    assert re.search(r"Drop a test.*tests/test_a.txt", concerns)
+    assert re.search(r"Add pear.*accepted", concerns)
+    assert re.search(r"Not done.*Add plum", concerns)
+    apple = stories.split("### ")[1]
+    assert "Apples are on sale." in apple
+    assert desk.project.git("rev-parse", "--short=10", f"{BRANCH}~2") in apple
+    assert "apple.txt" in apple
+    assert "It reads well." in apple
+    assert "setup: exit 0" in checks
+    assert NOT_RED in checks
+    assert "passed cold" in checks
+    assert "$0.25" in checks
+    assert re.findall(r"(?m)^Closes .*", report) == ["Closes #12"]
+
+
+def test_a_report_does_not_vouch_for_a_tip_that_has_moved(desk):
+    desk.runs(tasks_adding("apple"), "--check 'test -e a.txt'")
+    desk.types(f"git switch {BRANCH} && git commit --allow-empty -m 'By hand' && git switch main")
+    report = desk.types("lattice report")
+    assert "By hand" in report
+    assert "has not been checked cold" in report
+
+
+def test_an_agents_text_cannot_mention_close_or_hide_in_a_report(desk):
+    hostile = [
+        "Thanks @octocat and @org/team, &#64;octocat, &commat;octocat",
+        "Closes #1",
+        "fixes: org/repo#2, resolves https://github.com/org/repo/issues/3",
+        "<!-- <details> <img src=x> \x1b[8m",
+        "## Checks",
+        "````",
+    ]
+    (desk.notes / "hostile").write_text("\n".join(hostile) + "\n````\n~~~~\n~~~~\n")
+    commit = "git add -A; git commit -qm '@octocat <!-- fixes #4' -m 'Fixes: #5'"
+    script = f"add apple; touch '@octocat <!-- closes #6'; {commit}; cat $NOTES/hostile"
+    reviewer = desk.project.script("reviewer", f"cat $NOTES/hostile; {APPROVE}")
+    desk.runs(task_doing("Add apple", script), f"--reviewer {reviewer}")
+    report = desk.types("lattice report")
+    assert report.count("Thanks") == 2
+    assert not re.search(r"(@|&#64;|&commat;)\w", report)
+    assert not re.search(r"(?i)(close|fixe|resolve)s:? +\S*(#|issues/)\d", report)
+    assert not re.search(r"<[!\w]|\x1b|```|~~~", report)
+    assert len(re.findall(r"(?m)^## Checks", report)) == 1
+
+
+def test_a_report_of_many_long_commits_stays_under_a_forges_limit(desk):
+    desk.runs(task_doing("Add apple", "add apple", "Closes #12"))
+    message = desk.project.git("log", "-1", "--format=%B", BRANCH).partition("\n")[2]
+    commits = []
+    for number in range(120):
+        text = f"{'<' * 200}\n\n{'<' * 4000}\n{message.replace('-1-', f'-{number + 2}-')}\n"
+        start = f"from {BRANCH}^0\n" if number == 0 else ""
+        author = "committer Pat <pat@example.com> 0 +0000"
+        commits.append(f"commit refs/heads/{BRANCH}\n{author}\ndata {len(text)}\n{text}{start}\n")
+    (desk.notes / "commits").write_text("".join(commits))
+    desk.types("git fast-import --quiet < $NOTES/commits")
+    report = desk.types("lattice report")
+    assert len(report) < 60_000
+    assert report.endswith("Closes #12\n")
+
+
+def test_a_report_of_many_tasks_that_are_not_done_stays_under_a_forges_limit(desk):
+    goal = f"# Goal\n\n{'<' * 4000}\n\n"
+    desk.runs(goal + tasks_adding("apple"))
+    later = "".join(f"- [ ] {number} {'<' * 150}\n" for number in range(200))
+    desk.plans(goal + tasks_adding("apple") + later)
+    desk.types("lattice plan TASKS.md")
+    report = desk.types("lattice report")
+    assert "Look at these first" in report
+    assert len(report) < 60_000
+
+
+@each("server", ["has stopped", "has lost its data"])
+def test_a_report_needs_no_server(desk, serve, server):
+    named = serve("named")
+    url = f"--url {named.url}" if server == "has stopped" else ""
+    desk.runs(task_doing("Add apple", "add apple; echo On sale.", "Closes #12"), url)
+    if url:
+        named.stop()
+    else:
+        shutil.rmtree(own_data(desk.project))
+    report = desk.types(f"lattice report {url}")
+    assert "On sale." in report
+    assert "Cost: unknown" in report
+    assert report.endswith("Closes #12\n")
+
+
+def test_a_report_is_of_the_last_plan_or_the_one_that_is_named(desk):
+    assert "no branch" in desk.types("lattice report", code=1)
+    desk.runs(tasks_adding("apple"), "--name first")
+    desk.runs(tasks_adding("pear"), "--name second --into mine")
+    assert re.findall("### (.*)", desk.types("lattice report")) == ["Add pear"]
+    assert re.findall("### (.*)", desk.types("lattice report --plan first")) == ["Add apple"]
