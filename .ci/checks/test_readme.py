@@ -1,6 +1,7 @@
 """The README's commands, typed into a shell as they stand, in a fresh copy of the project.
 
-Here `claude` is the example's stand-in; agents/ runs the real programs.
+So are the server's, from .deploy/README.md. Here `claude` is the example's stand-in; agents/
+runs the real programs.
 """
 
 import json
@@ -16,11 +17,21 @@ import pytest
 from harness import ROOT, Lattice, clean_environment
 
 README = (ROOT / "README.md").read_text("utf-8")
-BLOCKS = re.findall(r"(?s)```sh\n(.*?)```", README)
+SERVER_README = (ROOT / ".deploy/README.md").read_text("utf-8")
+BLOCKS = re.findall(r"(?s)```sh\n(.*?)```", README + SERVER_README)
 SPANS = re.findall(r"`([^`]+)`", re.sub(r"(?s)```.*?```", "", README))
-STARTS = ("lattice run", "program=", "python3 lattice.py", "L=", "lattice register")
+STARTS = ("lattice draft", "program=", "python3 lattice.py", "L=", "lattice register")
+
+# It drafts the example's plan, whatever the goal, and finds nothing to do in the last task.
 STAND_IN = """#!/bin/sh
-case "$*" in *acceptEdits*) exec python3 stand_in.py ;; *) exec python3 stand_in.py review ;; esac
+briefing=$(cat)
+case $briefing in
+  "You are writing a plan"*)
+    printf -- '---\\ncheck: python3 check.py\\n---\\n' | cat - {example}/TASKS.md > TASKS.md
+    echo 'VERDICT: done' ;;
+  *'Add `'*) printf %s "$briefing" | python3 stand_in.py ;;
+  *) echo 'Nothing is missing.'; echo 'VERDICT: unchanged' ;;
+esac
 """
 
 
@@ -37,24 +48,28 @@ def project(tmp_path_factory):
     subprocess.run([sys.executable, "-m", "venv", folder / ".venv"], check=True)
     assert "`pip install .`" in README
     subprocess.run([folder / ".venv/bin/pip", "install", "--quiet", "."], cwd=folder, check=True)
-    (folder / ".venv/bin/claude").write_text(STAND_IN)
+    (folder / ".venv/bin/claude").write_text(STAND_IN.format(example=folder / ".example"))
     (folder / ".venv/bin/claude").chmod(0o755)
     return folder
 
 
 @pytest.fixture
 def shell(project, tmp_path):
+    own_folders = {}
+    for name in ("HOME", "TMPDIR", "XDG_CACHE_HOME", "XDG_STATE_HOME"):
+        own_folders[name] = str(tmp_path / name)
+        (tmp_path / name).mkdir()
+
     def shell(script, folder, **variables):
         path = f"{project}/.venv/bin:{Path(sys.executable).parent}:/usr/bin:/bin"
-        nothing_of_the_machine = {"HOME": str(tmp_path), "TMPDIR": str(tmp_path), "no_proxy": "*"}
-        environment = clean_environment(PATH=path, **nothing_of_the_machine, **variables)
+        environment = clean_environment(PATH=path, no_proxy="*", **own_folders, **variables)
         ran = subprocess.run(
             ["bash", "-euc", script],
             cwd=folder,
             env=environment,
             capture_output=True,
             text=True,
-            timeout=300,
+            timeout=900,
         )
         assert ran.returncode == 0, ran.stdout + ran.stderr
         return ran.stdout
@@ -69,7 +84,8 @@ def test_no_block_is_left_out():
 def test_the_files_that_it_points_to_exist():
     links = re.findall(r"\]\((?!https:)([^)#]+)", README)
     paths = [span for span in SPANS if span.startswith(".ci/")]
-    assert links and paths
+    assert links
+    assert paths
     assert [path for path in links + paths if not (ROOT / path).exists()] == []
 
 
@@ -96,35 +112,40 @@ def test_run_takes_every_flag_of_the_table(project, shell):
         assert "3 can start at once" in said
 
 
-def test_a_week_with_a_plan(project, shell, tmp_path):
-    def types(command):
+def test_a_week(project, shell, tmp_path):
+    def types(command, *more):
         assert command in SPANS
-        return shell(command.replace(" ID", " 1"), folder)
+        return shell(shlex.join([*shlex.split(command.replace(" ID", " 1")), *more]), folder)
 
     folder = shutil.copytree(project / ".example", tmp_path / "own")
-    (folder / "check.py").unlink()
-    (folder / "pytest.ini").write_text(
-        "[pytest]\naddopts = --doctest-modules --ignore stand_in.py\n"
-    )
-    (folder / "test_menu.py").write_text("def test(): assert 'Wordkit' in open('MENU.md').read()\n")
-    (tmp_path / ".gitconfig").write_text("[user]\nname = Pat\nemail = pat@localhost\n")
+    (folder / "TASKS.md").unlink()
+    (tmp_path / "HOME/.gitconfig").write_text("[user]\nname = Pat\nemail = pat@localhost\n")
     shell("git init -q; git add .; git commit -qm Start", folder)
 
-    assert "4 of 4 done" in shell(block("lattice run"), folder)
+    assert "5 of 5 done" in shell(block("lattice draft"), folder)
     assert "+def count(text):" in types("lattice show ID")
-    assert "4 done" in types("lattice board")
-    assert "0 created, 0 changed" in types("lattice plan TASKS.md")
-    types("git merge lattice/tasks")
-    assert "6 passed" in shell("pytest -q", folder)
-    assert "HEAD has all that is on lattice/tasks" in types("lattice run")
+    assert "Count the words of a text" in types("lattice report")
+    assert "5 of 5 done" in types("lattice run")
+    shell("git merge lattice/wordkit", folder)
+    assert shell("python3 check.py; python3 -c 'import minutes'", folder) == "0 examples failed\n"
+
     types('lattice redo ID "WHY"')
     assert "task 1 [ready]" in types("lattice show ID")
+
+    types("lattice draft --replace", "Offer more")
+    assert "name: wordkit-2" in (folder / "TASKS.md").read_text()
+
+
+def test_the_help_that_it_points_to_shows_how_to_write_a_plan(shell, tmp_path):
+    assert "lattice plan --help" in SPANS
+    assert "- [ ]" in shell("lattice plan --help", tmp_path)
 
 
 def test_the_walk_through_with_curl(shell, tmp_path):
     with Lattice(tmp_path / "server") as server:
         said = shell(block("L=").replace("http://127.0.0.1:3000", server.url), tmp_path)
-        assert '"error"' not in said and '"body":"Shipped."' in said
+        assert '"error"' not in said
+        assert '"body":"Shipped."' in said
         assert server.call("GET /threads/1")["thread"]["state"] == "done"
 
 
