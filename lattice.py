@@ -2004,7 +2004,7 @@ class StoreLogs(Protocol):
 
     def warn(self, line: str) -> None: ...
 
-    def bug(self, where: str) -> None: ...
+    def catching_bugs(self, where: str) -> AbstractContextManager[None]: ...
 
 
 class MustWrite(Exception):
@@ -2253,7 +2253,7 @@ class Store:
                     job.finished.release()
             return
         committed = [tx for tx in attempts if tx]
-        with self._logging_bugs("announcing a commit"):
+        with self.logs.catching_bugs("announcing a commit"):
             self.files.record_ids({"server": self.id, **ids})
             for row in changed_agents:
                 self.roster.mirror(row, self.clock.steady())
@@ -2266,7 +2266,7 @@ class Store:
         """Raise if the files are damaged. The first time, save what can be saved."""
         if not self.damage and (damage := self.files.damage()):
             self.logs.warn(damage)
-            with self._logging_bugs("saving the data"):
+            with self.logs.catching_bugs("saving the data"):
                 if self.files.overwritten or not self.files.is_in_place(self.files.path):
                     self.files.move_wal_aside()
                 else:  # A deleted WAL lives on while we have it open.
@@ -2320,16 +2320,8 @@ class Store:
 
     def _apply_effects(self, txs: list[Tx]) -> None:
         for effect in dict.fromkeys(effect for tx in txs for effect in tx.effects):
-            with self._logging_bugs("waking waiters"):
+            with self.logs.catching_bugs("waking waiters"):
                 effect(self)
-
-    @contextmanager
-    def _logging_bugs(self, step: str) -> Iterator[None]:
-        """Log an exception as a bug, and go on."""
-        try:
-            yield
-        except Exception:
-            self.logs.bug(step)
 
 
 # ==================================================================================================
@@ -6982,13 +6974,11 @@ class Upkeep:
                 self._stopping.wait(0.5)
 
     def _try(self, name: str, round_: Callable[[], None]) -> bool:
-        try:
+        """Whether a round went well. The cause of an ApiError has been logged already."""
+        with self.store.logs.catching_bugs(f"the {name}"), suppress(ApiError):
             round_()
-        except Exception as error:
-            if not isinstance(error, ApiError):  # The cause of one of those has been logged.
-                self.store.logs.bug(f"the {name}")
-            return False
-        return True
+            return True
+        return False
 
 
 # ==================================================================================================
@@ -7235,6 +7225,14 @@ class Logs:
         import traceback
 
         self.warn(f"{where} failed: {traceback.format_exc().rstrip()}")
+
+    @contextmanager
+    def catching_bugs(self, where: str) -> Iterator[None]:
+        """Log an exception as a bug, and go on."""
+        try:
+            yield
+        except Exception:
+            self.bug(where)
 
     def close(self) -> None:
         for spool in filter(None, (self._audits, self._requests, self._export, self._warnings)):
@@ -8047,10 +8045,8 @@ class Server(ThreadingHTTPServer):
 
     def serve(self, client: socket.socket, address: Any) -> None:
         with client:
-            try:
+            with self.logs.catching_bugs("a connection"):
                 Connection(client, address, self)
-            except Exception:
-                self.logs.bug("a connection")
             with self.lock:
                 self._open -= 1
 
@@ -8075,10 +8071,8 @@ class Server(ThreadingHTTPServer):
     def service_actions(self) -> None:
         self.clock.tick()
         if self.clock.steady() - self._tended >= 0.7:
-            try:
+            with self.logs.catching_bugs("tending connections"):  # or nothing more is accepted
                 self.tend()
-            except Exception:  # This thread also accepts connections, so it must go on.
-                self.logs.bug("tending connections")
 
     def tend(self) -> None:
         """End the connections that are overdue, and wake the waiters whose callers have gone.
