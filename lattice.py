@@ -121,7 +121,7 @@ from contextlib import (
 from datetime import datetime, timezone
 from enum import Enum
 from functools import cache, cached_property, lru_cache, partial
-from http.server import ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import FrameType
 from typing import IO, Any, NamedTuple, NoReturn, Protocol, TypeVar
@@ -7748,7 +7748,7 @@ def readable(sockets: Sequence[socket.socket]) -> Iterator[Any]:
             yield from (key.fileobj for key, _ in poll.select(0))
 
 
-class Connection(socketserver.BaseRequestHandler):
+class Connection:
     """One client's socket, and the thread that serves it.
 
     It stands in for http.server's handler, whose header parser is slow and lets ambiguous framing
@@ -7756,23 +7756,18 @@ class Connection(socketserver.BaseRequestHandler):
     what is overdue instead.
     """
 
-    server: Server
-
-    def setup(self) -> None:
-        self.socket: socket.socket = self.request
+    def __init__(self, server: Server, client: socket.socket, address: str) -> None:
+        self.server, self.socket, self.address = server, client, address
         self.buffer = bytearray()
         self.arrived = 0  # bytes of the request under way; 0 between requests
-        self.deadline = self.server.clock.steady() + REQUEST_SECONDS
+        self.deadline = server.clock.steady() + REQUEST_SECONDS
         self.waiting_bell: Bell | None = None
-        self.server.connections.add(self)
 
-    def handle(self) -> None:
-        with suppress(OSError, HungUp):
+    def serve(self) -> None:
+        with self.server.logs.catching_bugs("a connection"), suppress(OSError, HungUp):
             while self.serve_one() and not self.server.gate.stopping:
                 self.deadline = self.server.clock.steady() + IDLE_SECONDS
-
-    def finish(self) -> None:
-        with self.server.lock:  # so that `tend` never touches a socket that is being closed
+        with self.socket, self.server.lock:  # so that `tend` never touches a closed socket
             self.server.connections.discard(self)
 
     def serve_one(self) -> bool:
@@ -7818,7 +7813,7 @@ class Connection(socketserver.BaseRequestHandler):
     def dispatch(self, head: Head, body: bytes) -> Response | Iterator[bytes]:
         """Refuse a stranger, or take a request through the router and the gate."""
         server, config = self.server, self.server.config
-        headers, address = head.headers, self.client_address[0]
+        headers, address = head.headers, self.address
         lacks_host = head.is_http11 and "host" not in headers
         if lacks_host or "," in headers.get("host", ""):  # Repeats are joined by commas.
             raise Err.BAD_REQUEST("Send one Host header.")
@@ -7944,7 +7939,7 @@ class Connection(socketserver.BaseRequestHandler):
         private = is_private_host(
             headers.get("host", "localhost"), self.server.config.allowed_hosts
         )
-        return is_loopback(self.client_address[0]) and private and not forwarded
+        return is_loopback(self.address) and private and not forwarded
 
     def has_hung_up(self) -> bool:
         try:
@@ -7977,13 +7972,12 @@ class Server(ThreadingHTTPServer):
         self.recent_head = lru_cache(256)(Head)  # Parsing is a sixth of a short poll's cost.
         self.lock = threading.Lock()
         self.connections: set[Connection] = set()
-        self._open = 0
         self._turned_away: deque[socket.socket] = deque()
         self._tended = 0.0
         self.address_family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
         with ExitStack() as opened:
             try:
-                super().__init__((config.host.strip("[]"), config.port), Connection)
+                super().__init__((config.host.strip("[]"), config.port), BaseHTTPRequestHandler)
             except (OSError, TypeError, UnicodeError) as error:
                 where = f"{config.host} port {config.port}"
                 raise PortInUse(f"can't listen on {where}: {error}") from None
@@ -8012,7 +8006,7 @@ class Server(ThreadingHTTPServer):
         stopper.join()
         self.socket.close()
         deadline = time.monotonic() + 2
-        while self._open and time.monotonic() < deadline:
+        while self.connections and time.monotonic() < deadline:
             self.tend()
             time.sleep(0.005)
         with self.lock:
@@ -8034,25 +8028,20 @@ class Server(ThreadingHTTPServer):
             raise
 
     def process_request(self, request: Any, client_address: Any) -> None:
+        """Give a client a Connection and a thread. http.server's own handler is never made."""
         with self.lock:
-            if self._open < self.config.max_connections:
+            if len(self.connections) < self.config.max_connections:
                 with suppress(MemoryError, RuntimeError):  # It has no memory or thread to spare.
                     bytes(HEADROOM)  # Untouched pages cost nothing, but count against a cap.
-                    start_thread("connection", partial(self.serve, request, client_address))
-                    self._open += 1
+                    connection = Connection(self, request, client_address[0])
+                    start_thread("connection", connection.serve)
+                    self.connections.add(connection)
                     return
             self.turn_away(request)
 
-    def serve(self, client: socket.socket, address: Any) -> None:
-        with client:
-            with self.logs.catching_bugs("a connection"):
-                Connection(client, address, self)
-            with self.lock:
-                self._open -= 1
-
     def turn_away(self, client: socket.socket) -> None:
         """Answer 503 at once. The socket stays open a moment, or a reset could beat the reply."""
-        limit = f"It is serving all the connections that it can ({self._open})."
+        limit = f"It is serving all the connections that it can ({len(self.connections)})."
         advice = "Try again, or raise LATTICE_MAX_CONNECTIONS and ulimit -n."
         error = Err.OVERLOADED(f"{limit} {advice}")
         with suppress(OSError):
