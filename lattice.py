@@ -5963,20 +5963,12 @@ CHART_BARS = 30
 def activity_chart(tx: Tx, hours: int) -> list[Json]:
     """How much work was posted and finished in each of CHART_BARS stretches of time."""
     minutes = hours * 60 // CHART_BARS
-    first = tx.now // MINUTE // minutes - CHART_BARS + 1
-    chart = {
-        bar: {"at": bar * minutes * MINUTE, "posted": 0, "finished": 0}
-        for bar in range(first, first + CHART_BARS)
-    }
-    for sums in tx.rows(
-        """SELECT minute / :minutes AS bar, sum(posted) AS posted, sum(finished) AS finished
-        FROM activity WHERE minute >= :start GROUP BY bar""",
-        minutes=minutes,
-        start=first * minutes,
-    ):
-        if sums["bar"] in chart:
-            chart[sums["bar"]].update(posted=sums["posted"], finished=sums["finished"])
-    return list(chart.values())
+    latest = tx.now // MINUTE // minutes * minutes
+    starts = [latest - bar * minutes for bar in reversed(range(CHART_BARS))]
+    sql = f"""SELECT :start * {MINUTE} AS at,
+            ifnull(sum(posted), 0) AS posted, ifnull(sum(finished), 0) AS finished
+        FROM activity WHERE minute >= :start AND minute < :start + :minutes"""
+    return [dict(row) for start in starts for row in tx.rows(sql, start=start, minutes=minutes)]
 
 
 def board_columns(diagnosis: Diagnosis, plan: str | None, finished_lately: int) -> Json:
