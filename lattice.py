@@ -125,7 +125,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import FrameType
 from typing import IO, Any, NamedTuple, NoReturn, Protocol, TypeVar
-from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlencode, urlsplit
 
 # Hooks load this file at every tool call, so modules that few paths need (difflib, ctypes,
 # urllib.request and the like) are imported where they are used.
@@ -7581,15 +7581,9 @@ def parse_headers(block: str) -> dict[str, str]:
 
 def parse_query(query: str) -> Json:
     """A query string's fields. A repeated key gives a list; one that starts with _ is dropped."""
-    fields: Json = {}
-    for name, value in parse_qsl(query, True, errors="surrogateescape"):
-        if name in fields:
-            earlier = fields[name]
-            fields[name] = earlier if isinstance(earlier, Repeated) else Repeated([earlier])
-            fields[name].append(value)
-        elif not name.startswith("_"):
-            fields[name] = value
-    return fields
+    given = parse_qs(query, keep_blank_values=True, errors="surrogateescape")
+    fields = {name: Repeated(values) if values[1:] else values[0] for name, values in given.items()}
+    return {name: value for name, value in fields.items() if not name.startswith("_")}
 
 
 class Head:
