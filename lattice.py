@@ -1115,6 +1115,12 @@ def list_of(item: Field, least: int = 0) -> Field:
     return Field(parse, {"type": "array", "items": item.schema})
 
 
+def records_schema(fields: Mapping[str, Field], required: Iterable[str]) -> Json:
+    properties = {name: field.schema for name, field in fields.items() if field.offered}
+    item = {"type": "object", "properties": properties, "required": list(required)}
+    return {"type": "array", "items": item}
+
+
 def records_of(fields: Mapping[str, Field]) -> Field:
     """A list of objects that each have all of these fields, and no other."""
 
@@ -1128,14 +1134,13 @@ def records_of(fields: Mapping[str, Field]) -> Field:
             raise ValueError(f"must be a list of up to {MAX_LIST:,} objects")
         return [parse_one(record) for record in value]
 
-    properties = {name: field.schema for name, field in fields.items()}
-    item = {"type": "object", "properties": properties, "required": list(fields)}
-    return Field(parse, {"type": "array", "items": item})
+    return Field(parse, records_schema(fields, required=fields))
 
 
 def or_null(field: Field) -> Field:
-    schema = {"type": [field.schema["type"], "null"]}
-    return Field(lambda value: None if value is None else field.parse(value), schema)
+    kinds = field.schema["type"]
+    schema = {**field.schema, "type": [*([kinds] if isinstance(kinds, str) else kinds), "null"]}
+    return Field(lambda value: None if value is None else field.parse(value), schema, field.doc)
 
 
 def parse_states(value: Any) -> list[str]:
@@ -4744,14 +4749,6 @@ TASK_DEFAULTS: Json = {
     "place": None,
     "context": [],
 }
-TASKS_SCHEMA = {
-    "type": "array",
-    "items": {
-        "type": "object",
-        "properties": {name: field.schema for name, field in TASK_FIELDS.items() if field.offered},
-        "required": ["key", "title"],
-    },
-}
 
 
 def parse_tasks(value: Any) -> list[Json]:
@@ -5148,7 +5145,7 @@ def posting_text(result: Json) -> str:
     "hint?",
     Command("plan", text=posting_text, tool=True),
     refuses=[Err.UNKNOWN_ROLE, Err.DEPENDENCY_CYCLE],
-    tasks=Field(parse_tasks, TASKS_SCHEMA),
+    tasks=Field(parse_tasks, records_schema(TASK_FIELDS, required=["key", "title"])),
     contexts=Field(parse_contexts, list_of(STRING).schema, offered=False).about(
         "shared texts, added to the body of each task that lists their indexes in `context`"
     ),
@@ -8397,19 +8394,13 @@ def shape_schema(shape: str) -> Json:
     return {"type": "object", "properties": properties, "required": required}
 
 
-def field_schema(field: Field, clears: bool = False) -> Json:
-    schema = dict(field.schema)
-    if field.doc:
-        schema["description"] = field.doc
-    if clears:
-        kinds = schema["type"]
-        schema["type"] = [kinds, "null"] if isinstance(kinds, str) else [*kinds, "null"]
-    return schema
+def field_schema(field: Field) -> Json:
+    return {**field.schema, "description": field.doc} if field.doc else field.schema
 
 
 def fields_schema(op: Operation, fields: Mapping[str, Field]) -> Json:
     properties = {
-        name: field_schema(field, clears=op.defaults.get(name) is KEEP)
+        name: field_schema(or_null(field) if op.defaults.get(name) is KEEP else field)
         for name, field in fields.items()
     }
     schema: Json = {"type": "object", "properties": properties}
