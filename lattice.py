@@ -6784,39 +6784,32 @@ def lapse(tx: Tx, thread: Row) -> None:
 
 
 def sweep(tx: Tx) -> None:
-    """End what has run out: threads, leases, declines, retry keys."""
+    """End what has run out: threads, leases, declines, retry keys. If none has, it only reads."""
 
     def lapsed(sql: str) -> list[Row]:
         rows = tx.rows(sql)
         return [r for r in rows if seconds_silent(tx.store, r["agent_id"]) >= r["lease_seconds"]]
 
     sql = "SELECT id FROM threads WHERE expires_at <= :now AND resolution IS NULL"
-    expired, old = tx.column(sql, now=tx.now), tx.now - RETRY_KEYS_LAST
-    claims = lapsed(
-        f"SELECT claimed_by AS agent_id, lease_seconds, id FROM {held_threads()} AND lease_seconds"
-    )
-    reservations = lapsed(
-        "SELECT DISTINCT agent_id, lease_seconds FROM reservations WHERE lease_seconds IS NOT NULL"
-    )
-    declines = tx.value("SELECT 1 FROM declines WHERE until <= :now LIMIT 1", now=tx.now)
-    keys = tx.value("SELECT 1 FROM retries WHERE created_at < :old LIMIT 1", old=old)
-    if not (expired or claims or reservations or declines or keys):
-        return
-    tx.will_write()
-    for thread_id in expired:
+    for thread_id in tx.column(sql, now=tx.now):
+        tx.will_write()
         expire(tx, find_thread(tx, thread_id))
-    for held in claims:
-        thread = find_thread(tx, held["id"])
-        if holder_of(thread):
-            lapse(tx, thread)
-    for held in reservations:
+    sql = f"SELECT claimed_by AS agent_id, lease_seconds, id FROM {held_threads()}"
+    for held in lapsed(f"{sql} AND lease_seconds"):
+        tx.will_write()
+        lapse(tx, find_thread(tx, held["id"]))
+    sql = "SELECT DISTINCT agent_id, lease_seconds FROM reservations WHERE lease_seconds"
+    for held in lapsed(sql):
+        tx.will_write()
         free_paths(tx, held["agent_id"], "lease_seconds = :lease", lease=held["lease_seconds"])
         tx.announce("paths_released", agent_id=held["agent_id"])
         tx.audit("reservation_lapsed", holder_id=held["agent_id"])
-    if declines:
-        tx.run("DELETE FROM declines WHERE until <= :now", now=tx.now)
-        tx.effects.append(offer_work)
-    tx.run("DELETE FROM retries WHERE created_at < :old", old=old)
+    old_keys = f"retries WHERE created_at < :now - {RETRY_KEYS_LAST}"
+    for old in ("declines WHERE until <= :now", old_keys):
+        if tx.value(f"SELECT 1 FROM {old} LIMIT 1", now=tx.now):
+            tx.will_write()
+            tx.run(f"DELETE FROM {old}", now=tx.now)
+            tx.effects.append(offer_work)
 
 
 def copy_live_database(store: Store, path: Path) -> None:
