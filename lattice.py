@@ -2770,12 +2770,10 @@ def append_message(
         body=body,
     ).lastrowid
     assert message_id
-    subscribers = "SELECT agent_id FROM subscriptions WHERE thread_id = :thread"
-    if link:
-        subscribers += " UNION SELECT agent_id FROM subscriptions WHERE thread_id = :link"
     tx.run(
-        f"""INSERT INTO notifications (agent_id, thread_id, message_id)
-        SELECT agent_id, :thread, :message FROM ({subscribers}) WHERE agent_id IS NOT :skip""",
+        """INSERT INTO notifications (agent_id, thread_id, message_id)
+        SELECT DISTINCT agent_id, :thread, :message FROM subscriptions
+        WHERE thread_id IN (:thread, :link) AND agent_id IS NOT :skip ORDER BY agent_id""",
         thread=thread_id,
         link=link,
         message=message_id,
