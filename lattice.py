@@ -8199,20 +8199,15 @@ GET /openapi.json describes every route.
 @Operation("GET /guide", "text/plain", access=Access.PUBLIC, runs=Runs.PAGE)
 def guide(gate: Gate, call: Call) -> Response:
     """Learn the whole loop with curl, in under 4 KB."""
-    seconds = gate.config.lease_seconds
+    url, seconds = own_url(gate.config, call), gate.config.lease_seconds
+    is_local = is_loopback(urlsplit(url).hostname or "")
+    lapses = f"After {seconds} s with no call from you, your claim lapses; /me renews it."
     blanks = {
-        "url": own_url(gate.config, call),
-        "join": "",
-        "lease": "A claim lasts until you end it.",
+        "url": url,
+        "direct": " --noproxy '*'" if is_local else "",  # No proxy can reach our loopback.
+        "join": ' -H "Authorization: Bearer $LATTICE_JOIN_TOKEN"' if gate.config.join_token else "",
+        "lease": lapses if seconds else "A claim lasts until you end it.",
     }
-    is_local = is_loopback(urlsplit(blanks["url"]).hostname or "")
-    blanks["direct"] = " --noproxy '*'" if is_local else ""  # No proxy can reach our loopback.
-    if gate.config.join_token:
-        blanks["join"] = ' -H "Authorization: Bearer $LATTICE_JOIN_TOKEN"'
-    if seconds:
-        blanks["lease"] = (
-            f"After {seconds} s with no call from you, your claim lapses; /me renews it."
-        )
     text = GUIDE
     for name, value in blanks.items():  # The guide's JSON has too many braces for `str.format`.
         text = text.replace(f"{{{name}}}", value)
