@@ -1781,11 +1781,9 @@ class DataFiles:
         """Say what has been done to the files, if anything: the header's counters must not fall."""
         with self._lock:
             os.lseek(self._header, 0, os.SEEK_SET)
-            header = os.read(self._header, 44)
+            header = os.read(self._header, 44).ljust(44, b"\0")
             is_in_wal_mode = header[18:20] == b"\2\2"  # which a backup is not
-            changes, pages, schema = (
-                int.from_bytes(header[at : at + 4], "big") for at in (24, 28, 40)
-            )
+            changes, pages, schema = struct.unpack(">24x I I 8x I", header)  # at 24, 28 and 40
             extent = (schema, pages)  # Only VACUUM takes pages away, and it counts as a new schema.
             if not is_in_wal_mode or changes < self._changes or extent < self._extent:
                 self.overwritten = True
@@ -6450,13 +6448,6 @@ def copy_shared_columns(db: sqlite3.Connection, table: str) -> None:
     db.execute(f"INSERT INTO {table} ({', '.join(shared.values())}) {source}")
 
 
-def import_original(db: sqlite3.Connection, report: Callable[[str], None]) -> None:
-    for step, (table, script) in enumerate(ORIGINAL_IMPORT.items(), 1):
-        (rows,) = db.execute(f"SELECT count(*) FROM old_{table}").fetchone()
-        report(f"upgrading, step {step} of {len(ORIGINAL_IMPORT)}: {rows:,} {table}")
-        run_script(db, script)
-
-
 def rebuild(db: sqlite3.Connection, version: int, report: Callable[[str], None]) -> None:
     """Bring a database, which may be empty, to FORMAT, and commit the transaction that is open.
 
@@ -6466,10 +6457,8 @@ def rebuild(db: sqlite3.Connection, version: int, report: Callable[[str], None])
     tables = [table for table in names if columns_of(db, table)]
     db.execute("PRAGMA legacy_alter_table = ON")  # Others' views go on naming what they named.
     for table in tables:
-        sql = (
-            "SELECT * FROM sqlite_master WHERE tbl_name = :table AND type != 'table' AND sql != ''"
-        )
-        for attached in db.execute(sql, {"table": table}).fetchall():
+        sql = "SELECT * FROM sqlite_master WHERE tbl_name = :name AND type != 'table' AND sql != ''"
+        for attached in db.execute(sql, {"name": table}).fetchall():
             db.execute(f'DROP {attached["type"]} "{attached["name"]}"')
         db.execute(f"ALTER TABLE {table} RENAME TO old_{table}")
     run_script(db, TABLES)
@@ -6478,7 +6467,10 @@ def rebuild(db: sqlite3.Connection, version: int, report: Callable[[str], None])
         if version > 0:
             copy_shared_columns(db, table)
     if version == 0:
-        import_original(db, report)
+        for step, (table, script) in enumerate(ORIGINAL_IMPORT.items(), 1):
+            (rows,) = db.execute(f"SELECT count(*) FROM old_{table}").fetchone()
+            report(f"upgrading, step {step} of {len(ORIGINAL_IMPORT)}: {rows:,} {table}")
+            run_script(db, script)
     for table in tables:
         db.execute(f"DROP TABLE old_{table}")
     for script in [*(FILL_INS[older] for older in range(version, FORMAT)), LAST_FILL_IN, TRIGGERS]:
@@ -6510,14 +6502,11 @@ def checked_format(path: Path, check: str = "quick_check") -> int | None:
             "SELECT 1 FROM sqlite_master "
             "WHERE tbl_name NOT GLOB 'sqlite_*' AND tbl_name NOT GLOB '_litestream_*'"
         ).fetchall()
-        if (owner, version) == (0, 0) and not tables:
+        is_unmarked = (owner, version) == (0, 0)
+        if is_unmarked and not tables:
             return None
-        if owner == APPLICATION_ID:
-            is_known = version > 0
-        else:
-            is_known = (owner, version) == (0, 0) and all(
-                names <= columns_of(db, table) for table, names in ORIGINAL_TABLES.items()
-            )
+        as_original = (names <= columns_of(db, table) for table, names in ORIGINAL_TABLES.items())
+        is_known = all(as_original) if is_unmarked else owner == APPLICATION_ID and version > 0
         if not is_known:
             raise Fatal(f"{path} is not a Lattice database, or is one from a newer Lattice")
         if version > FORMAT:
