@@ -796,13 +796,12 @@ def allow_connections(wanted: int) -> int:
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = wanted + RESERVED_FILES
-    if 0 <= soft < needed:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (min(needed, hard) if hard > 0 else needed, hard)
-            )
-        return max(1, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - RESERVED_FILES)
-    return wanted
+    if not 0 <= soft < needed:
+        return wanted
+    allowed = min(needed, hard) if hard > 0 else needed
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    return max(1, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - RESERVED_FILES)
 
 
 # ==================================================================================================
@@ -2928,10 +2927,9 @@ def mark_paths_kept(tx: Tx, thread_id: int, keep: bool) -> bool:
     """
     mine = "agent_id = :me AND thread_id = :thread"
     paths = tx.column(f"SELECT path FROM reservations WHERE {mine}", me=tx.me.id, thread=thread_id)
-    if paths:
-        keep = keep and all(row["thread_id"] == thread_id for row in overlapping(tx, paths))
-        sql = f"UPDATE reservations SET kept_by = :keeper WHERE {mine}"
-        tx.run(sql, keeper=tx.me.id if keep else None, me=tx.me.id, thread=thread_id)
+    keep = keep and all(row["thread_id"] == thread_id for row in overlapping(tx, paths))
+    sql = f"UPDATE reservations SET kept_by = :keeper WHERE {mine}"
+    tx.run(sql, keeper=tx.me.id if keep else None, me=tx.me.id, thread=thread_id)
     return keep
 
 
@@ -3178,16 +3176,14 @@ def post_failed_blocker_notices(tx: Tx, thread_id: int, blockers: Iterable[int])
 
 def check_blockers(tx: Tx, thread_id: int, blockers: Sequence[int]) -> None:
     """Refuse blockers that don't exist, or that wait for this thread."""
-    ids = to_json(list(blockers))
-    sql = "SELECT value FROM json_each(:ids) WHERE value NOT IN (SELECT id FROM threads)"
-    if unknown := tx.column(sql, ids=ids):
-        raise refuse_unknown_thread(unknown[0])
+    for blocker in blockers:
+        find_thread(tx, blocker)
     if tx.value(
         """WITH RECURSIVE waiting (id) AS (
             VALUES (:id) UNION SELECT thread_id FROM dependencies JOIN waiting ON blocker_id = id)
         SELECT 1 FROM waiting WHERE id IN (SELECT value FROM json_each(:ids)) LIMIT 1""",
         id=thread_id,
-        ids=ids,
+        ids=to_json(list(blockers)),
     ):
         raise Err.DEPENDENCY_CYCLE()
 
@@ -3791,12 +3787,9 @@ class Filters(NamedTuple):
 @lru_cache(256)
 def listing_sql(filters: Filters) -> str:
     """The query behind GET /threads, which merges its ranges newest first."""
-    conditions = ["id < :before"]
-    if filters.by_title:
-        conditions.append(HAS_TITLE)
-    if filters.by_words:
-        conditions.append(HAS_WORDS)
-    rest = " AND ".join(conditions)
+    has_title = HAS_TITLE if filters.by_title else "true"
+    has_words = HAS_WORDS if filters.by_words else "true"
+    rest = f"id < :before AND {has_title} AND {has_words}"
     selects = [f"SELECT id FROM threads {each} AND {rest}" for each in filters.ranges()]
     row = "SELECT listing FROM threads WHERE id = page.id"
     return f"""SELECT CAST(group_concat(({row})) AS BLOB) AS rows
@@ -5645,19 +5638,16 @@ def add_diff(
 def diff_ids(tx: Tx, thread: Row) -> list[int]:
     """A task's diffs. That of its kept work counts only while `accept` would land that."""
     sql = "SELECT id FROM diffs WHERE thread_id = :id AND (commit_id IS NOT NULL OR :with_kept)"
-    return sorted(
-        tx.column(sql, id=thread["id"], with_kept=thread["state"] in ("asking", "parked"))
-    )
+    with_kept = thread["state"] in ("asking", "parked")
+    return sorted(tx.column(sql, id=thread["id"], with_kept=with_kept))
 
 
 @Operation("GET /threads/{thread_id}/diffs", "diffs:[Diff]")
 def list_diffs(tx: Tx, thread_id: int) -> Json:
     """List the diffs of a task's commits, oldest first, and then of what `accept` would land."""
-    rows = tx.rows(
-        """SELECT commit_id AS "commit", files, more_files FROM diffs
-        WHERE id IN (SELECT value FROM json_each(:ids)) ORDER BY id""",
-        ids=to_json(diff_ids(tx, find_thread(tx, thread_id))),
-    )
+    sql = 'SELECT commit_id AS "commit", files, more_files FROM diffs WHERE id = :id'
+    ids = diff_ids(tx, find_thread(tx, thread_id))
+    rows = [row for diff_id in ids for row in tx.rows(sql, id=diff_id)]
     return {"diffs": [{**row, "files": json.loads(row["files"])} for row in rows]}
 
 
@@ -7249,12 +7239,9 @@ class RateLimit:
             while self._hits and next(iter(self._hits.values()))[-1] <= now - 60:
                 del self._hits[next(iter(self._hits))]
             hits = self._hits.get(key) or deque(maxlen=self.per_minute)
-            if len(hits) == self.per_minute:
-                wait = math.ceil(hits[0] + 60 - now)
-                if wait > 0:
-                    limit = f"The limit is {self.per_minute} a minute ({self._setting})."
-                    hint = f"{limit} Try again in {wait} s."
-                    raise Err.TOO_MANY_REQUESTS(hint, retry_after=wait)
+            if len(hits) == self.per_minute and (wait := math.ceil(hits[0] + 60 - now)) > 0:
+                limit = f"The limit is {self.per_minute} a minute ({self._setting})."
+                raise Err.TOO_MANY_REQUESTS(f"{limit} Try again in {wait} s.", retry_after=wait)
             hits.append(now)
             self._hits.pop(key, None)
             self._hits[key] = hits
@@ -7691,9 +7678,7 @@ def is_private_host(host: str, allowed: frozenset[str]) -> bool:
 def is_private_address(text: str, allowed: Networks) -> bool:
     """Whether open mode serves a caller at this address. Some proxies add its port."""
     address = parse_address(text) or parse_address(text.rpartition(":")[0])
-    if not address:
-        return False
-    return any(address in network for network in PRIVATE_NETWORKS | allowed)
+    return bool(address and any(address in network for network in PRIVATE_NETWORKS | allowed))
 
 
 def is_own_origin(origin: str, host: str) -> bool:
@@ -7855,8 +7840,7 @@ class Connection:
     def read_chunks(self) -> bytes:
         body, malformed = bytearray(), Err.BAD_REQUEST("The chunked body is malformed.")
         while True:
-            line = self.take_through(LINE_END, 1024) or b""
-            match = CHUNK_SIZE.fullmatch(line)
+            match = CHUNK_SIZE.fullmatch(self.take_through(LINE_END, 1024) or b"")
             if not match:
                 raise malformed
             size = int(match[1], 16)
@@ -8403,10 +8387,9 @@ def describe_responses(op: Operation) -> Json:
     """An operation's responses, as OpenAPI gives them."""
     if "/" in op.reply:
         content: Json = {media_type: {} for media_type in op.reply.split()}
-    elif op.adds_unread:
-        content = {JSON_TYPE: {"schema": shape_schema(f"{op.reply} unread?")}}
     else:
-        content = {JSON_TYPE: {"schema": shape_schema(op.reply)}}
+        shape = f"{op.reply} unread?" if op.adds_unread else op.reply
+        content = {JSON_TYPE: {"schema": shape_schema(shape)}}
     responses: Json = {"200": {"description": "Success.", "content": content}}
     for status, errors in itertools.groupby(refusals_of(op), lambda error: error.status):
         responses[str(status)] = {
@@ -8513,9 +8496,8 @@ def describe_tool(verb: str, op: Operation) -> Json:
     schema = without_bounds(fields_schema(op, op.offered))
     if op.access is Access.AGENT:
         schema["properties"]["name"] = {"type": "string", "description": "yours"}
-    hints = {"readOnlyHint": True}
-    if op.method == "POST":  # Without both, Codex asks a person before each call.
-        hints = {"destructiveHint": False}
+    # For a POST without both of these hints, Codex asks a person before each call.
+    hints = {"destructiveHint": False} if op.method == "POST" else {"readOnlyHint": True}
     hints["openWorldHint"] = False
     return {"name": verb, "description": op.doc, "inputSchema": schema, "annotations": hints}
 
