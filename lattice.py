@@ -4055,10 +4055,13 @@ def expiry(tx: Tx, expires_at: int | None, ttl_seconds: int | None) -> int | Non
     return expires_at
 
 
-def require_participant(tx: Tx, thread_id: int) -> None:
+def find_joined_thread(tx: Tx, thread_id: int) -> Row:
+    """A thread in which the caller takes part."""
+    thread = find_thread(tx, thread_id)
     sql = "SELECT 1 FROM subscriptions WHERE thread_id = :thread AND agent_id = :me"
     if not tx.value(sql, thread=thread_id, me=tx.me.id):
         raise Err.NOT_PARTICIPANT()
+    return thread
 
 
 def refuse_if_strict(tx: Tx, thread: Row, is_worker: bool) -> None:
@@ -4447,8 +4450,7 @@ def unclaim(
 )
 def close_thread(tx: Tx, thread_id: int, cancel: bool | None = None, managed: bool = False) -> Json:
     """Close a thread: as done if it is yours to finish, else as cancelled."""
-    thread = find_thread(tx, thread_id)
-    require_participant(tx, thread_id)
+    thread = find_joined_thread(tx, thread_id)
     refuse_if_strict(tx, thread, managed)
     resolution, result = thread["resolution"], ok()
     if not resolution:
@@ -4507,8 +4509,7 @@ def update_thread(
     managed: bool = False,
 ) -> Json:
     """Change a thread; null clears a field. Naming blockers of your own thread splits it."""
-    thread = find_thread(tx, thread_id)
-    require_participant(tx, thread_id)
+    thread = find_joined_thread(tx, thread_id)
     holder = holder_of(thread)
     if reopen and not holder:
         reopen_thread(tx, thread)
@@ -5485,8 +5486,7 @@ def add_step(
     old_tests: Sequence[str] = (),
 ) -> Json:
     """Record one build, review, check or landing of a task."""
-    find_thread(tx, thread_id)
-    require_participant(tx, thread_id)
+    find_joined_thread(tx, thread_id)
     if outcome not in STEP_OUTCOMES[kind]:
         raise Err.INVALID(f"A {kind} ends as {', '.join(STEP_OUTCOMES[kind])}.", field="outcome")
     step_id = tx.insert(
@@ -5622,8 +5622,7 @@ def add_diff(
     tx: Tx, thread_id: int, files: list[Json], commit: str | None = None, more_files: int = 0
 ) -> Json:
     """Store the diff of one of a task's commits, or of its kept work. The server knows no git."""
-    thread = find_thread(tx, thread_id)
-    require_participant(tx, thread_id)
+    thread = find_joined_thread(tx, thread_id)
     tx.run("DELETE FROM diffs WHERE thread_id = :id AND commit_id IS NULL", id=thread_id)
     sql = "SELECT 1 FROM diffs WHERE thread_id = :id AND commit_id = :commit"
     is_new = not tx.value(sql, id=thread_id, commit=commit)
@@ -7264,18 +7263,18 @@ def identity_field(given: Json, name: str) -> Any:
     return None if value in (None, "") else FIELDS[name].check(name, value)
 
 
-def once_only(tx: Tx, key: str, request: object, work: Callable[[], Json]) -> Json:
-    """Do `work`, unless this agent has made this request under this key: then repeat the reply."""
+def once_only(tx: Tx, key: str, op: Operation, arguments: Json) -> Json:
+    """Run `op`, unless this agent has made this request under this key: then repeat the reply."""
     if len(key) > 255:
         hint = "Idempotency-Key must be at most 255 characters."
         raise Err.INVALID(hint, field="Idempotency-Key")
-    request_hash = digest(json.dumps(request, sort_keys=True))
+    request_hash = digest(json.dumps([op.path, arguments], sort_keys=True))
     sql = "SELECT * FROM retries WHERE agent_id = :me AND key = :key"
     if earlier := tx.row(sql, me=tx.me.id, key=key):
         if earlier["request_hash"] != request_hash:
             raise Err.KEY_REUSED()
         return dict(json.loads(earlier["reply"]))
-    result = work()
+    result: Json = op.function(tx, **arguments)
     tx.insert(
         "retries",
         agent_id=tx.me.id,
@@ -7325,10 +7324,7 @@ class Gate:
         def work(tx: Tx) -> Any:
             if call.has_waited and call.peer.has_hung_up():  # late: it may have queued to write
                 raise HungUp
-            if key:
-                operate = partial(op.function, tx, **arguments)
-                return once_only(tx, key, [op.path, arguments], operate)
-            return op.function(tx, **arguments)
+            return once_only(tx, key, op, arguments) if key else op.function(tx, **arguments)
 
         if op.runs is Runs.WRITE:
             return self.store.write(work, call)
@@ -8552,9 +8548,7 @@ def call_tool(gate: Gate, call: Call, params: Json) -> Json:
     return {"content": [{"type": "text", "text": printable(text)}]}
 
 
-def check_stateless_envelope(
-    headers: dict[str, str], method: str, params: Json, meta: Json
-) -> None:
+def check_stateless_envelope(call: Call, method: str, params: Json, meta: Json) -> None:
     """Refuse a request with no handshake whose headers and `_meta` are missing or disagree."""
     version = meta.get(MCP_META + "protocolVersion")
     if not isinstance(version, str) or MCP_META + "clientCapabilities" not in meta:
@@ -8563,7 +8557,7 @@ def check_stateless_envelope(
     if method == "tools/call":
         mirrored["mcp-name"] = params.get("name", "")
     for header, expected in mirrored.items():
-        value = headers.get(header)
+        value = call.headers.get(header)
         if value and value.startswith("=?base64?") and value.endswith("?="):
             encoded = value.removeprefix("=?base64?").removesuffix("?=")
             with suppress(ValueError):
@@ -8581,7 +8575,7 @@ def mcp_result(gate: Gate, call: Call, method: str, params: Json) -> Json:
     version = call.headers.get("mcp-protocol-version", MCP_HANDSHAKE_VERSIONS[-1])
     stateless = MCP_META + "protocolVersion" in meta or version not in MCP_HANDSHAKE_VERSIONS
     if stateless:
-        check_stateless_envelope(call.headers, method, params, meta)
+        check_stateless_envelope(call, method, params, meta)
     about = {"capabilities": {"tools": {}}, "instructions": MCP_INSTRUCTIONS}
     caching = {"ttlMs": HOUR, "cacheScope": "public"} if stateless else {}
     if method == "tools/call":
