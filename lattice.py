@@ -7079,9 +7079,7 @@ def read_collector(environ: Mapping[str, str], warn: Callable[[str], None]) -> C
     try:
         timeout = whole_number(0, MAX_INT)(option("TIMEOUT") or 10_000)
     except ValueError:
-        warn(
-            "warning: OTEL_EXPORTER_OTLP_TIMEOUT is not a number of milliseconds, so it is ignored"
-        )
+        warn("warning: OTEL_EXPORTER_OTLP_TIMEOUT is ignored: it is not a number of milliseconds")
         timeout = 10_000
     url = environ.get("OTEL_EXPORTER_OTLP_LOGS_ENDPOINT", "").strip()
     try:
@@ -7091,15 +7089,10 @@ def read_collector(environ: Mapping[str, str], warn: Callable[[str], None]) -> C
     headers = otlp_pairs(option("HEADERS"))
     for name, value in headers.items():
         if not (is_made_of(name, "_.-") and value and is_printable_ascii(name + value)):
-            raise Fatal(
-                "OTEL_EXPORTER_OTLP_HEADERS must be like Name=value,Name=value, in ASCII", 2
-            )
-    resource = {
-        "service.name": "lattice",
-        **otlp_pairs(environ.get("OTEL_RESOURCE_ATTRIBUTES", "")),
-    }
-    if service := environ.get("OTEL_SERVICE_NAME", "").strip():
-        resource["service.name"] = service
+            raise Fatal("OTEL_EXPORTER_OTLP_HEADERS must be ASCII, like Name=value,Name=value", 2)
+    resource = otlp_pairs(environ.get("OTEL_RESOURCE_ATTRIBUTES", ""))
+    service = environ.get("OTEL_SERVICE_NAME", "").strip()
+    resource["service.name"] = service or resource.get("service.name", "lattice")
     tls = otlp_tls(option) if url.startswith("https") else None
     return Collector(url, headers, min(timeout, DAY) / 1000 or None, resource, tls)
 
@@ -7553,9 +7546,7 @@ class Head:
         line, _, block = raw.decode("latin-1").lstrip("\r\n").partition("\n")
         match = REQUEST_LINE.fullmatch(line)
         if not match:
-            raise Err.BAD_REQUEST(
-                advice="Start with `METHOD /path HTTP/1.1`; write a space as %20."
-            )
+            raise Err.BAD_REQUEST(advice="Start with `METHOD /path HTTP/1.1`; a space is %20.")
         self.method, target, minor = match.groups()
         if not target.isascii():
             target = quote(target, "".join(map(chr, range(128))), "latin-1")
