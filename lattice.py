@@ -2734,9 +2734,8 @@ def recipients(tx: Tx, body: str, to: Sequence[str]) -> list[Agent]:
         if key not in by_key:
             known = [name for agent in agents for name in (agent.name, agent.role) if name]
             hint = f"No agent has the name or role {to_json(entry[:64])}. "
-            raise Err.UNKNOWN_RECIPIENT(
-                hint + (did_you_mean(entry, known).strip() or Err.UNKNOWN_RECIPIENT.hint)
-            )
+            guess = did_you_mean(entry, known).strip()
+            raise Err.UNKNOWN_RECIPIENT(hint + (guess or Err.UNKNOWN_RECIPIENT.hint))
         exact = tx.store.roster.named(entry)
         meant.update(a for a in by_key[key] if not exact or a is exact or a.role_key == key)
     return [agent for agent in agents if agent in meant and agent is not tx.caller]
@@ -2935,12 +2934,8 @@ def mark_paths_kept(tx: Tx, thread_id: int, keep: bool) -> bool:
 
 def pass_kept_paths(tx: Tx, thread_id: int, giver: int, taker: int) -> None:
     """Move the paths that go with a thread from one agent to another, or to NOBODY."""
-    tx.run(
-        "UPDATE reservations SET agent_id = :taker WHERE agent_id = :giver AND thread_id = :thread",
-        taker=taker,
-        giver=giver,
-        thread=thread_id,
-    )
+    sql = "UPDATE reservations SET agent_id = :taker WHERE agent_id = :giver AND thread_id = :id"
+    tx.run(sql, taker=taker, giver=giver, id=thread_id)
 
 
 def offer_work(store: Store) -> None:
@@ -3191,11 +3186,8 @@ def check_blockers(tx: Tx, thread_id: int, blockers: Sequence[int]) -> None:
 def set_blockers(tx: Tx, thread_id: int, blockers: Collection[int]) -> None:
     post_failed_blocker_notices(tx, thread_id, set(blockers) - set(blockers_of(tx, thread_id)))
     tx.run("DELETE FROM dependencies WHERE thread_id = :id", id=thread_id)
-    tx.run(
-        "INSERT INTO dependencies (thread_id, blocker_id) SELECT :id, value FROM json_each(:ids)",
-        id=thread_id,
-        ids=to_json(list(blockers)),
-    )
+    sql = "INSERT INTO dependencies (thread_id, blocker_id) SELECT :id, value FROM json_each(:ids)"
+    tx.run(sql, id=thread_id, ids=to_json(list(blockers)))
 
 
 def begin_claim(tx: Tx, thread: Row, lease_seconds: int | None, strict: bool = False) -> None:
@@ -3559,9 +3551,8 @@ class Diagnosis:
         silent = f"{thread['claimed_by_name']} holds it but has been silent"
         facts = f"{silent} for {self._silence(holder)}, and {lease}"
         details = {"last_seen": tx.store.roster.by_id[holder].last_seen}
-        return Cause(
-            "silent_holder", facts, way_out, f"thread {thread['id']}", [take_back], details
-        )
+        subject = f"thread {thread['id']}"
+        return Cause("silent_holder", facts, way_out, subject, [take_back], details)
 
     def _of_overdue(self, thread: Row) -> Cause | None:
         held = self.tx.now - (thread["claimed_at"] or self.tx.now)
@@ -3615,18 +3606,15 @@ class Diagnosis:
 
     def _waits(self, thread: Row) -> str:
         blockers = self.blockers(thread["id"])
-        return (
-            f"It waits for {noun_for(thread)}{'s' if len(blockers) > 1 else ''} {listed(blockers)}"
-        )
+        plural = "s" if len(blockers) > 1 else ""
+        return f"It waits for {noun_for(thread)}{plural} {listed(blockers)}"
 
     def _why_stuck(self, thread: Row, root: Row) -> tuple[str, str]:
         """The facts, and the way out."""
         fate, way_out = HOLD_UPS[self._hold_up(root)]
         because = f'because {noun_for(root)} {root["id"]}, "{gist(root["title"], 60)}", {fate}'
-        return (
-            f"{self._waits(thread)}, and is stuck {because}",
-            f"{way_out}, or change the blockers",
-        )
+        facts = f"{self._waits(thread)}, and is stuck {because}"
+        return facts, f"{way_out}, or change the blockers"
 
     def _hold_up(self, blocker: Row) -> str:
         """Which of HOLD_UPS an unfinished blocker is, or "" if it will move by itself."""
@@ -7556,9 +7544,8 @@ class Head:
         self.path: str = path
         self.target, self.query = target, parse_query(query) if query else {}
         self.is_http11, self.headers = minor == "1", parse_headers(block)
-        self.keep_open = (
-            self.is_http11 and "close" not in self.headers.get("connection", "").lower()
-        )
+        closes = "close" in self.headers.get("connection", "").lower()
+        self.keep_open = self.is_http11 and not closes
         media_type = self.headers.get("content-type", "").partition(";")[0]
         self.is_markdown = media_type.strip().lower() == "text/markdown"
 
@@ -7870,9 +7857,8 @@ class Connection:
     def is_local(self, headers: dict[str, str]) -> bool:
         """Whether the caller is on this machine, with no proxy or outside web page behind it."""
         forwarded = any(name.startswith(PROXY_HEADERS) for name in headers)
-        private = is_private_host(
-            headers.get("host", "localhost"), self.server.config.allowed_hosts
-        )
+        host = headers.get("host", "localhost")
+        private = is_private_host(host, self.server.config.allowed_hosts)
         return is_loopback(self.address) and private and not forwarded
 
     def has_hung_up(self) -> bool:
