@@ -140,6 +140,7 @@ __version__ = "1.3.0"
 
 Json = dict[str, Any]
 T = TypeVar("T")
+Tell = Callable[[str], None]  # takes a line for a person to read
 
 MINUTE = 60_000  # Times are epoch milliseconds; durations that callers give are seconds.
 HOUR = 60 * MINUTE
@@ -6425,7 +6426,7 @@ def copy_shared_columns(db: sqlite3.Connection, table: str) -> None:
     db.execute(f"INSERT INTO {table} ({', '.join(shared.values())}) {source}")
 
 
-def rebuild(db: sqlite3.Connection, version: int, report: Callable[[str], None]) -> None:
+def rebuild(db: sqlite3.Connection, version: int, report: Tell) -> None:
     """Bring a database, which may be empty, to FORMAT, and commit the transaction that is open.
 
     Until that commit it is as it was, so a kill or a full disk costs nothing but the time.
@@ -6528,7 +6529,7 @@ def file_stamp(seconds: float | None = None) -> str:
     return time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(seconds))
 
 
-def adopt_original(config: Config, report: Callable[[str], None]) -> None:
+def adopt_original(config: Config, report: Tell) -> None:
     """Turn the original's database into ours, in one transaction that a kill undoes."""
     with closing(connect_exclusively(config.db_path)) as db:
         # Named after its newest message, so that one failed try after another leaves one copy.
@@ -6601,7 +6602,7 @@ def move_data_folder(old: Path, new: Path) -> None:
     old.rename(new)
 
 
-def open_database(config: Config, report: Callable[[str], None]) -> sqlite3.Connection:
+def open_database(config: Config, report: Tell) -> sqlite3.Connection:
     """The one connection that writes, on a database brought up to date."""
     if sqlite3.sqlite_version_info < (3, 34):
         raise Fatal(f"SQLite 3.34 or newer is needed; this Python has {sqlite3.sqlite_version}")
@@ -6671,7 +6672,7 @@ def skip_ids(db: sqlite3.Connection, used: Json) -> None:
     db.commit()
 
 
-def skip_ids_if_restored(db: sqlite3.Connection, path: Path, report: Callable[[str], None]) -> None:
+def skip_ids_if_restored(db: sqlite3.Connection, path: Path, report: Tell) -> None:
     """Notice a database that Litestream, or a plain copy, has taken back in time."""
     (server,) = db.execute("SELECT value FROM facts WHERE name = 'server'").fetchone()
     own, used = ids_used(db), recorded_ids(path)
@@ -6942,11 +6943,7 @@ class Spool:
     BATCH = 512
 
     def __init__(
-        self,
-        name: str,
-        sink: Callable[[list[Any]], None],
-        pause: float,
-        warn: Callable[[str], None],
+        self, name: str, sink: Callable[[list[Any]], None], pause: float, warn: Tell
     ) -> None:
         self._items: deque[Any] = deque(maxlen=self.SIZE)
         self._bell, self._closing = threading.Event(), threading.Event()
@@ -7054,7 +7051,7 @@ def otlp_tls(option: Callable[[str], str]) -> Any:
     return tls
 
 
-def read_collector(environ: Mapping[str, str], warn: Callable[[str], None]) -> Collector | None:
+def read_collector(environ: Mapping[str, str], warn: Tell) -> Collector | None:
     """Read the OTEL_ variables. They may be for other programs, so some faults are warnings."""
     option = partial(otlp_option, environ)
     exporters = environ.get("OTEL_LOGS_EXPORTER", "").lower().replace(",", " ").split() or ["otlp"]
