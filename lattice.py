@@ -1601,6 +1601,7 @@ TABLES = """
     );
     CREATE UNIQUE INDEX reservations_by_key ON reservations (key, agent_id, ifnull(thread_id, 0));
     CREATE INDEX reservations_by_agent ON reservations (agent_id, thread_id);
+    CREATE INDEX reservations_by_agent_and_key ON reservations (agent_id, key);
 
     CREATE TABLE plans (                        -- The last row is the latest.
         name TEXT PRIMARY KEY,
@@ -1679,7 +1680,7 @@ TABLES = """
     );
     CREATE INDEX retries_by_age ON retries (created_at);
 
-    CREATE TABLE totals (threads INTEGER, messages INTEGER);
+    CREATE TABLE totals (threads INTEGER, messages INTEGER, open INTEGER, stuck INTEGER);
     CREATE TABLE activity (minute INTEGER PRIMARY KEY, posted INTEGER, finished INTEGER);
     CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID;  -- as the server's id
 """
@@ -1688,11 +1689,18 @@ TABLES = """
 # operation makes it, and cost nothing to read.
 TRIGGERS = """
     CREATE TRIGGER thread_added AFTER INSERT ON threads BEGIN
-        UPDATE totals SET threads = threads + 1;
+        UPDATE totals SET threads = threads + 1, open = open + (new.role_key IS NOT NULL);
         INSERT INTO activity SELECT new.created_at / 60000, 1, 0 WHERE new.role_key IS NOT NULL
             ON CONFLICT (minute) DO UPDATE SET posted = posted + 1;
         INSERT INTO spans (thread_id, state, role, role_key, since)
             VALUES (new.id, new.state, new.wants_role, new.role_key, new.created_at);
+    END;
+    CREATE TRIGGER thread_changed AFTER UPDATE OF role_key, resolution, stuck ON threads BEGIN
+        UPDATE totals SET
+            open = open + (new.role_key IS NOT NULL AND new.resolution IS NULL)
+                        - (old.role_key IS NOT NULL AND old.resolution IS NULL),
+            stuck = stuck + (new.role_key IS NOT NULL AND new.stuck)
+                          - (old.role_key IS NOT NULL AND old.stuck);
     END;
     CREATE TRIGGER thread_closed_or_reopened AFTER UPDATE OF resolution ON threads BEGIN
         INSERT INTO activity SELECT new.closed_at / 60000, 0, 1
@@ -4194,10 +4202,10 @@ def describe_claim(tx: Tx, thread_id: int, resumed: bool) -> Json:
 
 
 def count_open_work(tx: Tx, plan: str | None) -> Json:
-    sql = """SELECT count(*) AS open, ifnull(sum(stuck), 0) AS stuck FROM threads
-        INDEXED BY threads_by_state WHERE state IN ('ready', 'blocked', 'held', 'asking', 'parked')
-            AND role_key IS NOT NULL AND (:plan IS NULL OR plan = :plan)"""
-    (counts,) = tx.rows(sql, plan=plan)
+    in_plan = """SELECT count(*) AS open, ifnull(sum(stuck), 0) AS stuck FROM threads
+        INDEXED BY threads_undone_in_plan WHERE plan = :plan AND resolution IS NULL
+            AND role_key IS NOT NULL AND resolution IS NOT 'done'"""
+    (counts,) = tx.rows(in_plan if plan else "SELECT open, stuck FROM totals", plan=plan)
     return dict(counts)
 
 
@@ -6348,7 +6356,9 @@ FILL_INS = {
 LAST_FILL_IN = """
     INSERT OR IGNORE INTO facts VALUES ('server', lower(hex(randomblob(6))));
     DELETE FROM totals;
-    INSERT INTO totals SELECT count(*), (SELECT count(*) FROM messages) FROM threads;"""
+    INSERT INTO totals SELECT count(*), (SELECT count(*) FROM messages),
+        total(role_key IS NOT NULL AND resolution IS NULL), total(role_key IS NOT NULL AND stuck)
+    FROM threads;"""
 
 # The original's tables, with the columns that all of its versions have.
 ORIGINAL_TABLES = {
@@ -12847,7 +12857,8 @@ class Taking:
     def _look_for_stranded_work(self) -> None:
         """A branch or a stash that it left behind may have changes that the folder lacks."""
         own = ["--branches", "--glob=refs/stash*", "--not", "HEAD", "--remotes", "--tags", "--"]
-        listing = self.theirs.attempt("log", "-m", "-z", "--format=", "--name-only", *own).out
+        names = ["--diff-merges=first-parent", "-z", "--format=", "--name-only"]
+        listing = self.theirs.attempt("log", *names, *own).out
         stranded = {name.strip("\n") for name in listing.split("\0")} - {"", *self._others}
         stranded -= set(self.git.entries("diff-index", "--cached", "--name-only", self.tree))
         if stranded and not self.problems:
@@ -19537,7 +19548,7 @@ dl { display: grid; grid-template-columns: 88px 1fr; gap: 8px; }
 .hunks mark { background: color-mix(in srgb, var(--tone) 26%, var(--panel)); }
 .hunks > .aside { display: block; padding: 2px 16px; color: var(--soft); background: var(--well); }
 .invisible { padding: 0 2px; border: 1px solid; border-radius: 3px; font-size: 10.5px; }
-.branch { padding: 12px 16px; } .branch code { font-size: 13px; }
+.branch { padding: 12px 16px; } .way > .soft { flex: 0 0 56px; white-space: nowrap; }
 .tour .soft { font-variant-numeric: tabular-nums; }
 
 /* ---- Dialogs and toasts ---------------------------------------------------------------------- */
@@ -19798,7 +19809,7 @@ const LOOKS = {
   // The check of a branch's tip, in a fresh clone
   cold_passed: ["Passed cold, in a fresh clone", "check", "good"],
   cold_failed: ["Failed cold", "cross", "bad"],
-  cold_untried: ["Not yet checked cold", "ring", "calm"],
+  cold_untried: ["Not checked cold", "ring", "calm"],
   // The connection
   live: ["Connected", "dot", "good"], connecting: ["Connecting", "ring", "calm"],
   offline: ["Out of date", "alert", "bad"], waiting: ["No answer", "clock", "warn"],
@@ -20704,13 +20715,20 @@ function story(task) {
     reviewCommands(task));
 }
 
+/** A run adds some tasks of its own to those of the plan's file. */
+function whyNotInFile({merges, carries, mends}) {
+  if (merges) return "merge";
+  if (carries) return "carried over";
+  return mends ? "mends the check" : "left the plan";
+}
+
 function taskRow(task, scale, isItemized) {
   const key = `task-${task.id}`, isOpen = isUnfolded(key);
   const worked = sum(task.spans.filter(isWork).map(lengthOf));
   return h("li.lane", {"data-key": key},
     h("div.row", stateIcon(standing(task)), threadId(task.id),
       h("a.name", {href: `#/threads/${task.id}`, title: task.title, dir: "auto"}, task.title),
-      flags(task), !task.in_file && h("span.tag", task.merges ? "merge" : "left the plan")),
+      flags(task), !task.in_file && h("span.tag", whyNotInFile(task))),
     h("button.track",
       {"aria-expanded": String(isOpen), onclick: event => setFold(key, !isOpen, event)},
       h("span.unseen", `What happened to #${task.id}`), bars(task.spans, scale)),
@@ -20835,7 +20853,8 @@ function branch(run, landed) {
   if (!run && !landed.length) return null;
   const start = landed.length > 0 && withKey("n", "a.button.end", {href: `#/threads/${landed[0]}`},
     `Read the ${landed.length > 1 ? `${number(landed.length)} tasks` : "task"} that landed`);
-  const lines = run?.commands.map((line, n) => copyable(`command ${n + 1}`, line)) ?? [];
+  const way = (line, n) =>
+    h("div.row.way", h("span.soft", n ? "Or" : "To take it"), copyable(`command ${n + 1}`, line));
   return h("section.panel.stack.branch", {"aria-label": "Branch"},
     h("div.row.wrap", h("h2", "Branch"),
       run && [h("code", run.branch), run.tip && [h("span.soft", " at "), commit(run.tip)], " ",
@@ -20843,7 +20862,7 @@ function branch(run, landed) {
       start),
     run?.cold === "failed" &&
       h("p.why", "Its check fails in a fresh clone, so it is not ready to merge."),
-    lines.length > 0 && h("div.row.wrap.commands", lines));
+    run?.commands.map(way));
 }
 
 /** Every unfinished blocker, unless the sentence above has named them all. */
@@ -21326,7 +21345,8 @@ function changesOf(t, steps, diffs) {
   let since = 0;
   for (const [n, step] of steps.entries()) {
     if (step.kind !== "land") continue;
-    if (step.outcome === "landed") changes.set(step.note, told(steps.slice(since, n + 1)));
+    const isNew = step.outcome === "landed" && !changes.has(step.note); // A retry tells it again.
+    if (isNew) changes.set(step.note, told(steps.slice(since, n + 1)));
     since = n + 1;
   }
   if (t.state !== "done") changes.set(null, told(steps.slice(since)));
