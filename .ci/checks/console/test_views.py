@@ -463,8 +463,8 @@ def test_thread_numbers_and_web_addresses_are_links_and_all_else_is_text(page, s
     ]
 
 
-def test_a_colour_is_not_a_link(page, stage):
-    stage.act("ann", "/threads/1/reply", body="As in #1, make it #123456 on #333.")
+def test_a_colour_or_a_forges_issue_is_not_a_link(page, stage):
+    stage.act("ann", "/threads/1/reply", body="As in #1, make it #123456 on #333. Closes #1.")
     visit(page, stage, "/#/threads/1")
     expect(page.locator(".prose a")).to_have_text(["#1"])
 
