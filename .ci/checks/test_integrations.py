@@ -34,7 +34,7 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
-from harness import PROGRAM, ROOT, Lattice, clean_environment, eventually, request
+from harness import PROGRAM, ROOT, Lattice, clean_environment, eventually, request, scratch_account
 
 ADMIN_TOKEN, JOIN_TOKEN = "admin-token-for-these-checks", "join-token-for-these-checks"
 HANDSHAKE, STATELESS = "2025-11-25", "2026-07-28"
@@ -523,8 +523,8 @@ def test_skill_examples_work(server, project, tmp_path):
     for name, script in programs.items():
         (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / "bin" / name).chmod(0o755)
-    settings = {"LATTICE_URL": server.url, "PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
-    settings["XDG_CACHE_HOME"] = str(tmp_path / "cache")
+    settings = {**scratch_account(tmp_path), "LATTICE_URL": server.url}
+    settings["PATH"] = f"{tmp_path}/bin:{settings['PATH']}"
 
     def do(agent, start, code=0, **values):
         (text,) = [text for text in examples if text.startswith(start)]
