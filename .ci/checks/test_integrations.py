@@ -517,7 +517,7 @@ def test_skill_examples_work(server, project, tmp_path):
     programs = {
         "lattice": f'exec {shlex.join([sys.executable, str(PROGRAM)])} "$@"',
         "claude": "echo built >> src/report.py; echo Built.; echo 'VERDICT: done'",
-        "make": "true",
+        "make": shlex.join([sys.executable, "-m", "ast", "src/app.py"]),
     }
     (tmp_path / "bin").mkdir()
     for name, script in programs.items():
