@@ -13536,15 +13536,6 @@ def advice_on_denied_write(line: str, sandbox: Sandbox) -> str:
     return f"The sandbox may have denied a write to {path}: {way_out}."
 
 
-class CheckResult(NamedTuple):
-    failure: Failure | None
-    ended: float  # by time.monotonic()
-
-    @property
-    def passed(self) -> bool:
-        return self.failure is None
-
-
 class Check:
     """Runs the setup and the check on a commit, in a slot that is prepared anew each time."""
 
@@ -13557,7 +13548,7 @@ class Check:
         self.is_trusted = False  # whether it need not show that it can fail
         self.is_cold = False
         self._first_seconds: float | None = None  # that the first check to pass took
-        self._passes: dict[str, CheckResult] = {}  # by tree
+        self._passes: dict[str, float] = {}  # when each tree last passed, by time.monotonic()
 
     @property
     def is_none(self) -> bool:
@@ -13570,32 +13561,27 @@ class Check:
 
     def run(
         self, commit: str, log: RunLog, should_stop: Probe = never, after: float = 0
-    ) -> CheckResult:
-        """Check a commit, unless its tree has passed in this process, later than `after`."""
+    ) -> Failure | None:
+        """Why a commit fails. It is not checked if its tree has passed here, later than `after`."""
         if self.is_none and not self.setup:
-            return CheckResult(None, time.monotonic())
+            return None
         tree, passes = self.slots.repository.tree_of(commit), self._passes
-        if known := self._pass_of(tree, after):
-            return known
+        if self._passes.get(tree, 0) > after:
+            return None
         with self.slots.borrow("check", self.parallel, should_stop) as slot:
-            if known := self._pass_of(tree, after):  # while it waited for the slot
-                return known
+            if self._passes.get(tree, 0) > after:  # while it waited for the slot
+                return None
             try:
                 with slot.elsewhere() if self.is_cold else nullcontext():
                     slot.prepare(commit, tree)
                     failure = self._run_in(slot, log, should_stop)
             except BadFiles as error:
                 failure = Failure(f"Its files can't be checked out: {error}")
-            result = CheckResult(failure, time.monotonic())
-            if result.passed:
-                passes[tree] = result
-            else:
+            if failure:
                 self.slots.require_room()
-        return result
-
-    def _pass_of(self, tree: str, after: float) -> CheckResult | None:
-        known = self._passes.get(tree)
-        return known if known and known.ended > after else None
+            else:
+                passes[tree] = time.monotonic()
+        return failure
 
     def _for_check(self, runner: Runner) -> Runner:
         """Unless there is a --timeout, a check may take ten times what the first did."""
@@ -13683,7 +13669,7 @@ class Check:
             return
         branch = self.slots.branch
         for _ in range(2):
-            failure = self.run(branch.tip(), log, should_stop, after).failure
+            failure = self.run(branch.tip(), log, should_stop, after)
             if not failure:
                 return
         raise Fatal(
@@ -13729,7 +13715,8 @@ class Candidate:
         self.state = CandidateState.CHECKING
         self.parent = self.commit = ""
         self.conflicts: list[str] = []
-        self.result = CheckResult(None, 0)
+        self.failure: Failure | None = None  # of its last check
+        self.checked_at = 0.0  # when that ended, by time.monotonic()
         self.tell: Callable[[str], None] = lambda activity: None
 
 
@@ -13830,8 +13817,9 @@ class Line:
             self._wait(candidate, may_be_checked, is_obsolete)
             self.held_up += time.monotonic() - began > 0.5
             candidate.tell("being checked")
-            result = candidate.result = self.check.run(commit, candidate.log, is_obsolete)
-            state = CandidateState.PASSED if result.passed else CandidateState.FAILED
+            candidate.failure = self.check.run(commit, candidate.log, is_obsolete)
+            candidate.checked_at = time.monotonic()
+            state = CandidateState.FAILED if candidate.failure else CandidateState.PASSED
             self._set_state(candidate, state)
         self._wait(candidate, lambda: line[0] is candidate and self.tip == parent, is_obsolete)
 
@@ -15088,16 +15076,16 @@ def check_before_review(attempt: Attempt) -> Outcome | None:
         return repository.commit(tree, [work.base], attempt.commit_message())
 
     commit = commit_of(work.tree)
-    failure, ended = check.run(commit, attempt.log, attempt.should_stop)
+    failure = check.run(commit, attempt.log, attempt.should_stop)
     if is_for_blindness and not failure:
         failure = check.why_blind(commit, attempt.log, attempt.should_stop)
     if failure:
-        return attempt.after_red(failure, ended)
+        return attempt.after_red(failure, time.monotonic())
     if paths := [change.path for change in altered]:
         as_they_were = commit_of(with_old_files(repository, work, paths))
-        failure, ended = check.run(as_they_were, attempt.log, attempt.should_stop)
-        if failure:
-            check.require_green_tip(ended, attempt.log, attempt.should_stop)  # or the machine broke
+        if failure := check.run(as_they_were, attempt.log, attempt.should_stop):
+            # The machine may have broken, and then the tests are not to blame.
+            check.require_green_tip(time.monotonic(), attempt.log, attempt.should_stop)
             told = f"With those files as they were: {with_output(failure)}"
             work = work._replace(old_tests=paths, old_tests_failure=told)
         else:
@@ -15187,10 +15175,9 @@ def land_step(attempt: Attempt) -> Outcome:
         outcome = go_through_line(attempt, candidate)
     if outcome:
         return outcome
-    failure, ended = candidate.result
-    if candidate.conflicts or not failure:
+    if candidate.conflicts or not candidate.failure:
         return attempt.after_conflict(candidate.conflicts)
-    return attempt.after_red(failure, ended)
+    return attempt.after_red(candidate.failure, candidate.checked_at)
 
 
 def go_through_line(attempt: Attempt, candidate: Candidate) -> Outcome | None:
@@ -17476,7 +17463,7 @@ class Base:
         return Shipping(lacking, lacking != own or have_alike_changes(repository, since, tip, base))
 
     def _is_red(self, base: str) -> bool:
-        if failure := self.check.run(base, self.log).failure:
+        if failure := self.check.run(base, self.log):
             red = f"{self.name} fails by itself, so it is not merged into {self.branch.name}."
             self.tell(f"{red} {failure.summary}")
         return bool(failure)
@@ -17503,7 +17490,7 @@ class Base:
                 if candidate.conflicts:
                     files = utf8(listed(candidate.conflicts)).decode()
                     return Failure(f"The merge conflicts, in {files}.")
-                if failure := candidate.result.failure:
+                if failure := candidate.failure:
                     return Failure(f"The merge does not pass. {failure.summary}", failure.output)
                 if self.line.land(candidate):
                     self.tell(f"{self.branch.name} now has what is new on {self.name}.")
@@ -17557,7 +17544,7 @@ class Base:
             change = work_between(repository, f"{commit}^", commit)
             work, conflicts = rebase_work(repository, change, onto)
             new = repository.commit(work.tree, [onto], repository.message_of(commit) + "\n")
-            if conflicts or not self.check.run(new, self.log).passed:
+            if conflicts or self.check.run(new, self.log) is not None:
                 unfit.append(commit)
             else:
                 onto = new
@@ -17849,8 +17836,8 @@ class Chores:
             return False
         self._tried.add(tip)
         check.go_cold()
-        results = (check.run(tip, self.base.log).failure for _ in range(2))  # Once may be chance.
-        kind, self.flaw = "cold", next(results) and next(results)
+        # It must fail twice, since once may be chance.
+        kind, self.flaw = "cold", check.run(tip, self.base.log) and check.run(tip, self.base.log)
         if not self.flaw and (blind := check.why_blind(tip, self.base.log)):
             kind, self.flaw = "blind", Failure(f"{blind.summary} {OR_TRUST}", blind.output)
         trial = {"tip": tip, "passed": not self.flaw, "setup": check.setup, "check": check.command}
@@ -18165,7 +18152,7 @@ class Run:
         check, output = self.pipeline.check, f"All its output is in {self.log.path}."
         if is_mending or commit == self._checked:
             return
-        if failure := None if check.may_be_red else check.run(commit, self.log).failure:
+        if failure := None if check.may_be_red else check.run(commit, self.log):
             advice = ["If the plan is to mend this, give --start-red."]
             if not check.setup:
                 advice.insert(0, check.setup_advice() or "A fresh clone may need --setup CMD.")
@@ -18917,7 +18904,7 @@ class Draft:
         if check.is_none:
             return Failure("Its front matter has no `check:` that runs the project's tests.")
         try:
-            failure = check.run(self.head, self.log).failure
+            failure = check.run(self.head, self.log)
         except Fatal as error:  # The check would test the person's checkout.
             return Failure(str(error))
         if check.may_be_red or not failure:
