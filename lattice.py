@@ -13539,13 +13539,12 @@ def advice_on_denied_write(line: str, sandbox: Sandbox) -> str:
 class Check:
     """Runs the setup and the check on a commit, in a slot that is prepared anew each time."""
 
-    def __init__(
-        self, slots: Slots, setup: str | None, command: str | None, timeout: float | None
-    ) -> None:
-        self.slots, self.setup, self.command, self.timeout = slots, setup, command, timeout
-        self.parallel = 1
-        self.may_be_red = False  # whether a red tip is no reason to stop
-        self.is_trusted = False  # whether it need not show that it can fail
+    def __init__(self, slots: Slots, flags: Json) -> None:
+        """`flags` are the values of those of `run`, or of as many as the command has."""
+        self.slots, self.setup, self.command = slots, flags["setup"], flags["check"]
+        self.timeout, self.parallel = flags["timeout"], flags.get("parallel_checks") or 1
+        self.may_be_red = flags["start_red"]  # whether a red tip is no reason to stop
+        self.is_trusted = flags.get("trust_check")  # whether it need not show that it can fail
         self.is_cold = False
         self._first_seconds: float | None = None  # that the first check to pass took
         self._passes: dict[str, float] = {}  # when each tree last passed, by time.monotonic()
@@ -15675,8 +15674,7 @@ def open_pipeline(
         adopt_worktrees(slots, client.home / "worktrees")
         adopt_cached_slots(slots, locks)
         slots.look_for_python(options.setup or "")
-        check = Check(slots, options.setup, options.check, options.timeout)
-        check.parallel, check.may_be_red = options.parallel_checks or 1, options.start_red
+        check = Check(slots, vars(options))
         yield Pipeline(slots, check, Line(branch, check, locks, workers), Budget(options.budget))
 
 
@@ -18024,7 +18022,6 @@ class Run:
         client, options = self.client, self.options
         pipeline = open_pipeline(client, options, self.branch, self.rights, options.workers)
         self.pipeline = self.held.enter_context(pipeline)
-        self.pipeline.check.is_trusted = options.trust_check
         self.log = RunLog(client.home / "logs", "start")
         self.base = Base(self.pipeline, self.log, self.display.say)
         self.base.carry = " ".join(options.carry or ()).lower().replace(",", " ").split()
@@ -18897,10 +18894,8 @@ class Draft:
         if flaws := list(flaws_of_plan(plan, remarks)):
             return Failure(f"In {USUAL_PLAN}: {'; '.join(flaws[:20])}.")
         self.text = text
-        flags = {**plan.flags, **self.given}
-        self.slots.look_for_python(flags["setup"] or "")
-        check = Check(self.slots, flags["setup"], flags["check"], self.options.timeout)
-        check.may_be_red = flags["start_red"]
+        check = Check(self.slots, {**plan.flags, **self.given, "timeout": self.options.timeout})
+        self.slots.look_for_python(check.setup or "")
         if check.is_none:
             return Failure("Its front matter has no `check:` that runs the project's tests.")
         try:
