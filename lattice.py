@@ -12986,8 +12986,8 @@ class Slot:
     the usual place, since the path of a socket must be short.
     """
 
-    def __init__(self, slots: Slots, name: str, lock: FileLock) -> None:
-        self.slots, self.lock = slots, lock
+    def __init__(self, slots: Slots, name: str) -> None:
+        self.slots, self.lock = slots, FileLock(slots.locks / f"slot-{name}")
         self.parent, self.private = slots.folder / name, slots.folder / f"{name}.private"
         self.note, self.venv = self.private / "note.json", self.parent / "lattice-venv"
         self._use(self.parent / name)
@@ -13202,36 +13202,28 @@ class Slots:
     @contextmanager
     def borrow(self, kind: str, most: int, should_stop: Probe) -> Iterator[Slot]:
         """Hold the first free slot of this kind, waiting while `most` of them are in use."""
-        with ExitStack() as held:
-            while not (slot := self._first_free(kind, most, held)):
-                if should_stop():
-                    raise Interrupted
-                time.sleep(0.02)
-            slot.rescue()
-            yield slot
+        while True:
+            for slot in (Slot(self, f"{kind}-{number}") for number in range(1, most + 1)):
+                with slot.lock:
+                    if slot.lock.take(0):
+                        slot.rescue()
+                        yield slot
+                        return
+            if should_stop():
+                raise Interrupted
+            time.sleep(0.02)
 
-    def _first_free(self, kind: str, most: int, held: ExitStack) -> Slot | None:
-        for number in range(1, most + 1):
-            lock = self._lock_of(f"{kind}-{number}")
-            if lock.take(0):
-                return Slot(self, f"{kind}-{number}", held.enter_context(lock))
-        return None
-
-    def _lock_of(self, name: str) -> FileLock:
-        return FileLock(self.locks / f"slot-{name}")
-
-    def _names(self) -> list[str]:
+    def _existing(self) -> list[Slot]:
         with suppress(FileNotFoundError):
             names = {name.partition(".")[0] for name in os.listdir(self.folder)}
-            return sorted(names - {"mirrors"})
+            return [Slot(self, name) for name in sorted(names - {"mirrors"})]
         return []
 
     def rescue(self, stamp: str) -> None:
         """Keep the edits that a slot has for this task. A killed agent's guard takes a moment."""
         deadline = time.monotonic() + 5
-        for name in self._names():
-            with self._lock_of(name) as lock:
-                slot = Slot(self, name, lock)
+        for slot in self._existing():
+            with slot.lock as lock:
                 while load_json(slot.note).get("stamp") == stamp and time.monotonic() < deadline:
                     if lock.take(0.1):
                         slot.rescue()
@@ -13250,16 +13242,15 @@ class Slots:
     def clear(self, patience: float = 0) -> None:
         """Remove every slot that is not in use. One whose edits can't be kept just now stays."""
 
-        def remove(name: str) -> None:
-            with self._lock_of(name) as lock, suppress(Fatal, OSError):
-                if lock.take(patience):
-                    slot = Slot(self, name, lock)
+        def remove(slot: Slot) -> None:
+            with slot.lock, suppress(Fatal, OSError):
+                if slot.lock.take(patience):
                     slot.rescue()
                     slot.remove()
 
-        for thread in [start_thread("removal", partial(remove, name)) for name in self._names()]:
+        for thread in [start_thread("removal", partial(remove, slot)) for slot in self._existing()]:
             thread.join()
-        if not self._names():
+        if not self._existing():
             with suppress(OSError, Fatal):
                 self.repository.let_go()
                 remove_path(self.folder / "mirrors")
