@@ -15601,10 +15601,18 @@ def agents_from(options: Options, rights: Rights) -> list[AgentCommand]:
     return agents
 
 
-def agent_roles(options: Options, agents: Sequence[AgentCommand], role: str | None) -> list[str]:
-    """The names by which a task may ask for one agent. The workers' own role asks for none."""
+def orders_from(options: Options, rights: Rights, role: str | None) -> Orders:
+    """The orders that `work` and `run` both give. The workers' own role asks for no one agent."""
+    agents = agents_from(options, rights)
     names = [agent.name for agent in agents if options.agents]
-    return [name for name in names if name_key(name) != name_key(role or "")]
+    return Orders(
+        agents=agents,
+        role=role,
+        lease_seconds=options.lease_seconds,
+        timeout=options.timeout,
+        rounds=options.rounds or USUAL_ROUNDS,
+        agent_roles=[name for name in names if name_key(name) != name_key(role or "")],
+    )
 
 
 def kept_folder(client: Client, git: Git, typed: str) -> str:
@@ -15705,21 +15713,11 @@ def run_work(client: Client, options: Options) -> int:
         if getattr(options, dest_of(argument)) and not options.into:
             raise Fatal(f"{argument.name} needs --into BRANCH", USAGE)
     rights = rights_for(options) if options.into else Rights(sandboxed=False)
-    agents = agents_from(options, rights)
-    if options.rework and options.agents:
-        agents = [agent.as_reviewer() for agent in agents]
     role = options.role or variable("LATTICE_ROLE") or None
-    orders = Orders(
-        agents=agents,
-        role=role,
-        then=options.then,
-        once=options.once,
-        lease_seconds=options.lease_seconds,
-        timeout=options.timeout,
-        rework=options.rework,
-        rounds=options.rounds or USUAL_ROUNDS,
-        agent_roles=[] if options.rework else agent_roles(options, agents, role),
-    )
+    orders = orders_from(options, rights, role)._replace(then=options.then, once=options.once)
+    if options.rework:
+        agents = [agent.as_reviewer() if options.agents else agent for agent in orders.agents]
+        orders = orders._replace(agents=agents, rework=options.rework, agent_roles=())
 
     def tell(event: Json) -> None:
         if options.json:
@@ -15732,7 +15730,7 @@ def run_work(client: Client, options: Options) -> int:
         if options.into:
             branch = Branch(Repository(client.checkout.root), options.into, options.remote)
             pipeline = held.enter_context(open_pipeline(client, options, branch, rights, 1))
-            for remark in remarks_on_rights(rights, agents):
+            for remark in remarks_on_rights(rights, orders.agents):
                 note(remark)
         held.enter_context(take_worker_name(client, orders.role, inherited=not options.acting_as))
         orders = orders._replace(role=orders.role or client.call("me")["agent"]["role"])
@@ -18404,23 +18402,16 @@ def start_run(client: Client, options: Options) -> int:
     vars(options).update({name: value for name, value in flags.items() if value})
     options.remarks = [*flags_line(options.file, flags), *use_installed_agent(options)]
     rights = rights_for(options)
-    agents = agents_from(options, rights)
-    builders = Orders(
-        agents=agents,
-        role=role,
+    builders = orders_from(options, rights, role)._replace(
         then=REVIEWER if options.reviewer else None,
-        lease_seconds=options.lease_seconds,
-        timeout=options.timeout,
         plan=plan.name,
-        rounds=options.rounds or USUAL_ROUNDS,
-        agent_roles=agent_roles(options, agents, role),
         plan_file=next(iter(client.checkout.names_of(options.file, client.cwd)), None),
     )
     teams = [builders]
     if options.reviewer:
         if name_key(role) in (REVIEWER, ANY):
             raise Fatal(f"with --reviewer, --role can't be {role}", USAGE)
-        reviewer = reviewer_for(options.reviewer, agents if options.agents else [], rights)
+        reviewer = reviewer_for(options.reviewer, builders.agents if options.agents else [], rights)
         changes: Json = {"role": REVIEWER, "then": None, "rework": role, "agent_roles": ()}
         teams.append(builders._replace(agents=[reviewer], **changes))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
