@@ -17379,12 +17379,14 @@ class Shipping(NamedTuple):
 class Base:
     """The branch that a run's own follows. What is known of it is in that one's record."""
 
-    def __init__(self, pipeline: Pipeline, log: RunLog, tell: Callable[[str], None]) -> None:
+    def __init__(self, pipeline: Pipeline, display: Display, log: RunLog) -> None:
         self.repository, self.branch = pipeline.repository, pipeline.branch
-        self.check, self.line, self.log, self.tell = pipeline.check, pipeline.line, log, tell
-        self.way_there: list[str] = []  # the `cd`, if the person stands outside the checkout
-        self.carry: list[str] = []  # what --carry says, until it has been used
-        self.again: Callable[..., str] = str  # the command that repeats the run, with more flags
+        self.check, self.line, self.log = pipeline.check, pipeline.line, log
+        self.client, self.options, self.tell = display.client, display.options, display.say
+        cd = shell_line(["cd", self.client.checkout.root.as_posix()])
+        self.way_there = [cd] if self.client.is_elsewhere else []
+        # What --carry says, until it has been used
+        self.carry = " ".join(self.options.carry or ()).lower().replace(",", " ").split()
 
     @property
     def name(self) -> str | None:
@@ -17397,6 +17399,12 @@ class Base:
         """Commands for git, as the person types them from where they stand."""
         lines = [shell_line(["git", *words]) for words in commands]
         return " && ".join([*self.way_there, *lines])
+
+    def again(self, *flags: str) -> str:
+        """The command that repeats the run, with the flags that were given for this once."""
+        if self.options.file == "-":
+            return shell_line(["the", "same", "command", *(("with", *flags) if flags else ())])
+        return typed(self.client, "run", *flags, *self.options.once)
 
     def adopt_head(self) -> None:
         here = self.repository.checked_out()
@@ -18012,11 +18020,7 @@ class Run:
         pipeline = open_pipeline(client, options, self.branch, self.rights, options.workers)
         self.pipeline = self.held.enter_context(pipeline)
         self.log = RunLog(client.home / "logs", "start")
-        self.base = Base(self.pipeline, self.log, self.display.say)
-        self.base.carry = " ".join(options.carry or ()).lower().replace(",", " ").split()
-        self.base.again = self._again
-        if client.is_elsewhere:
-            self.base.way_there = [shell_line(["cd", client.checkout.root.as_posix()])]
+        self.base = Base(self.pipeline, self.display, self.log)
         self.chores = Chores(client, self.pipeline, self.base, self.teams[0])
         why_to_merge = self._ready_branch()
         self._clear_earlier_run()
@@ -18044,12 +18048,6 @@ class Run:
         if crew.errors:
             raise crew.errors[0]
         return code, summary
-
-    def _again(self, *flags: str) -> str:
-        """The command that runs this again, with the flags that were given for this once."""
-        if self.options.file == "-":
-            return shell_line(["the", "same", "command", *(("with", *flags) if flags else ())])
-        return typed(self.client, "run", *flags, *self.options.once)
 
     # Before any agent starts
 
