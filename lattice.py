@@ -17120,6 +17120,11 @@ def attention_lines(client: Client, entry: Json, width: int | None = None) -> li
     return [card_line(entry["thread"], behind, width), *(f"        {line}" for line in lines)]
 
 
+def attention_section(client: Client, entries: list[Json], width: int | None = None) -> list[str]:
+    lines = [line for entry in entries for line in attention_lines(client, entry, width)]
+    return ["", "Needs a person", *lines] if lines else []
+
+
 def waiting_cards(board: Json) -> tuple[list[Json], int]:
     """The work that is ready or blocked, less what is listed as needing a person; and its count."""
     listed_ids = {entry["thread"]["id"] for entry in board["attention"]}
@@ -17153,10 +17158,7 @@ def draw_board(
     alarms = [board[name] for name in ("damage", "wal_warning", "backup_error") if board[name]]
     lines = [progress_line(board, plan), *(f"Alarm: {alarm}" for alarm in alarms)]
     lines += [rest_text(rest, board["now"]) for rest in board["resting"]]
-    if board["attention"]:
-        lines += ["", "Needs a person"]
-    for entry in board["attention"]:
-        lines += attention_lines(client, entry, width)
+    lines += attention_section(client, board["attention"], width)
 
     def add(heading: str, cards: list[Json], total: int, detail: Callable[[Json], str]) -> None:
         if cards:
@@ -17886,11 +17888,7 @@ class Ending:
         lines += summary_lines(client, timeline, skipped, was_stopped)
         attention = client.call("board", plan=self.plan)["attention"]
         calls = [entry for entry in attention if entry["reason"] in ("asking", "parked")]
-        if calls:
-            lines += ["", "Needs a person"]
-        for entry in calls:
-            lines += attention_lines(client, entry)
-        return [*lines, "", *self._advice(timeline["tasks"])]
+        return [*lines, *attention_section(client, calls), "", *self._advice(timeline["tasks"])]
 
     def _advice(self, tasks: Sequence[Json]) -> Iterator[str]:
         budget, line, check = self.pipeline.budget, self.pipeline.line, self.pipeline.check
