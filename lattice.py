@@ -12363,11 +12363,6 @@ class SourceRepository:
         entries = (entry.partition("\n") for entry in git.entries("config", "--list"))
         self.settings = {name: value if has_value else "true" for name, has_value, value in entries}
 
-    @staticmethod
-    def at(folder: Path) -> SourceRepository:
-        git = git_at(folder)
-        return SourceRepository(git, folder / git("rev-parse", "--git-common-dir"))
-
     def has(self, commit: str) -> bool:
         return self.git.succeeds("cat-file", "-e", f"{commit}^{{commit}}")
 
@@ -12495,8 +12490,11 @@ class Clone:
     def _source_of(self, path: str, commit: str) -> SourceRepository:
         """The person's copy of a submodule or, if that lacks the commit, a mirror of our own."""
         theirs = self.source.git.folder / path
-        if (theirs / ".git").exists() and (source := SourceRepository.at(theirs)).has(commit):
-            return source
+        if (theirs / ".git").exists():
+            git = git_at(theirs)
+            source = SourceRepository(git, theirs / git("rev-parse", "--git-common-dir"))
+            if source.has(commit):
+                return source
         key = f"{self._submodule_name(path)}.url"
         url = self.source.settings.get(key) or self.git("config", "--file=.gitmodules", key)
         if url.startswith(("./", "../")):
@@ -13693,8 +13691,7 @@ class Check:
 class CandidateState(Enum):
     CHECKING = "being checked, or waiting to be"
     PASSED = "passed"
-    FAILED = "failed"
-    CONFLICTING = "conflicting"
+    FAILED = "failed the check, or conflicts"
 
 
 class Candidate:
@@ -13719,10 +13716,6 @@ def parent_for(candidate: Candidate, line: Sequence[Candidate], tip: str) -> str
         if ahead.state in (CandidateState.CHECKING, CandidateState.PASSED):
             parent = ahead.commit
     return parent
-
-
-def checks_ahead_of(candidate: Candidate, line: Sequence[Candidate]) -> int:
-    return sum(ahead.state is CandidateState.CHECKING for ahead in line[: line.index(candidate)])
 
 
 class Line:
@@ -13793,12 +13786,13 @@ class Line:
             return candidate.should_stop() or self._parent_for(candidate) != parent
 
         def may_be_checked() -> bool:
-            return checks_ahead_of(candidate, line) < self.check.parallel
+            states_ahead = [ahead.state for ahead in line[: line.index(candidate)]]
+            return states_ahead.count(CandidateState.CHECKING) < self.check.parallel
 
         work, conflicts = rebase_work(repository, candidate.work, parent)
         parents = [parent, work.merges] if work.merges else [parent]
         commit = "" if conflicts else repository.commit(work.tree, parents, candidate.message)
-        state = CandidateState.CONFLICTING if conflicts else CandidateState.CHECKING
+        state = CandidateState.FAILED if conflicts else CandidateState.CHECKING
         with self._changed:
             candidate.parent, candidate.commit, candidate.conflicts = parent, commit, conflicts
             self._set_state(candidate, state)
@@ -13960,8 +13954,8 @@ def builder_sections(work: Work, setup_failure: Failure | None, frozen: Sequence
     }
 
 
-def doubts_in(work: Work) -> Sections:
-    """What the check can't vouch for, and a review must."""
+def reviewer_sections(work: Work, diff: str) -> Sections:
+    """The change, with what the check can't vouch for, and a review must."""
     old_tests = (
         f"It alters or deletes {listed(work.old_tests, 30)}, and so changes what passing means. "
         f"Approve only if the task calls for that.\n{work.old_tests_failure}"
@@ -13971,17 +13965,11 @@ def doubts_in(work: Work) -> Sections:
         f"gone. Approve only if it is right to drop this:\n{lines}"
         for path, lines in work.dropped.items()
     ]
-    return {
-        "It changes old tests": [old_tests if work.old_tests else ""],
-        "It drops one side of a conflict": dropped,
-    }
-
-
-def reviewer_sections(work: Work, diff: str) -> Sections:
     nothing = "It changes nothing. Judge whether the builder's reason for that holds."
     return {
         "The builder's account": [work.result],
-        **doubts_in(work),
+        "It changes old tests": [old_tests if work.old_tests else ""],
+        "It drops one side of a conflict": dropped,
         "The change (where it is cut, read the files)": [diff or nothing],
     }
 
@@ -14616,10 +14604,6 @@ class Budget:
                 self.unpriced[agent] += 1
 
     @property
-    def left(self) -> float | None:
-        return None if self.limit is None else self.limit - self.spent
-
-    @property
     def is_spent(self) -> bool:
         return self.limit is not None and round(self.spent, 6) >= self.limit
 
@@ -14795,7 +14779,7 @@ class Attempt:
         """Run an agent, and count its cost however it ends. Raises Interrupted if it is stopped."""
         budget, began = self.pipeline.budget, time.monotonic()
         variables = {**self.worker.variables(self.claim), "LATTICE_MANAGED": "1"}
-        cap = budget.left if kind == "build" else None
+        cap = budget.limit - budget.spent if budget.limit and kind == "build" else None
         self.claim.set_activity("")
         answer = agent.ask(runner, briefing, self.claim.set_activity, cap, **variables)
         run = AgentRun(kind, agent, answer, round((time.monotonic() - began) * 1000))
