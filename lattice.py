@@ -13102,9 +13102,7 @@ class Slot:
                 return str(ours)
         return path
 
-    def begin(
-        self, stamp: str, work: Work, named: Sequence[str], frozen: Sequence[str], had_setup: bool
-    ) -> None:
+    def begin(self, task: Json, work: Work, frozen: Sequence[str], had_setup: bool) -> None:
         """Note that whatever changes from now on is an agent's doing, for this task."""
         git, digests = self.clone.git, {}
         others = [*self._lent, *(f"{path}/" for path in self.slots.keep)]
@@ -13119,8 +13117,8 @@ class Slot:
                 elif not status.endswith(" "):
                     digests[path] = digest_of_file(self.folder / path)
             before = Baseline(others, digests, self.clone.submodule_edits(), frozen)
-        facts = {"stamp": stamp, "work": work._asdict(), "named": named, "head": self._head}
-        save_json(self.note, {**facts, "before": before._asdict()})
+        facts = {"stamp": task["stamp"], "named": task["thread"]["paths"], "work": work._asdict()}
+        save_json(self.note, {**facts, "head": self._head, "before": before._asdict()})
 
     def take(self) -> TakenFiles:
         """Make a tree of the files that the agent left."""
@@ -14979,8 +14977,7 @@ def run_builder(attempt: Attempt, agent: AgentCommand) -> tuple[AgentRun, str, b
     with attempt.prepared_slot(agent) as (slot, runner, setup_failure):
         in_sight = [path for path in frozen if os.path.isfile(slot.folder / path)]
         briefing = attempt.briefing(builder_sections(work, setup_failure, in_sight), review=False)
-        named, had_setup = attempt.task["thread"]["paths"], bool(attempt.check.setup)
-        slot.begin(attempt.task["stamp"], work, named, frozen, had_setup)
+        slot.begin(attempt.task, work, frozen, had_setup=bool(attempt.check.setup))
         files = [slot.folder / change.path for change in attempt.changes()]
         times = list(map(inode_and_time, files))
         try:
@@ -18804,7 +18801,7 @@ class Draft:
             source.copy_to(runner.folder / SOURCE_FOLDER)
             for _ in range(options.rounds or USUAL_ROUNDS):
                 briefing = drafter_briefing(source, self.given, failure)
-                answer = self._ask(agents, partial(slot.for_agent, runner), briefing)
+                answer = self._ask(agents, slot, runner, briefing)
                 if answer.verdict == "ask":
                     way_out = f"Answer it in the goal, and draft again ({cost_text(self.cost)})."
                     raise Fatal(f"the agent asks:\n{answer.summary}\n{way_out}", NEEDS_A_PERSON)
@@ -18819,19 +18816,16 @@ class Draft:
                 note(f"that draft will not do. {failure.summary}")
         return failure
 
-    def _ask(
-        self, agents: Sequence[AgentCommand], runner_for: Callable[..., Runner], briefing: str
-    ) -> Answer:
+    def _ask(self, agents: list[AgentCommand], slot: Slot, runner: Runner, briefing: str) -> Answer:
         """The answer of the first agent that is available, after waiting for one if need be."""
         while True:
             refuse_if_all_are_out(agents)
             now = time.time()
-            agent = min(
-                (a for a in agents if not a.rest.is_out), key=lambda a: max(a.rest.until, now)
-            )
+            in_the_run = [agent for agent in agents if not agent.rest.is_out]
+            agent = min(in_the_run, key=lambda agent: max(agent.rest.until, now))
             time.sleep(max(agent.rest.until - now, 0))
             note(f"{agent.name} is drafting; its output is in {self.log.path}")
-            answer = agent.ask(runner_for(agent), briefing, str, LATTICE_MANAGED="1")
+            answer = agent.ask(slot.for_agent(runner, agent), briefing, str, LATTICE_MANAGED="1")
             self.cost["tokens"] += answer.tokens or 0
             self.cost["unpriced"] += answer.dollars is None
             if answer.dollars is not None:
