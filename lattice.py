@@ -8936,11 +8936,9 @@ class Client:
         if self.own:
             return self.named(self.own.settings()["author"])
         user = variable("USER") or variable("USERNAME") or "person"
-        for number in itertools.count(1):
-            person = self.named(f"{user[:40]} (person{'' if number == 1 else f' {number}'})")
-            if sign_in(person, None):
-                return person
-        raise AssertionError("the names never run out")
+        endings = ("" if number == 1 else f" {number}" for number in itertools.count(1))
+        people = (self.named(f"{user[:40]} (person{ending})") for ending in endings)
+        return next(person for person in people if sign_in(person, None))
 
     def interrupt(self) -> None:
         """From another thread: end a long wait now, and soon give up on a server that is down."""
@@ -18146,10 +18144,9 @@ class Run:
 
     def _hire(self, orders: Orders) -> list[StrictWorker]:
         workers: list[StrictWorker] = []
-        for number in itertools.count(1):
-            if len(workers) == self.options.workers:
-                break
-            client = self.client.named(f"{self.prefix}{orders.role}-{number}")
+        numbers = itertools.count(1)
+        while len(workers) < self.options.workers:
+            client = self.client.named(f"{self.prefix}{orders.role}-{next(numbers)}")
             if lock := lock_worker_name(client):
                 self.held.enter_context(lock)
                 if sign_in(client, orders.role):
@@ -18752,14 +18749,15 @@ def unused_name(repository: Repository, heading: str) -> str:
     """A plan's name that no branch has, or has had here, so that no old task passes for a new."""
     stem = slug_of(heading)
     stem = stem if len(stem) <= 40 else stem[:41].rpartition("-")[0] or stem[:40]
-    for number in itertools.count(1):
-        name = stem if number == 1 else f"{stem}-{number}"
+
+    def is_unused(name: str) -> bool:
         branch = Branch(repository, f"lattice/{name}", None)
         namesakes = branch.git("for-each-ref", branch.ref, f"refs/remotes/*/{branch.name}")
         landed = branch.git("log", "-1", "--fixed-strings", f"--grep=, of {name}.", "HEAD", "--")
-        if not (namesakes or landed or branch.record()):
-            return name
-    raise AssertionError("the names never run out")
+        return not (namesakes or landed or branch.record())
+
+    names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
+    return next(filter(is_unused, names))
 
 
 def flaws_of_plan(plan: PlanFile, remarks: Sequence[str]) -> Iterator[str]:
