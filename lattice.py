@@ -10936,8 +10936,7 @@ class Runner(NamedTuple):
         if not finished and self.should_stop():
             self.log.heading("it was stopped")
             raise Interrupted
-        code = group.process.returncode if finished else None
-        ran = Ran(code, stdout, stderr)
+        ran = Ran(group.process.returncode if finished else None, stdout, stderr)
         self.log.heading(f"it {ran.ending}")
         return ran
 
@@ -12408,17 +12407,14 @@ class SourceRepository:
         return name.removeprefix("origin/")
 
     def _config(self) -> str:
+        inherited = [key for key in self.settings if key.startswith(INHERITED_SETTINGS)]
         settings = {
             "core.repositoryformatversion": "1",
             "core.longpaths": "true",
             "commit.gpgsign": "false",  # No key can be used here. We sign what lands.
             "tag.gpgsign": "false",
             "extensions.objectformat": self.settings.get("extensions.objectformat", "sha1"),
-            **{
-                key: value
-                for key, value in self.settings.items()
-                if key.startswith(INHERITED_SETTINGS)
-            },
+            **{key: self.settings[key] for key in inherited},
         }
         if self.upstream:
             settings["remote.origin.url"] = self.upstream
@@ -14373,9 +14369,8 @@ class Worker:
         """The fields of the next call to /next. No work is taken for an agent that rests."""
         orders, now = self.orders, time.time()
         refuse_if_all_are_out(orders.agents)
-        resting = [
-            agent for agent in orders.agents if not agent.rest.is_out and agent.rest.until > now
-        ]
+        in_the_run = [agent for agent in orders.agents if not agent.rest.is_out]
+        resting = [agent for agent in in_the_run if agent.rest.until > now]
         skipped = [agent.name for agent in resting if agent.name in orders.agent_roles]
         if not self.can_start():
             skipped = [orders.role or ANY, ANY, *orders.agent_roles]
@@ -14427,8 +14422,7 @@ class Worker:
         """Pause after a failure, longer each time, and stop after a few."""
         self._failures = self._failures + 1 if outcome.end is End.DECLINED else 0
         if self._failures >= MAX_FAILURES:
-            advice = "fix it, and start again"
-            raise Fatal(f"the command failed {MAX_FAILURES} times in a row; {advice}")
+            raise Fatal(f"the command failed {MAX_FAILURES} times in a row; fix it and start again")
         if self._failures:
             self.stopping.wait(2**self._failures)
 
@@ -14520,8 +14514,7 @@ def plain_outcome(answer: Answer, then: str | None) -> Outcome:
 def give_back(client: Client, orders: Orders) -> Iterator[Json]:
     """Let go of the work that an agent holds as a worker, and of nothing else that it holds."""
     me = client.call("me")
-    roles = map(name_key, [orders.role or me["agent"]["role"] or ANY, ANY, *orders.agent_roles])
-    ours = set(roles)
+    ours = set(map(name_key, [orders.role or me["agent"]["role"] or ANY, ANY, *orders.agent_roles]))
     for thread in me["claims"]:
         in_plan = thread.get("plan") == orders.plan
         if in_plan if orders.plan else name_key(thread["wants_role"] or "") in ours:
@@ -14690,9 +14683,8 @@ class Attempt:
 
     def reserve_hot_files(self) -> Outcome | None:
         """Reserve the files of this work that tasks have conflicted on, or else wait for them."""
-        if not self.line.hot_files:
-            return None
-        hot = [change.path for change in self.changes() if change.path in self.line.hot_files]
+        changes = self.changes() if self.line.hot_files else ()
+        hot = [change.path for change in changes if change.path in self.line.hot_files]
         paths = list(filter(is_reservable, hot))[:100]
         try:
             if paths:
