@@ -8765,7 +8765,7 @@ def adopt_earlier_data(home: Path, data: Path) -> Path:
     return new if new.exists() else old  # where an older run is still using it
 
 
-class OwnServer:
+class OwnServer(ExitStack):
     """The server that `run` makes for a repository that has none.
 
     It is no daemon: the first command that needs it holds it, in that command's own process. The
@@ -8773,10 +8773,10 @@ class OwnServer:
     """
 
     def __init__(self, folder: Path) -> None:
+        super().__init__()
         self.folder = folder
         self.command_prefix = ""  # what a person types to reach it
         self._record = self.folder / "server.json"
-        self._running = ExitStack()
         self._url: str | None = None  # while this process holds it
         self._has_called_another = False  # If so, a start here takes it over from that process.
 
@@ -8804,9 +8804,6 @@ class OwnServer:
         self._has_called_another = not self._url
         return str(self.settings().get("url"))
 
-    def close(self) -> None:
-        self._running.close()
-
     def _turn(self) -> AbstractContextManager[FileLock]:
         return locked(self.folder / "starting.lock")
 
@@ -8822,17 +8819,17 @@ class OwnServer:
             command_prefix=self.command_prefix,
             agents_are_gone=not self._has_called_another,
         )
-        warnings = self._running.enter_context(open(self.folder / "warnings.log", "wb"))  # noqa: SIM115
+        warnings = self.enter_context(open(self.folder / "warnings.log", "wb"))  # noqa: SIM115
         logs = Logs(self.folder / "audit.jsonl", None, warnings, None)
-        self._running.callback(logs.close)
+        self.callback(logs.close)
         try:
             server = Server(config, Clock(), logs)
         except PortInUse:
             server = Server(config._replace(port=0), Clock(), logs)
         server.start()
-        self._running.callback(server.stop)
+        self.callback(server.stop)
 
-        @self._running.callback
+        @self.callback
         def let_consoles_see_the_end() -> None:
             if has_strict_workers(server.store):  # Their run, in another process, takes it over.
                 return
@@ -13166,12 +13163,16 @@ def slots_folder(repository: Repository, locks: Path) -> Path:
     return folder
 
 
-class Slots:
-    """The slots of one repository, which all its workers on this machine share."""
+class Slots(ExitStack):
+    """The slots of one repository, which all its workers on this machine share.
+
+    Closing it clears them.
+    """
 
     def __init__(
         self, branch: Branch, cwd: Path, keep: Sequence[str], sandbox: Sandbox | None
     ) -> None:
+        super().__init__()
         self.branch, self.repository = branch, branch.repository
         self.cwd, self.keep, self.sandbox = parse_location(str(cwd)), keep, sandbox
         self.locks = parse_location(str(self.repository.git_dir)) / "lattice" / "locks"
@@ -13179,14 +13180,10 @@ class Slots:
         self.source = SourceRepository(self.repository.git, self.repository.git_dir)
         self.secrets = Secrets(self.repository)
         self.python: PythonOverlay | None = None
-        self._held = ExitStack()
-
-    def close(self) -> None:
-        self._held.close()
-        self.clear()
+        self.callback(self.clear)
 
     def look_for_python(self, setup: str) -> None:
-        template = self._held.enter_context(tempfile.TemporaryDirectory(prefix="lattice-venv-"))
+        template = self.enter_context(tempfile.TemporaryDirectory(prefix="lattice-venv-"))
         self.python = PythonOverlay.find(self.repository, self.cwd, setup, Path(template))
 
     @contextmanager
@@ -15640,7 +15637,7 @@ def open_pipeline(
     if rights.sandboxed:
         database = client.send(OPERATIONS["health"], {}).get("db_path", "")
         sandbox = sandbox_for(client, branch.repository, options.writable or (), database)
-    with closing(Slots(branch, client.cwd, keep, sandbox)) as slots:
+    with Slots(branch, client.cwd, keep, sandbox) as slots:
         adopt_worktrees(slots, client.home / "worktrees")
         adopt_cached_slots(slots, locks)
         slots.look_for_python(options.setup or "")
@@ -18915,7 +18912,7 @@ def run_draft(client: Client, options: Options) -> int:
     client.make_home()
     sandbox = sandbox_for(client, repository, options.writable or ()) if rights.sandboxed else None
     unmade = Branch(repository, "lattice/draft", None)  # Nothing lands.
-    with closing(Slots(unmade, client.cwd, (), sandbox)) as slots:
+    with Slots(unmade, client.cwd, (), sandbox) as slots:
         draft = Draft(client, options, slots)
         failure = draft.write(agents, source)
     cost = f"Drafting it: {cost_text(draft.cost)}."
