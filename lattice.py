@@ -13646,8 +13646,7 @@ class Check:
             return
         branch = self.slots.branch
         for _ in range(2):
-            failure = self.run(branch.tip(), log, should_stop, after)
-            if not failure:
+            if not (failure := self.run(branch.tip(), log, should_stop, after)):
                 return
         raise Fatal(
             f"the tip of {branch.name} fails by itself, twice, so no task is to blame. "
@@ -15130,9 +15129,8 @@ def land_step(attempt: Attempt) -> Outcome:
     candidate = Candidate(work, attempt.commit_message(), attempt.log, attempt.should_stop)
     candidate.tell = attempt.claim.set_activity
     with attempt.line.joined(candidate):
-        outcome = go_through_line(attempt, candidate)
-    if outcome:
-        return outcome
+        if outcome := go_through_line(attempt, candidate):
+            return outcome
     if candidate.conflicts or not candidate.failure:
         return attempt.after_conflict(candidate.conflicts)
     return attempt.after_red(candidate.failure, candidate.checked_at)
@@ -15450,10 +15448,8 @@ def tidy_work(client: Client, pipeline: Pipeline) -> None:
 class Crew:
     """Workers, each on its own OS thread, so that a signal never cuts into one's step."""
 
-    def __init__(
-        self, workers: Sequence[Worker], on_end: Callable[[], None] = lambda: None
-    ) -> None:
-        self.workers, self._on_end = workers, on_end
+    def __init__(self, workers: Sequence[Worker], bell: threading.Event) -> None:
+        self.workers, self._bell = workers, bell  # It rings as each of them ends.
         self.codes: list[int] = []
         self.errors: list[Exception] = []
 
@@ -15480,7 +15476,7 @@ class Crew:
             self.errors.append(error)
         finally:
             ended.set()
-            self._on_end()
+            self._bell.set()
 
 
 def positive(text: str) -> float:
@@ -15716,7 +15712,7 @@ def run_work(client: Client, options: Options) -> int:
             client.call("status", status="")
             worker = StrictWorker(client, orders, tell, pipeline)
         worker.tell("waiting", f"{client.name} is waiting for work for the role {role}")
-        crew = Crew([worker])
+        crew = Crew([worker], threading.Event())
         with suppress(KeyboardInterrupt), crew:
             crew.wait()
     if crew.errors:
@@ -18001,7 +17997,7 @@ class Run:
                 worker.leave()
             raise
         client.patience = math.inf
-        crew, code = Crew(workers, on_end=self.display.changed.set), INTERRUPTED
+        crew, code = Crew(workers, self.display.changed), INTERRUPTED
         try:
             with closing(self.display), suppress(KeyboardInterrupt), crew:
                 code = self._watch(crew, workers)
