@@ -1353,7 +1353,6 @@ class Operation:
             "POST /threads/{thread_id}/thank",
             "message_id thanked:string|null",
             Command("thank", Group.TALK, lambda reply: f"thanked {reply['thanked']}", tool=True),
-            refuses=[Err.THREAD_CLOSED],
             words=LINE.about("what to say"),
         )
         def thank(tx: Tx, thread_id: int, words: str = "Thanks.") -> Json:
@@ -1383,7 +1382,6 @@ class Operation:
         *,
         access: Access | None = None,
         runs: Runs | None = None,
-        refuses: Sequence[Err] = (),  # beyond those that `refusals_of` gives any such route
         keyed: bool = False,  # whether it honours Idempotency-Key
         metered: bool = True,  # whether it counts against LATTICE_RATE_LIMIT
         aliases: Sequence[str] = (),  # other paths that it answers at
@@ -1397,7 +1395,7 @@ class Operation:
         self.access = access or usual_access
         self.runs = runs or (Runs.READ if reads else Runs.WRITE)
         self.adds_unread = not reads and self.access is Access.AGENT  # a count, to its reply
-        self.reply, self.command, self.refuses, self.fields = reply, command, refuses, fields
+        self.reply, self.command, self.fields = reply, command, fields
         self.keyed, self.metered, self.aliases = keyed, metered, aliases
 
     def __call__(self, function: Callable[..., T]) -> Callable[..., T]:
@@ -2468,7 +2466,6 @@ def store_secret(tx: Tx, agent_id: int, secret: str) -> Json:
     Command("register", tool=True),
     access=Access.JOINER,
     runs=Runs.READ,
-    refuses=[Err.NAME_TAKEN, Err.ROLE_REQUIRED, Err.UNKNOWN_ROLE],
 )
 def register(tx: Tx, name: str, role: str | None = None, secret: str = "") -> Json:
     """Join under a name of your own, or reconnect with its secret."""
@@ -2529,12 +2526,7 @@ def find_agent(tx: Tx, agent_id: int) -> Row:
     return row
 
 
-@Operation(
-    "POST /agents/rotate-secret",
-    "secret token",
-    access=Access.MEMBER,
-    refuses=[Err.NO_SUCH_AGENT, Err.INVALID_SECRET],
-)
+@Operation("POST /agents/rotate-secret", "secret token", access=Access.MEMBER)
 def rotate_secret(tx: Tx, name: str, id: int, secret: str, new_secret: str = "") -> Json:
     """Replace your secret and token; the old ones stop working."""
     row = find_agent(tx, id)
@@ -2970,7 +2962,6 @@ def free_kept_paths(tx: Tx, thread_id: int) -> None:
     "POST /reserve",
     "ok thread_id:integer|null lease_expires_at",
     Command("reserve", Group.PATHS, tool=True),
-    refuses=[Err.NOT_CLAIMANT, Err.THREAD_CLOSED, Err.PATH_RESERVED],
     paths=SOME_PATHS,
     thread_id=ID.about("they last as long as this claim"),
 )
@@ -3945,9 +3936,7 @@ def get_thread(
     }
 
 
-@Operation(
-    "GET /read", "Message", Command("read", Group.TALK, message_text), refuses=[Err.UNKNOWN_MESSAGE]
-)
+@Operation("GET /read", "Message", Command("read", Group.TALK, message_text))
 def read_message(tx: Tx, thread_id: int, message_id: int) -> Json:
     """Read one message whole."""
     find_thread(tx, thread_id)
@@ -3962,7 +3951,6 @@ def read_message(tx: Tx, thread_id: int, message_id: int) -> Json:
     "POST /threads/{thread_id}/reply",
     "message_id notified answered?:boolean",
     Command("reply", Group.STEER, tool=True),
-    refuses=[Err.NOT_CLAIMANT, Err.THREAD_CLOSED],
     keyed=True,
 )
 def reply(
@@ -4244,7 +4232,6 @@ def next_text(result: Json) -> str:
     "carries? mends? hint?",
     Command("next", Group.DO, next_text, tool=True),
     runs=Runs.READ,
-    refuses=[Err.UNKNOWN_ROLE],
     role=LABEL.about("by default, your own"),
     work_only=BOOLEAN.for_programs("resume nothing but work for the role"),
     holding=list_of(ID).for_programs("threads that you know you hold: these are not resumed"),
@@ -4295,18 +4282,7 @@ def next_work(
     return {**empty, "unread": unread_count(tx)} if has_news else Nothing(empty)
 
 
-@Operation(
-    "POST /threads/{thread_id}/claim",
-    "ok resumed?",
-    Command("claim", Group.DO),
-    refuses=[
-        Err.STRICT_PLAN,
-        Err.ALREADY_CLAIMED,
-        Err.THREAD_CLOSED,
-        Err.THREAD_BLOCKED,
-        Err.PATH_RESERVED,
-    ],
-)
+@Operation("POST /threads/{thread_id}/claim", "ok resumed?", Command("claim", Group.DO))
 def claim(tx: Tx, thread_id: int, lease_seconds: int | None = None) -> Json:
     """Take one particular thread. Exactly one caller wins."""
     thread = find_thread(tx, thread_id)
@@ -4332,7 +4308,6 @@ def claim(tx: Tx, thread_id: int, lease_seconds: int | None = None) -> Json:
     "POST /threads/{thread_id}/done",
     "ok message_id unblocked",
     Command("done", Group.DO, tool=True),
-    refuses=[Err.NOT_CLAIMANT, Err.STRICT_CLAIM, Err.STRICT_PLAN, Err.THREAD_CLOSED],
     keyed=True,
 )
 def done(
@@ -4359,7 +4334,6 @@ def done(
     "POST /threads/{thread_id}/ask",
     "message_id notified",
     Command("ask", Group.DO, tool=True),
-    refuses=[Err.NOT_CLAIMANT, Err.STRICT_CLAIM, Err.THREAD_CLOSED],
     keyed=True,
 )
 def ask(
@@ -4386,7 +4360,6 @@ def ask(
     "POST /threads/{thread_id}/unclaim",
     "ok message_id? hint?",
     Command("unclaim", Group.DO, tool=True),
-    refuses=[Err.NOT_CLAIMANT, Err.STRICT_CLAIM, Err.THREAD_CLOSED],
     keyed=True,
     wait_for=list_of(PATH).for_programs("add these to its paths, and wait until all are free"),
 )
@@ -4443,7 +4416,6 @@ def unclaim(
     "POST /threads/{thread_id}/close",
     "ok resolution? unblocked? hint?",
     Command("close", Group.STEER, lambda reply: f"closed as {reply.get('resolution', 'done')}"),
-    refuses=[Err.NOT_PARTICIPANT, Err.STRICT_CLAIM, Err.STRICT_PLAN],
 )
 def close_thread(tx: Tx, thread_id: int, cancel: bool | None = None, managed: bool = False) -> Json:
     """Close a thread: as done if it is yours to finish, else as cancelled."""
@@ -4484,14 +4456,6 @@ def update_text(result: Json) -> str:
     "POST /threads/{thread_id}/update",
     "ok reopened?:boolean hint?",
     Command("update", Group.STEER, update_text, tool=True),
-    refuses=[
-        Err.NOT_CLAIMANT,
-        Err.NOT_PARTICIPANT,
-        Err.STRICT_CLAIM,
-        Err.THREAD_CLOSED,
-        Err.PATH_RESERVED,
-        Err.DEPENDENCY_CYCLE,
-    ],
 )
 def update_thread(
     tx: Tx,
@@ -4577,7 +4541,6 @@ def require_person(tx: Tx) -> None:
     "POST /threads/{thread_id}/redo",
     "ok message_id",
     Command("redo", Group.STEER, lambda reply: "sent back, to be built again"),
-    refuses=[Err.NOT_FOR_WORKERS, Err.WRONG_STATE],
     keyed=True,
     body=FIELDS["body"].about("what is wrong with it"),
 )
@@ -4608,7 +4571,6 @@ def redo(tx: Tx, thread_id: int, body: str) -> Json:
     "POST /threads/{thread_id}/accept",
     "ok",
     Command("accept", Group.STEER, lambda reply: "accepted; it lands if it passes the check"),
-    refuses=[Err.NOT_FOR_WORKERS, Err.WRONG_STATE],
 )
 def accept(tx: Tx, thread_id: int) -> Json:
     """Let the work of an asking or parked task land as it is, if it passes the check."""
@@ -5131,7 +5093,6 @@ def posting_text(result: Json) -> str:
     "threads:{integer} created:integer changed:integer cancelled:integer unmanned_roles?:[string] "
     "hint?",
     Command("plan", text=posting_text, tool=True),
-    refuses=[Err.UNKNOWN_ROLE, Err.DEPENDENCY_CYCLE],
     tasks=Field(parse_tasks, records_schema(TASK_FIELDS, required=["key", "title"])),
     contexts=Field(parse_contexts, list_of(STRING).schema, offered=False).about(
         "shared texts, added to the body of each task that lists their indexes in `context`"
@@ -5306,7 +5267,7 @@ def ack(tx: Tx, notif_ids: list[int]) -> Json:
     return {"acked": tx.run(sql, ids=to_json(notif_ids), me=tx.me.id).rowcount}
 
 
-@Operation("POST /ignore-notif", refuses=[Err.UNKNOWN_NOTIFICATION])
+@Operation("POST /ignore-notif")
 def ack_one(tx: Tx, notif_id: int) -> Json:
     """Acknowledge one notification."""
     if not ack(tx, [notif_id])["acked"]:
@@ -5455,7 +5416,6 @@ COST = """sum(tokens) AS tokens, round(sum(dollars), 6) AS dollars,
 @Operation(
     "POST /threads/{thread_id}/steps",
     "ok id",
-    refuses=[Err.NOT_PARTICIPANT],
     keyed=True,
     kind=one_of(*STEP_OUTCOMES),
     outcome=one_of(*dict.fromkeys(itertools.chain(*STEP_OUTCOMES.values()))),
@@ -5610,7 +5570,6 @@ def summary_of_steps(tx: Tx, thread: Row) -> Json:
 
 @Operation(
     "POST /threads/{thread_id}/diffs",
-    refuses=[Err.NOT_PARTICIPANT],
     files=records_of(DIFF_FIELDS),
     commit=COMMIT.about("absent: the work that is kept, which replaces what was kept before"),
     more_files=AMOUNT.about("how many were left out"),
@@ -5649,7 +5608,6 @@ def list_diffs(tx: Tx, thread_id: int) -> Json:
 
 @Operation(
     "POST /plans/run",
-    refuses=[Err.NOT_FOR_WORKERS],
     branch=LINE.about("on which its tasks land"),
     tip=COMMIT.about("of that branch"),
     cold=one_of("passed", "failed", "untried").about("the check of that tip in a new clone"),
@@ -6189,7 +6147,7 @@ def require_revision(tx: Tx, thread: Row, revision: int | None, would_act: bool)
         raise Err.THREAD_CHANGED(f"{now} {Err.THREAD_CHANGED.hint}")
 
 
-@Operation("POST /admin/threads/{thread_id}/close", refuses=[Err.THREAD_CHANGED])
+@Operation("POST /admin/threads/{thread_id}/close")
 def admin_close(tx: Tx, thread_id: int, revision: int | None = None) -> Json:
     """Close any thread, as cancelled."""
     thread = find_thread(tx, thread_id)
@@ -6200,7 +6158,7 @@ def admin_close(tx: Tx, thread_id: int, revision: int | None = None) -> Json:
     return ok()
 
 
-@Operation("POST /admin/threads/{thread_id}/reopen", refuses=[Err.THREAD_CHANGED])
+@Operation("POST /admin/threads/{thread_id}/reopen")
 def admin_reopen(tx: Tx, thread_id: int, revision: int | None = None) -> Json:
     """Make a closed, parked, asking or declined thread ready again. A held one is left alone."""
     thread = find_thread(tx, thread_id)
@@ -6220,7 +6178,6 @@ def admin_reopen(tx: Tx, thread_id: int, revision: int | None = None) -> Json:
     "POST /admin/threads/{thread_id}/release",
     "ok hint?",
     Command("take-back", Group.STEER),
-    refuses=[Err.ALREADY_CLAIMED, Err.THREAD_CHANGED],
     agent_id=ID.about("only from this agent"),
 )
 def admin_release(
@@ -6244,7 +6201,6 @@ def admin_release(
 
 @Operation(
     "POST /admin/agents/{agent_id}/release",
-    refuses=[Err.AGENT_CHANGED],
     revision=LABEL.about("act only if it still holds what it did at this revision"),
 )
 def admin_release_agent(tx: Tx, agent_id: int, revision: str | None = None) -> Json:
@@ -6280,7 +6236,6 @@ def admin_revoke(tx: Tx, agent_id: int, revision: str | None = None) -> Json:
 @Operation(
     "POST /admin/revoke",
     command=Command("revoke", Group.SERVER, lambda reply: "revoked"),
-    refuses=[Err.NO_SUCH_AGENT],
     agent=STRING.about("its name"),
 )
 def admin_revoke_by_name(tx: Tx, agent: str) -> Json:
@@ -6841,13 +6796,7 @@ def back_up(store: Store) -> Path:
     return path
 
 
-@Operation(
-    "POST /admin/backup",
-    "path",
-    Command("backup", Group.SERVER),
-    runs=Runs.READ,
-    refuses=[Err.BACKUP_FAILED],
-)
+@Operation("POST /admin/backup", "path", Command("backup", Group.SERVER), runs=Runs.READ)
 def admin_backup(tx: Tx) -> Json:
     """Make a backup now, which replaces today's."""
     path = str(back_up(tx.store))
@@ -8278,35 +8227,6 @@ REPLY_TYPES = {
     "[integer]": "blocked_by unblocked",
     "[string]": "allow notified old_tests paths subscribers",
 }
-REFUSALS_ANYWHERE = (
-    Err.BAD_REQUEST,
-    Err.MALFORMED,
-    Err.REQUIRED,
-    Err.INVALID,
-    Err.UNKNOWN_FIELD,
-    Err.UNAUTHORIZED,
-    Err.FORBIDDEN_ORIGIN,
-    Err.FORBIDDEN_HOST,
-    Err.FORBIDDEN_ADDRESS,
-    Err.NOT_FOUND,
-    Err.TOO_LARGE,
-    Err.URL_TOO_LONG,
-    Err.TOO_MANY_REQUESTS,
-    Err.HEAD_TOO_LARGE,
-    Err.OVERLOADED,
-    Err.STORE_UNAVAILABLE,
-)
-
-
-REFUSALS_OF_FIELD = {
-    "agent_id": Err.NO_SUCH_AGENT,
-    "blocked_by": Err.UNKNOWN_THREAD,
-    "expires_at": Err.PAST_EXPIRY,
-    "repository": Err.ANOTHER_REPOSITORY,
-    "thread_id": Err.UNKNOWN_THREAD,
-    "to": Err.UNKNOWN_RECIPIENT,
-    "wants_role": Err.UNKNOWN_ROLE,
-}
 
 
 def type_schema(kind: str) -> Json:
@@ -8348,21 +8268,6 @@ def fields_schema(op: Operation, fields: Mapping[str, Field]) -> Json:
     return schema
 
 
-def refusals_of(op: Operation) -> list[Err]:
-    """All that an operation may refuse with: as it declares, or as its fields and kind imply."""
-    errors = {*REFUSALS_ANYWHERE, *op.refuses}
-    errors.update(error for name, error in REFUSALS_OF_FIELD.items() if name in op.fields)
-    if op.access is Access.AGENT:
-        errors.add(Err.UNKNOWN_AGENT)
-    if op.access is Access.ADMIN:
-        errors.add(Err.ADMIN_LOOPBACK)
-    if op.keyed:
-        errors.add(Err.KEY_REUSED)
-    if op.method == "POST":
-        errors.add(Err.STORAGE_FULL)
-    return [error for error in Err if error in errors]
-
-
 def describe_responses(op: Operation) -> Json:
     """An operation's responses, as OpenAPI gives them."""
     if "/" in op.reply:
@@ -8371,16 +8276,11 @@ def describe_responses(op: Operation) -> Json:
         shape = f"{op.reply} unread?" if op.adds_unread else op.reply
         content = {JSON_TYPE: {"schema": shape_schema(shape)}}
     responses: Json = {"200": {"description": "Success.", "content": content}}
-    for status, errors in itertools.groupby(refusals_of(op), lambda error: error.status):
-        responses[str(status)] = {
-            "description": "; ".join(error.text.format(field="FIELD") for error in errors),
-            "content": {JSON_TYPE: {"schema": type_schema("Error")}},
-        }
     if op.path == "/mcp":
         responses["202"] = {"description": "A notification was accepted."}
-        for status in (400, 404):  # These may be JSON-RPC's errors as well as ours.
-            responses[str(status)]["content"] = {JSON_TYPE: {}}
-    return responses
+        refusal = {"description": "A refusal, ours or JSON-RPC's.", "content": {JSON_TYPE: {}}}
+        return {**responses, "default": refusal}
+    return {**responses, "default": {"$ref": "#/components/responses/Refusal"}}
 
 
 def describe_operation(op: Operation) -> Json:
@@ -8424,6 +8324,8 @@ def openapi(gate: Gate, call: Call) -> Json:
     for op in OPERATIONS.values():
         paths.setdefault(op.path, {})[op.method.lower()] = describe_operation(op)
     about = "Any field may also go in the query string. Times are epoch milliseconds."
+    catalog = "; ".join(f"{error.status} {error.text.format(field='FIELD')}" for error in Err)
+    refusal = {"description": catalog, "content": {JSON_TYPE: {"schema": type_schema("Error")}}}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Lattice", "version": __version__, "description": about},
@@ -8432,6 +8334,7 @@ def openapi(gate: Gate, call: Call) -> Json:
         "paths": paths,
         "components": {
             "securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}},
+            "responses": {"Refusal": refusal},
             "schemas": {name: shape_schema(name) for name in SHAPES},
         },
     }
@@ -19829,7 +19732,9 @@ const COLOUR_CODE = /\x1b\[[0-?]*[ -/]*[@-~]/g; // a terminal's, such as ESC[31m
 const CODE_SPAN = /(?<!`)`([^`\n]+)`(?!`)/;
 const BOLD = /(?<!\S)\*\*([^\s*](?:[^*\n]*[^\s*])?)\*\*(?![^\s.,:;!?])/;
 const THREAD_NUMBER = /(?<=\b(?:thread|task)s? (?:\d+, ){0,20})(\d+)\b/;
-const LINK = /(?<![\p{L}\p{N}_&/#])(#[1-9]\d{0,14}(?![\p{L}\p{N}_])|https?:\/\/[^\s\p{C}<>"`]+)/iu;
+const REFERENCE = /(?<!\bcloses )#[1-9]\d{0,14}(?![\p{L}\p{N}_])/u; // "Closes #12" is a forge's.
+const WEB_ADDRESS = /https?:\/\/[^\s\p{C}<>"`]+/u;
+const LINK = new RegExp(`(?<![\\p{L}\\p{N}_&/#])(${REFERENCE.source}|${WEB_ADDRESS.source})`, "iu");
 
 /** Split `text` on a pattern with one group, and map what matched and what lay between. */
 function pieces(text, pattern, matched, between = plain => plain) {
@@ -21351,7 +21256,7 @@ function tour({thread: t, landed}, {files}, label) {
   const [previous, next] = [landed[place - 1], landed[place + 1]];
   return place >= 0 && h("nav.row.end.tour", {"aria-label": label},
     h("span.soft", `${number(place + 1)} of ${number(landed.length)} landed`),
-    withKey("p", "a.button", {href: stop(previous)}, previous ? "Previous" : "The plan"),
+    previous && withKey("p", "a.button", {href: stop(previous)}, "Previous"),
     withKey("n", "a.button", {href: stop(next)}, next ? "Next" : "Back to the plan"));
 }
 
