@@ -31,6 +31,7 @@ from checks.releases.comparing import (
     require,
 )
 from checks.releases.programs import MAIN_GUARD, first_release
+from harness import eventually
 
 SEED = 1
 FAILURE = f"The check failed.{OUTPUT_MARK}1 failed, 2 passed"
@@ -282,6 +283,7 @@ def test_the_backup_is_restored_whole_and_work_goes_on(today, recording, tmp_pat
     restore = today.run(["restore", str(backup), "--db-path", str(server.db_path)], tmp_path)
     assert restore.returncode == 0, restore.stderr
     with server:
+        eventually(lambda: server.call("GET /board")["last_backup_at"])  # made as it starts
         replay(server, recording.readings, OF_THE_SAME_DATA)
         # Ids leap after a restore, so the recorded calls can't follow.
         lead, tess = (recording.agents[name]["token"] for name in ("lead", "tess"))

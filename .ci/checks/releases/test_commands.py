@@ -30,6 +30,9 @@ from releases import RELEASES
 
 # Names
 
+# Today's --help leaves these out, so a line of the script below shows that each is still taken.
+UNLISTED = {"command run --lease-seconds"}
+
 PRINT_HELP = """
 import contextlib, io, json, sys
 import lattice
@@ -100,7 +103,7 @@ def names_offered(program, folder, docs):
 def check_names(program, released_names, folder):
     names, required = names_offered(program, folder, docs=program.source)
     old_names, old_required = released_names
-    require(f"{name}: gone" for name in sorted(old_names - names))
+    require(f"{name}: gone" for name in sorted(old_names - names - UNLISTED))
     for taker, fields in old_required.items():
         require(f"{taker} now requires {field}" for field in required[taker] - fields)
 
@@ -220,7 +223,7 @@ SCRIPT_SINCE_FORMAT_2 = [
     "board --plan p",
     "console --plan p",
     "setup claude",
-    "run - --dry-run <<< '- [ ] Parse'",
+    "run - --dry-run --lease-seconds 900 <<< '- [ ] Parse'",
 ]
 SCRIPT_SINCE_FORMAT_3 = [
     "claim 4 --as ada",
