@@ -45,7 +45,37 @@ def same_but_for_output_set_apart(released: Json, today: Json) -> bool:
     return not list(differences("step", released, joined, OF_THE_SAME_DATA))
 
 
+def same_but_for_ties(released: list[Json], today: list[Json]) -> bool:
+    def paths(reservations: list[Json]) -> list[str]:
+        return [each["path"].lower() for each in reservations]
+
+    def untied(reservations: list[Json]) -> list[Json]:
+        return sorted(reservations, key=lambda each: (each["path"], each["thread_id"] or 0))
+
+    if not isinstance(today, list) or paths(released) != paths(today):
+        return False
+    return not list(differences("ties", untied(released), untied(today), OF_THE_SAME_DATA))
+
+
+def same_but_for_tied_paths(released: Json, today: Json) -> bool:
+    old, new = released["paths"], today["paths"]
+    if old == new or sorted(old) != sorted(new) or str(old).lower() != str(new).lower():
+        return False
+    untied = {**today, "paths": old, "revision": released["revision"]}  # a digest of the rest
+    return not list(differences("ties", released, untied, OF_ANOTHER_SERVER | OF_THE_SAME_DATA))
+
+
 CORRECTIONS = [
+    Correction(
+        r".* body\.reservations",
+        same_but_for_ties,
+        "An agent's two reservations of one path, with a thread and without, are in no set order.",
+    ),
+    Correction(
+        r"GET /team body\.agents\.\d+",
+        same_but_for_tied_paths,
+        "Nor are its two spellings of that path.",
+    ),
     Correction(
         r"GET /threads/\S+/steps body\.steps\.\d+",
         same_but_for_output_set_apart,
