@@ -353,16 +353,9 @@ class Running(Site):
         return self
 
     def answer_as_described(self, answer, call):
-        """Whatever any test draws from an operation must be what /openapi.json says of it."""
+        """Each reply that any test draws from an operation must be what /openapi.json says of it."""
         responses = described_responses(call.op)
-        try:
-            result = answer(call)
-        except lattice.ApiError as error:
-            texts = responses.get(str(error.status), {}).get("description", "").split("; ")
-            field = error.reply.get("field", "FIELD")
-            if error.reply["error"] not in [text.replace("FIELD", field) for text in texts]:
-                self.undescribed.add((call.op.path, error.reply["error"]))
-            raise
+        result = answer(call)
         schema = responses["200"]["content"].get("application/json", {}).get("schema")
         if schema and isinstance(result, (dict, bytes)):
             reply = json.loads(result) if isinstance(result, bytes) else result
@@ -512,8 +505,9 @@ BROKEN_INVARIANTS = {
     "a wrong blocked flag": """SELECT id FROM threads t WHERE blocked != (status = 'open' AND EXISTS
         (SELECT 1 FROM dependencies JOIN threads b ON b.id = blocker_id
          WHERE thread_id = t.id AND b.resolution IS NOT 'done'))""",
-    "wrong totals": """SELECT * FROM totals
-        EXCEPT SELECT count(*), (SELECT count(*) FROM messages) FROM threads""",
+    "wrong totals": """SELECT * FROM totals EXCEPT SELECT count(*), (SELECT count(*) FROM messages),
+        total(role_key NOT NULL AND status = 'open'), total(role_key NOT NULL AND stuck)
+        FROM threads""",
     "a revoked holder": """SELECT t.id FROM threads t JOIN agents a ON a.id = claimed_by
         WHERE revoked AND t.status = 'open'""",
 }
@@ -6407,30 +6401,28 @@ def test_the_guide_names_the_url_it_was_reached_by_if_that_is_plain(serve):
     assert "$(boom)" not in site.anyone("GET /", headers={"Host": "$(boom)"}).text
 
 
-def test_openapi_describes_routes_that_answer_and_only_refusals_that_they_can_give(site):
-    def said(route, status):
-        method, path = route.split()
-        return paths[path][method.lower()]["responses"].get(status, {}).get("description")
-
+def test_openapi_describes_routes_that_answer(site):
     paths = site.anyone("GET /openapi.json")["paths"]
     for path, methods in paths.items():  # The router's own account of what it serves there.
         allowed = site.anyone.ask(f"DELETE {re.sub('{.*}', '1', path)}")["allow"]
         assert allowed == sorted(map(str.upper, methods))
     assert {"/register", "/next", "/threads/{thread_id}/done", "/mcp"} <= set(paths)
-    conflicts = "already claimed; thread closed; thread blocked; path reserved"
-    assert said("POST /threads/{thread_id}/claim", "409") == conflicts
-    assert said("GET /threads", "409") is None
-    assert said("GET /openapi.json", "404") == "not found"
 
 
-def test_a_reply_or_refusal_that_openapi_lacks_is_noticed(site, ann, monkeypatch):
-    def refuse(tx):
-        raise lattice.Err.NAME_TAKEN()
+def test_openapi_leads_from_a_route_to_the_catalog_of_refusals(site):
+    described = site.anyone("GET /openapi.json")
+    responses = described["paths"]["/threads/{thread_id}/claim"]["post"]["responses"]
+    assert responses["default"] == {"$ref": "#/components/responses/Refusal"}
+    catalog = described["components"]["responses"]["Refusal"]["description"]
+    for refusal in ("409 already claimed", "409 path reserved", "404 not found"):
+        assert refusal in catalog
 
-    for function in (refuse, lambda tx: {"count": "1", "extra": 1}, lambda tx: {}):
+
+def test_a_reply_that_openapi_lacks_is_noticed(site, ann, monkeypatch):
+    for function in (lambda tx: {"count": "1", "extra": 1}, lambda tx: {}):
         monkeypatch.setattr(lattice.OPERATIONS["count_notifications"], "function", function)
         ann.ask("GET /notifications/count")
-    assert {fault for _, fault in site.undescribed} == {"name taken", "count", "extra"}
+    assert {fault for _, fault in site.undescribed} == {"count", "extra"}
     site.undescribed.clear()
     with pytest.raises(AssertionError, match="give the reply's field a type"):
         lattice.shape_schema("novelty")
