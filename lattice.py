@@ -13417,6 +13417,14 @@ def advice_on_denied_write(line: str, sandbox: Sandbox) -> str:
     return f"The sandbox may have denied a write to {path}: {way_out}."
 
 
+def break_files(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with open(path, "r+b") as file:  # To truncate it would flush it.
+            content = file.read()
+            file.seek(0)
+            file.write(utf8(BREAKAGE) + content)
+
+
 class Check:
     """Runs the setup and the check on a commit, in a slot that is prepared anew each time."""
 
@@ -13501,8 +13509,10 @@ class Check:
     def why_blind(self, commit: str, log: RunLog, should_stop: Probe = never) -> Failure | None:
         """Why the check could not fail on this commit, however broken its code. None if it can.
 
-        The files are broken before the setup, since a check may rightly test what that builds. It
-        is done in the check's usual slot, where a stale cache outside the slot would show.
+        The files are broken before the setup, since a check may rightly test what that builds. If
+        the setup then fails, the check may fall back on a copy that it would never else see, so it
+        gets a second trial, with the files broken after the setup. All this is done in the check's
+        usual slot, where a stale cache outside the slot would show.
         """
         command = self.command or ""
         if self.is_none or self.is_trusted:
@@ -13516,19 +13526,19 @@ class Check:
             return None
         log.heading("The source files are now broken on purpose, to see that the check fails.")
         with self.slots.borrow("check", self.parallel, should_stop) as slot:
-            slot.prepare(commit, commit)
-            for path in sources:
-                with open(slot.folder / path, "r+b") as file:  # To truncate it would flush it.
-                    content = file.read()
-                    file.seek(0)
-                    file.write(utf8(BREAKAGE) + content)
-            runner = slot.runner(log, self.timeout, should_stop)
-            with slot.kept_folders_aside():
-                if self.setup:
-                    runner.run(self.setup)
-                ran = self._for_check(runner).run(command)
-        if ran.code != 0:
-            return None
+            for before, after in ((None, self.setup), (self.setup, None)):
+                slot.prepare(commit, commit)
+                runner = slot.runner(log, self.timeout, should_stop)
+                with slot.kept_folders_aside():
+                    if before:
+                        runner.run(before)
+                    break_files(slot.folder / path for path in sources)
+                    is_set_up = not after or runner.run(after).code == 0
+                    ran = self._for_check(runner).run(command)
+                if ran.code != 0:
+                    return None
+                if is_set_up:
+                    break
         blind = (
             f"{what} passes with every source file broken on purpose ({listed(sources, 3)}), so "
             "it tests none of this code: it forgives its own failure, finds no tests, or reads "
@@ -17769,19 +17779,10 @@ class Ending:
                 "Most landings waited for the check. If checks share no port or database, "
                 f"--parallel-checks {max(self.options.workers, check.parallel + 1)} is faster."
             )
-        if check.setup_advice() and any(map(self._failed_with_new_packages, tasks)):
-            yield f"A task changed what the project needs, and then failed. {check.setup_advice()}"
         if any(not task["resolution"] for task in tasks):
             has_parked = any(task["state"] == "parked" for task in tasks)
             retry = ", and give parked tasks another try" if has_parked else ""
             yield f"To go on from here{retry}: {self.base.again()}"
-
-    def _failed_with_new_packages(self, task: Json) -> bool:
-        if task["state"] != "parked":
-            return False
-        steps = self.client.call("list_steps", thread_id=task["id"])["steps"]
-        names = {posixpath.basename(file["path"]) for step in steps for file in step["files"] or ()}
-        return any(step["kind"] == "check" for step in steps) and not names.isdisjoint(SETUP_FOR)
 
     def why_not_to_take(self, tip: str) -> str:
         """What to say in place of a command that takes the work, if none should be given."""
