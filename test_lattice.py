@@ -353,7 +353,7 @@ class Running(Site):
         return self
 
     def answer_as_described(self, answer, call):
-        """Each reply that any test draws from an operation must be what /openapi.json says of it."""
+        """Each reply that a test draws from an operation must be what /openapi.json says of it."""
         responses = described_responses(call.op)
         result = answer(call)
         schema = responses["200"]["content"].get("application/json", {}).get("schema")
