@@ -18528,7 +18528,7 @@ check green by itself. Do not pad: a small goal may be a single task.
 task of the tests. Where it can, a task puts them in a new file, and leaves old tests as they are.
 - Side by side. Give a task `after:` only if it calls or tests code that the other one adds. Tasks \
 that share a path also take turns, so split the work along files, and give a file that many would \
-touch, such as a changelog or a list of routes, to one task.
+touch, such as a changelog or a list of routes, to one task, if each still leaves the check green.
 - Each stands alone. Name the real files, functions and behaviour, from having read them, and copy \
 in every detail of the source that the builder needs. Where the source leaves something open, \
 decide as the project's owner would, and write the decision down.
