@@ -6911,8 +6911,7 @@ class Spool:
 
     def put(self, item: object) -> None:
         self._items.append(item)
-        if not self._bell.is_set():
-            self._bell.set()
+        self._bell.set()
 
     def close(self) -> None:
         self._closing.set()
@@ -14681,12 +14680,15 @@ class Attempt:
         answer = agent.ask(runner, briefing, self.claim.set_activity, cap, **variables)
         run = AgentRun(kind, agent, answer, round((time.monotonic() - began) * 1000))
         budget.add(agent.name, answer.dollars)
-        if answer.was_stopped or not self.claim.renew():
+        self._break_off_if(answer.was_stopped, run)
+        self.worker.note_availability(agent, answer)
+        return run
+
+    def _break_off_if(self, is_over: bool, run: AgentRun) -> None:
+        if is_over:
             with suppress(ApiError, Fatal):
                 self.record_run(run, "stopped")
             raise Interrupted
-        self.worker.note_availability(agent, answer)
-        return run
 
     def without_judgement(self, run: AgentRun, has_acted: bool) -> Outcome | None:
         """The outcome of a run that says nothing of the task, and so costs it no round.
@@ -14694,6 +14696,7 @@ class Attempt:
         The agent was unavailable; or, for whatever reason, it did nothing at all, and there is
         another to try. That needs no list of the ways in which a program can refuse.
         """
+        self._break_off_if(not self.claim.renew(), run)  # not sooner: the server may be down
         answer, agent = run.answer, run.agent
         if outage := answer.outage:
             self.record_run(run, "unavailable", outage.why)
@@ -17207,6 +17210,140 @@ def run_show(client: Client, options: Options) -> int:
 
 
 # ==================================================================================================
+# Commands for plans: what a run shows
+# ==================================================================================================
+
+
+def screen_size() -> tuple[int, int]:
+    size = shutil.get_terminal_size()  # Before Python 3.11, this is zero where it is unknown.
+    return size.columns or 80, size.lines or 24
+
+
+def columns_taken(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(each) in "WF" else 1 for each in text)
+
+
+class Display:
+    """A live table on a terminal. Anywhere else, a line for each event."""
+
+    def __init__(self, client: Client, options: Options, plan: str) -> None:
+        self.client, self.options, self.plan = client, options, plan
+        self.is_live = is_on_a_terminal() and not options.json and variable("TERM") != "dumb"
+        self.changed = threading.Event()
+        self.skipped: set[int] = set()  # the tasks that were done before this run
+        self._lock = threading.Lock()
+        self._table: list[str] = []
+        self._rows = 0  # that the table takes on the screen
+        if self.is_live and os.name == "nt":
+            os.system("")  # which turns on the console's escape codes
+
+    def tell(self, event: Json) -> None:
+        text, kind = event["text"], event["event"]
+        if kind == "took":
+            text = f"task {event['thread_id']} taken by {event['agent']}"
+        if kind != "note":
+            text = f"{time.strftime('%H:%M:%S')}  {gist(event.get('title', ''), 24):<24}  {text}"
+        is_in_the_table = self.is_live and kind in ("took", "attention")
+        is_old_news = event.get("thread_id") in self.skipped and not self.options.json
+        with self._lock:
+            if not (is_in_the_table or (is_old_news and kind in ("took", "done"))):
+                self._erase()
+                show(self.options, event, text)
+                self._draw()
+        self.changed.set()
+
+    def say(self, text: str) -> None:
+        self.tell({"event": "note", "text": text})
+
+    def update(self, board: Json) -> None:
+        if self.is_live:
+            width, _ = screen_size()
+            with self._lock:
+                self._erase()
+                self._table = ["", *draw_board(self.client, board, self.plan, width - 1)]
+                self._draw()
+
+    def close(self) -> None:
+        with self._lock:
+            self._erase()
+            self._table = []
+
+    def _erase(self) -> None:
+        if self._rows:
+            with suppress(OSError):
+                sys.stdout.write(f"\r\x1b[{self._rows}A\x1b[J")
+                sys.stdout.flush()
+        self._rows = 0
+
+    def _draw(self) -> None:
+        """As many lines as fit, since what scrolls off the screen can't be erased."""
+        width, height = screen_size()
+        lines = []
+        for line in self._table:
+            line = printable(line).expandtabs()
+            rows = max(math.ceil(columns_taken(line) / width), 1)
+            if self._rows + rows >= height:
+                break
+            self._rows += rows
+            lines.append(line)
+        if lines:
+            say("\n".join(lines))
+
+
+def is_chore(task: Json) -> bool:
+    """Whether a run made a task itself, beside those of the plan's file."""
+    return not task.keys().isdisjoint(("merges", "carries", "mends"))
+
+
+def summary_lines(
+    client: Client, timeline: Json, skipped: Collection[int], was_stopped: bool
+) -> Iterator[str]:
+    """What this run landed or found to need no change, what changed old tests, and what is left."""
+    first = min((task["id"] for task in timeline["tasks"] if task["in_file"]), default=0)
+    tasks = [
+        task
+        for task in timeline["tasks"]
+        if task["in_file"] or (is_chore(task) and (task["id"] > first or not task["resolution"]))
+    ]
+    done = [task for task in tasks if task["state"] == "done" and not task.get("ticked")]
+    landed = [task for task in done if "commit" in task and task["id"] not in skipped]
+    has_dollars = timeline["cost"]["dollars"] is not None  # Else the heading says "cost unknown".
+    sections: dict[str, list[str]] = {}
+
+    def add(heading: str, task: Json, *facts: str) -> None:
+        sections.setdefault(heading, []).append(card_line(task, ", ".join(filter(None, facts))))
+
+    for task in landed:
+        cost = cost_text({**task["cost"], "tokens": None}) if has_dollars else ""
+        commits = " and ".join(commit[:10] for commit in task.get("commits") or [task["commit"]])
+        add("Landed", task, commits, change_text(task), cost)
+    for task in done:
+        if "commit" not in task and task["id"] not in skipped:
+            add("Done with no change", task)
+    for task in done:
+        if old_tests := task.get("change", {}).get("old_tests"):
+            add("Changed old tests", task, listed(old_tests))
+    for task in tasks:
+        if task["state"] != "done" and (task["in_file"] or not task["resolution"]):
+            add("Not done", task, client.with_prefix(why_not_done(task, was_stopped)))
+    for heading, lines in sections.items():
+        yield from ("", heading, *lines)
+    if landed:
+        yield f"\nTo read a task: {typed(client, 'show', str(landed[0]['id']))}"
+        yield f"To send one back: {typed(client, 'redo', str(landed[0]['id']), 'WHY')}"
+
+
+def why_not_done(task: Json, was_stopped: bool) -> str:
+    if task["state"] == "ready" and was_stopped:
+        return f"waiting for a {task['wants_role']}"
+    if task["state"] == "blocked" and was_stopped:
+        return "waiting for other tasks"
+    if task["state"] in ("asking", "parked"):  # The rest is told below, with what to type.
+        return str(task["state"])
+    return str(task.get("why", task["state"]))
+
+
+# ==================================================================================================
 # Commands for plans: following the base
 # ==================================================================================================
 
@@ -17473,140 +17610,6 @@ class Base:
                 count = counted(len(news), "commit")
                 return f"{theirs} has {count} that {branch.name} lacks. To take them: `{merge}`"
         return ""
-
-
-# ==================================================================================================
-# Commands for plans: what a run shows
-# ==================================================================================================
-
-
-def screen_size() -> tuple[int, int]:
-    size = shutil.get_terminal_size()  # Before Python 3.11, this is zero where it is unknown.
-    return size.columns or 80, size.lines or 24
-
-
-def columns_taken(text: str) -> int:
-    return sum(2 if unicodedata.east_asian_width(each) in "WF" else 1 for each in text)
-
-
-class Display:
-    """A live table on a terminal. Anywhere else, a line for each event."""
-
-    def __init__(self, client: Client, options: Options, plan: str) -> None:
-        self.client, self.options, self.plan = client, options, plan
-        self.is_live = is_on_a_terminal() and not options.json and variable("TERM") != "dumb"
-        self.changed = threading.Event()
-        self.skipped: set[int] = set()  # the tasks that were done before this run
-        self._lock = threading.Lock()
-        self._table: list[str] = []
-        self._rows = 0  # that the table takes on the screen
-        if self.is_live and os.name == "nt":
-            os.system("")  # which turns on the console's escape codes
-
-    def tell(self, event: Json) -> None:
-        text, kind = event["text"], event["event"]
-        if kind == "took":
-            text = f"task {event['thread_id']} taken by {event['agent']}"
-        if kind != "note":
-            text = f"{time.strftime('%H:%M:%S')}  {gist(event.get('title', ''), 24):<24}  {text}"
-        is_in_the_table = self.is_live and kind in ("took", "attention")
-        is_old_news = event.get("thread_id") in self.skipped and not self.options.json
-        with self._lock:
-            if not (is_in_the_table or (is_old_news and kind in ("took", "done"))):
-                self._erase()
-                show(self.options, event, text)
-                self._draw()
-        self.changed.set()
-
-    def say(self, text: str) -> None:
-        self.tell({"event": "note", "text": text})
-
-    def update(self, board: Json) -> None:
-        if self.is_live:
-            width, _ = screen_size()
-            with self._lock:
-                self._erase()
-                self._table = ["", *draw_board(self.client, board, self.plan, width - 1)]
-                self._draw()
-
-    def close(self) -> None:
-        with self._lock:
-            self._erase()
-            self._table = []
-
-    def _erase(self) -> None:
-        if self._rows:
-            with suppress(OSError):
-                sys.stdout.write(f"\r\x1b[{self._rows}A\x1b[J")
-                sys.stdout.flush()
-        self._rows = 0
-
-    def _draw(self) -> None:
-        """As many lines as fit, since what scrolls off the screen can't be erased."""
-        width, height = screen_size()
-        lines = []
-        for line in self._table:
-            line = printable(line).expandtabs()
-            rows = max(math.ceil(columns_taken(line) / width), 1)
-            if self._rows + rows >= height:
-                break
-            self._rows += rows
-            lines.append(line)
-        if lines:
-            say("\n".join(lines))
-
-
-def is_chore(task: Json) -> bool:
-    """Whether a run made a task itself, beside those of the plan's file."""
-    return not task.keys().isdisjoint(("merges", "carries", "mends"))
-
-
-def summary_lines(
-    client: Client, timeline: Json, skipped: Collection[int], was_stopped: bool
-) -> Iterator[str]:
-    """What this run landed or found to need no change, what changed old tests, and what is left."""
-    first = min((task["id"] for task in timeline["tasks"] if task["in_file"]), default=0)
-    tasks = [
-        task
-        for task in timeline["tasks"]
-        if task["in_file"] or (is_chore(task) and (task["id"] > first or not task["resolution"]))
-    ]
-    done = [task for task in tasks if task["state"] == "done" and not task.get("ticked")]
-    landed = [task for task in done if "commit" in task and task["id"] not in skipped]
-    has_dollars = timeline["cost"]["dollars"] is not None  # Else the heading says "cost unknown".
-    sections: dict[str, list[str]] = {}
-
-    def add(heading: str, task: Json, *facts: str) -> None:
-        sections.setdefault(heading, []).append(card_line(task, ", ".join(filter(None, facts))))
-
-    for task in landed:
-        cost = cost_text({**task["cost"], "tokens": None}) if has_dollars else ""
-        commits = " and ".join(commit[:10] for commit in task.get("commits") or [task["commit"]])
-        add("Landed", task, commits, change_text(task), cost)
-    for task in done:
-        if "commit" not in task and task["id"] not in skipped:
-            add("Done with no change", task)
-    for task in done:
-        if old_tests := task.get("change", {}).get("old_tests"):
-            add("Changed old tests", task, listed(old_tests))
-    for task in tasks:
-        if task["state"] != "done" and (task["in_file"] or not task["resolution"]):
-            add("Not done", task, client.with_prefix(why_not_done(task, was_stopped)))
-    for heading, lines in sections.items():
-        yield from ("", heading, *lines)
-    if landed:
-        yield f"\nTo read a task: {typed(client, 'show', str(landed[0]['id']))}"
-        yield f"To send one back: {typed(client, 'redo', str(landed[0]['id']), 'WHY')}"
-
-
-def why_not_done(task: Json, was_stopped: bool) -> str:
-    if task["state"] == "ready" and was_stopped:
-        return f"waiting for a {task['wants_role']}"
-    if task["state"] == "blocked" and was_stopped:
-        return "waiting for other tasks"
-    if task["state"] in ("asking", "parked"):  # The rest is told below, with what to type.
-        return str(task["state"])
-    return str(task.get("why", task["state"]))
 
 
 # ==================================================================================================
