@@ -11885,10 +11885,10 @@ def test_a_named_time_may_be_a_week_away_and_an_answer_ends_the_doubling():
 def test_a_reviewer_that_is_made_from_an_agent_is_out_when_that_is(install):
     agent = lattice.AgentCommand.from_flag("claude", NARROW)
     reviewer = lattice.reviewer_for("claude", [agent], NARROW)
-    assert reviewer.is_available()
+    assert reviewer.rest.is_available()
     agent.rest.begin(lattice.Outage("No credit.", is_final=True), time.time())
     reviewer.rest.end(time.time())
-    assert not reviewer.is_available()
+    assert not reviewer.rest.is_available()
     assert reviewer.rest.why == "No credit."
 
 
