@@ -9536,6 +9536,16 @@ def test_a_check_may_test_what_the_setup_built(priced):
     assert code == 0, said
 
 
+@each("check, expected", [(PRICE_IS_RIGHT, 0), (f"{PRICE_IS_RIGHT} || true", 1)])
+def test_a_setup_that_fails_on_broken_sources_gets_the_check_a_second_trial(
+    priced, check, expected
+):
+    """As with a C extension that the person has installed too: the check then finds their copy."""
+    setup = "--setup=! grep -q broke shop.py && touch installed.env"
+    code, said = priced.run(OWN_FILE, flags=[setup, f"--check=[ ! -e installed.env ] || {check}"])
+    assert code == expected, said
+
+
 def test_the_cold_check_is_one_more_at_a_new_path_and_only_if_there_is_something_new(priced):
     side_by_side(priced, 2)
     look = f"grep -qF {shlex.quote(BROKEN_LINE)} shop.py || note runs $PWD:$(ls build)"
