@@ -3476,8 +3476,6 @@ class Diagnosis:
         self.thread = cache(partial(find_thread, tx))
         self.blockers = cache(partial(unfinished_blockers, tx))
         self.takers = cache(partial(takers_of, tx))
-        self.run = cache(partial(run_of, tx))
-        self.usual_hold = cache(partial(usual_hold, tx))
         self.is_at_work = cache(partial(is_at_work, tx))
         self._roots: dict[int, Row | None] = {}
 
@@ -3556,7 +3554,7 @@ class Diagnosis:
 
     def _of_overdue(self, thread: Row) -> Cause | None:
         held = self.tx.now - (thread["claimed_at"] or self.tx.now)
-        if held <= OVERDUE_AFTER or held <= OVERDUE_TIMES * self.usual_hold(thread["role_key"]):
+        if held <= OVERDUE_AFTER or held <= OVERDUE_TIMES * usual_hold(self.tx, thread["role_key"]):
             return None
         take_back = ["take-back", str(thread["id"])]
         facts = f"{thread['claimed_by_name']} has held it for {duration(held)}"
@@ -3642,7 +3640,7 @@ class Diagnosis:
 
     def _of_unwanted(self, thread: Row) -> Cause | None:
         """The cause for ready work that no live agent will take."""
-        if self.run(thread["plan"]).get("stopped") == "budget":
+        if run_of(self.tx, thread["plan"]).get("stopped") == "budget":
             facts, way_out = "The run stopped at its budget", "run its plan again to go on"
             return Cause("budget", facts, way_out, f"plan {thread['plan']}")
         role, takers = thread["wants_role"], self.takers(thread["role_key"], thread["plan"])
@@ -17782,8 +17780,10 @@ class Ending:
                 "Most landings waited for the check. If checks share no port or database, "
                 f"--parallel-checks {max(self.options.workers, check.parallel + 1)} is faster."
             )
+        has_parked = any(task["state"] == "parked" for task in tasks)
+        if has_parked and check.setup_advice():
+            yield f"Did a task fail for want of a package? {check.setup_advice()}"
         if any(not task["resolution"] for task in tasks):
-            has_parked = any(task["state"] == "parked" for task in tasks)
             retry = ", and give parked tasks another try" if has_parked else ""
             yield f"To go on from here{retry}: {self.base.again()}"
 

@@ -73,6 +73,7 @@ class Windows:
         self.folder, self.stack = folder, stack
         self.project, self.programs = folder / "my projé", folder / "my programs"
         (self.project / ".git").mkdir(parents=True)  # so that no folder above is taken for its root
+        (self.project / ".git/HEAD").write_text("ref: refs/heads/main\n")
         self.data = self.project / ".git/lattice-data"
         self.programs.mkdir()
         self.lattice = windows_path(shutil.copy(CANDIDATE, self.programs / "lattice.py"))
