@@ -400,7 +400,7 @@ def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
 
 def interrupt_on_termination() -> list[signal.Signals]:
     """Make a kill, or a terminal that closes, act like Ctrl-C. Returns the signals that now do."""
-    caught = [signal.SIGTERM]
+    caught = [signal.SIGINT, signal.SIGTERM]  # A shell's `&` leaves the first ignored.
     if sys.platform == "win32":
         caught.append(signal.SIGBREAK)
     elif signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # no nohup
@@ -18280,7 +18280,6 @@ def start_run(client: Client, options: Options) -> int:
         reviewer = reviewer_for(options.reviewer, builders.agents if options.agents else [], rights)
         changes: Json = {"role": REVIEWER, "then": None, "rework": role, "agent_roles": ()}
         teams.append(builders._replace(agents=[reviewer], **changes))
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
     interrupt_on_termination()
     allow_connections(200 + 60 * options.workers)  # macOS starts with 256 open files.
     return Run(client, options, plan, teams, rights).go()
@@ -18902,8 +18901,7 @@ def run_serve(options: Options) -> int:
     config = config._replace(max_connections=allow_connections(wanted))
     collector = read_collector(os.environ, note)
     threading.stack_size(4 << 20)  # enough, on any platform, for the deepest JSON that parses
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
-    stop_signals = [signal.SIGINT, *interrupt_on_termination()]
+    stop_signals = interrupt_on_termination()
     logs = Logs(config.db_path.with_name("audit.jsonl"), sys.stdout, sys.stderr, collector)
     with ExitStack() as running, suppress(KeyboardInterrupt):
         running.callback(logs.close)

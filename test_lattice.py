@@ -7738,7 +7738,7 @@ time.sleep = lambda seconds: sleep(min(seconds, 0.02))
 lattice.FIRST_PAUSE /= 200
 lattice.Clock.LONGEST_STEP = float("inf")
 os.environ["WORKER"] = str(os.getpid())
-signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGINT, signal.SIG_IGN)  # as a shell's `&` leaves it
 """
 APPROVE = "echo 'VERDICT: approve'"
 REWORK = "echo 'Name it better.'; echo 'VERDICT: rework'"
