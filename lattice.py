@@ -2634,10 +2634,9 @@ def require_holder(tx: Tx, thread: Row) -> None:
         raise Err.NOT_CLAIMANT(f"{holder} {advice}", claimed_by=thread["claimed_by"])
 
 
-def is_in_strict_plan(tx: Tx, thread: Row) -> bool:
-    """Whether the thread is a task of `lattice run`, which only a strict worker may do."""
-    sql = "SELECT strict FROM plans WHERE name = :plan"
-    return bool(thread["plan"] and tx.value(sql, plan=thread["plan"]))
+def is_strict_plan(tx: Tx, plan: str | None) -> bool:
+    """Whether this is a plan of `lattice run`, whose tasks only a strict worker may do."""
+    return bool(plan and tx.value("SELECT strict FROM plans WHERE name = :plan", plan=plan))
 
 
 def change_thread(tx: Tx, thread_id: int, **columns: object) -> None:
@@ -3439,7 +3438,7 @@ def has_strict_workers(store: Store) -> bool:
 
 def takers_of(tx: Tx, role_key: str, plan: str | None) -> list[Agent]:
     """The live agents to whom /next could offer work for this role, in this plan."""
-    is_strict = tx.value("SELECT strict FROM plans WHERE name = :plan", plan=plan)
+    is_strict = is_strict_plan(tx, plan)
 
     def would_take(agent: Agent) -> bool:
         sought = agent.last_next
@@ -3544,7 +3543,7 @@ class Diagnosis:
         lease = f"its lease ends in {duration(end - tx.now)}" if end else "it has no lease"
         take_back = ["take-back", str(thread["id"])]
         way_out = f"{in_backticks(take_back)} frees it now"
-        if is_in_strict_plan(tx, thread):
+        if is_strict_plan(tx, thread["plan"]):
             way_out = f"run its plan again, or {way_out}"
         silent = f"{thread['claimed_by_name']} holds it but has been silent"
         facts = f"{silent} for {self._silence(holder)}, and {lease}"
@@ -3647,7 +3646,7 @@ class Diagnosis:
         if not takers:
             nobody = "No agent is live" if role == ANY else f"No live agent has the role {role}"
             start = "run its plan, start a worker," if thread["plan"] else "start a worker,"
-            if is_in_strict_plan(self.tx, thread):
+            if is_strict_plan(self.tx, thread["plan"]):
                 start = "run its plan,"
             way_out = f"{start} or give the task another role"
             return Cause("no_agent", nobody, way_out, f"role {thread['role_key']}")
@@ -4292,7 +4291,7 @@ def claim(tx: Tx, thread_id: int, lease_seconds: int | None = None) -> Json:
         holder = {name: thread[name] for name in ("claimed_by", "claimed_by_name")}
         hint = f"{thread['claimed_by_name']} holds it. {Err.ALREADY_CLAIMED.hint}"
         raise Err.ALREADY_CLAIMED(hint, **holder)
-    if is_in_strict_plan(tx, thread):
+    if is_strict_plan(tx, thread["plan"]):
         raise Err.STRICT_PLAN()
     if thread["blocked"]:
         unfinished = unfinished_blockers(tx, thread_id)
@@ -4314,7 +4313,7 @@ def done(
     """Finish the thread that you hold: post the result and close it."""
     thread = find_thread(tx, thread_id)
     refuse_if_strict(tx, thread, managed)
-    if not (managed or thread["resolution"]) and is_in_strict_plan(tx, thread):
+    if not (managed or thread["resolution"]) and is_strict_plan(tx, thread["plan"]):
         raise Err.STRICT_PLAN()
     if thread["lapsed_holder"] == tx.me.id:
         change_thread(tx, thread_id, claimed_by=tx.me.id, claimed_by_name=tx.me.name)
@@ -4425,7 +4424,7 @@ def close_thread(tx: Tx, thread_id: int, cancel: bool | None = None, managed: bo
         finisher = holder or author
         if cancel is None or tx.me.id not in (holder, author):
             cancel = tx.me.id != finisher
-        if not cancel and tx.me.id != author and is_in_strict_plan(tx, thread):
+        if not cancel and tx.me.id != author and is_strict_plan(tx, thread["plan"]):
             raise Err.STRICT_PLAN()
         resolution = "cancelled" if cancel else "done"
         tx.audit("close_thread", thread_id, resolution=resolution)
@@ -11449,10 +11448,12 @@ class AgentCommand:
         return unattended(program, self.command, flags), stdin
 
 
-def refuse_if_all_are_out(agents: Sequence[AgentCommand]) -> None:
-    if all(agent.rest.is_out for agent in agents):
-        said = "; ".join(f"{agent.name} says: {agent.rest.why}" for agent in agents)
-        raise Fatal(f"no agent is left. {said}")
+def agents_left(agents: Sequence[AgentCommand]) -> list[AgentCommand]:
+    """Those that are not out of the run. With none, it can't go on."""
+    if left := [agent for agent in agents if not agent.rest.is_out]:
+        return left
+    said = "; ".join(f"{agent.name} says: {agent.rest.why}" for agent in agents)
+    raise Fatal(f"no agent is left. {said}")
 
 
 def reviewer_for(text: str, agents: Sequence[AgentCommand], rights: Rights) -> AgentCommand:
@@ -11874,6 +11875,11 @@ class Branch:
     def record(self) -> Json:
         return load_json(self._record)
 
+    def base_commit(self) -> str | None:
+        """The tip of the branch that it follows, if it follows one."""
+        name = self.record().get("name")
+        return self.repository.commit_at(f"refs/heads/{name}") if name else None
+
     def remember(self, **facts: object) -> None:
         self._record.parent.mkdir(WORKPLACE_MODE, parents=True, exist_ok=True)
         save_json(self._record, {**self.record(), **facts})
@@ -11908,15 +11914,18 @@ class Branch:
 
     def first_tip(self) -> str:
         """Where the branch starts if it is yet to be made: in a clone, at the remote's."""
-        patterns = [self.ref, f"refs/remotes/*/{self.name}"]
-        namesakes = self.git("for-each-ref", "--format=%(objectname)", *patterns).split()
-        current = (commit for commit in namesakes if not self.is_abandoned(commit, "HEAD"))
+        current = (commit for commit in self.namesakes() if not self.is_abandoned(commit, "HEAD"))
         return next(current, None) or self.git("rev-parse", "HEAD")
 
     def lacking(self, history: str, commits: Sequence[str]) -> list[str]:
         """Those of these landed commits whose work `history` lacks, and that were not settled."""
         abandoned = self.record().get("abandoned", ()) if commits else ()
         return self.repository.lacking(history, [each for each in commits if each not in abandoned])
+
+    def namesakes(self) -> list[str]:
+        """The tips of the branches that have its name, here or on any remote."""
+        patterns = [self.ref, f"refs/remotes/*/{self.name}"]
+        return self.git("for-each-ref", "--format=%(objectname)", *patterns).split()
 
     def is_abandoned(self, copy: str, ours: str) -> bool:
         """Whether a copy of the branch is from before a fresh start, or the person's own rebase."""
@@ -14274,9 +14283,7 @@ class Worker:
     def wants(self) -> Json:
         """The fields of the next call to /next. No work is taken for an agent that rests."""
         orders, now = self.orders, time.time()
-        refuse_if_all_are_out(orders.agents)
-        in_the_run = [agent for agent in orders.agents if not agent.rest.is_out]
-        resting = [agent for agent in in_the_run if agent.rest.until > now]
+        resting = [agent for agent in agents_left(orders.agents) if agent.rest.until > now]
         skipped = [agent.name for agent in resting if agent.name in orders.agent_roles]
         if not self.can_start():
             skipped = [orders.role or ANY, ANY, *orders.agent_roles]
@@ -17293,6 +17300,11 @@ def is_chore(task: Json) -> bool:
     return not task.keys().isdisjoint(("merges", "carries", "mends"))
 
 
+def is_not_done(task: Json) -> bool:
+    """Whether a task is unfinished, and still wanted: it is in the plan's file, or open."""
+    return task["state"] != "done" and (task["in_file"] or not task["resolution"])
+
+
 def summary_lines(
     client: Client, timeline: Json, skipped: Collection[int], was_stopped: bool
 ) -> Iterator[str]:
@@ -17322,7 +17334,7 @@ def summary_lines(
         if old_tests := task.get("change", {}).get("old_tests"):
             add("Changed old tests", task, listed(old_tests))
     for task in tasks:
-        if task["state"] != "done" and (task["in_file"] or not task["resolution"]):
+        if is_not_done(task):
             add("Not done", task, client.with_prefix(why_not_done(task, was_stopped)))
     for heading, lines in sections.items():
         yield from ("", heading, *lines)
@@ -17406,9 +17418,6 @@ class Base:
     def name(self) -> str | None:
         return self.branch.record().get("name")
 
-    def commit(self) -> str | None:
-        return self.name and self.repository.commit_at(f"refs/heads/{self.name}")
-
     def in_turn(self, *commands: Sequence[str]) -> str:
         """Commands for git, as the person types them from where they stand."""
         lines = [shell_line(["git", *words]) for words in commands]
@@ -17427,7 +17436,7 @@ class Base:
 
     def follow(self) -> Failure | None:
         """Bring the base's new commits into the branch. Returns why a builder must, if one must."""
-        repository, base, tip = self.repository, self.commit(), self.branch.tip()
+        repository, base, tip = self.repository, self.branch.base_commit(), self.branch.tip()
         if not base:
             return None
         seen = self.branch.record()["seen"]
@@ -17586,7 +17595,7 @@ class Base:
 
     def tell_of_base_copies(self, tip: str) -> None:
         """Say if the base is behind a remote's. Stop if that one has taken the branch's work."""
-        base, name = self.commit(), str(self.name)
+        base, name = self.branch.base_commit(), str(self.name)
         for remote, copied in self.copies_of(name) if base else ():
             if news := self.repository.commits(copied, f"^{base}"):
                 pull = self._commands_on(name, ["pull", "--no-rebase", "--no-edit", remote, name])
@@ -17599,7 +17608,10 @@ class Base:
 
     def news_of_branch_copies(self, tip: str) -> str:
         """What to say if someone, such as a reviewer, has pushed to a copy of the branch."""
-        branch, known = self.branch, [f"^{each}" for each in (tip, self.commit()) if each]
+        branch, known = (
+            self.branch,
+            [f"^{each}" for each in (tip, self.branch.base_commit()) if each],
+        )
         for remote, copied in self.copies_of(branch.name):
             news = self.repository.commits(copied, *known)
             if news and remote != branch.remote and not branch.is_abandoned(copied, tip):
@@ -17666,7 +17678,7 @@ class Chores:
 
     def post_merge(self, why: Failure | None) -> bool:
         """Make the merge of the base a task, if it needs a builder. True if that is new work."""
-        base, name = self.base.commit(), self.base.name
+        base, name = self.branch.base_commit(), self.base.name
         for task in self.open("merges"):
             if why and base and self.repository.contains(base, task["merges"]):
                 return False
@@ -17700,7 +17712,7 @@ class Chores:
 
     def is_vouched_for(self, tip: str) -> bool:
         """Whether no task has landed since the check was last checked."""
-        known = [self.branch.record().get("vouched"), self.base.commit()]
+        known = [self.branch.record().get("vouched"), self.branch.base_commit()]
         since = [f"^{commit}" for commit in known if commit and self.repository.commit_at(commit)]
         return self.check.is_none or not self.branch.trailers(tip, *since)
 
@@ -17781,8 +17793,8 @@ class Ending:
                 f"--parallel-checks {max(self.options.workers, check.parallel + 1)} is faster."
             )
         has_parked = any(task["state"] == "parked" for task in tasks)
-        if has_parked and check.setup_advice():
-            yield f"Did a task fail for want of a package? {check.setup_advice()}"
+        if has_parked and (advice := check.setup_advice()):
+            yield f"Did a task fail for want of a package? {advice}"
         if any(not task["resolution"] for task in tasks):
             retry = ", and give parked tasks another try" if has_parked else ""
             yield f"To go on from here{retry}: {self.base.again()}"
@@ -17808,7 +17820,7 @@ class Ending:
         if repository.contains(tip, "HEAD") and not repository.contains("HEAD", tip):
             name = branch.name if repository.commit_at(branch.ref) == tip else tip[:12]
             ways["To take the work"] = self.base.in_turn(["merge", name])
-        base, remote = self.base.commit(), self._remote()
+        base, remote = self.branch.base_commit(), self._remote()
         if base and remote and repository.contains(tip, base):
             ways["To open a pull request"] = self._pull_request(tip, remote)
         return ways
@@ -18184,13 +18196,13 @@ def see_to_lost_work(client: Client, base: Base, tasks: Sequence[Json]) -> None:
     lost = [task for task in tasks if task["state"] == "done" and "commit" in task]
     lost.sort(key=lambda task: task["revision"])
     stamp_for = cache(lambda number: client.call("thread_context", thread_id=number)["stamp"])
-    for history in filter(None, [base.commit(), tip]):
+    for history in filter(None, [branch.base_commit(), tip]):
         landings = branch.landings(history) if lost else {}
         ours = set(landings.values())
         lost = [t for t in lost if t["commit"] not in ours and stamp_for(t["id"]) not in landings]
         lacking = repository.lacking(history, [task["commit"] for task in lost])
         shipped = {stamp_for(t["id"]): t["commit"] for t in lost if t["commit"] not in lacking}
-        if shipped and history == base.commit():  # Once git prunes them, no diff would tell.
+        if shipped and history == branch.base_commit():  # Once git prunes them, no diff would tell.
             base.settle(shipped, ())
         lost = [task for task in lost if task["commit"] in lacking]
     if not lost:
@@ -18380,8 +18392,7 @@ class Report:
 
     def _commits_by_task(self) -> dict[str, list[str]]:
         """What the branch has and its base lacks. A task's commits share the start of a stamp."""
-        name = self.branch.record().get("name")
-        base = (name and self.repository.commit_at(f"refs/heads/{name}")) or "HEAD"
+        base = self.branch.base_commit() or "HEAD"
         tasks: dict[str, list[str]] = {}
         for commit in self.repository.commits("--no-merges", self.tip, f"^{base}"):
             stamp = stamp_in(self.repository.message_of(commit))
@@ -18438,7 +18449,7 @@ class Report:
         room = min(max(REPORT_SIZE // 2 // max(len(tasks), 1), 200), 6000)
         stories = [self._task(stamp, commits, room) for stamp, commits in tasks.items()]
         for task in self.timeline["tasks"]:
-            if task["state"] != "done" and (task["in_file"] or not task["resolution"]):
+            if is_not_done(task):
                 self.concerns.append(f"Not done ({task['state']}): {gist(task['title'], 80)}")
         cost = (self.timeline["cost"] and cost_text(self.timeline["cost"])) or "unknown"
         start = [inert(self.run.get("goal", ""))[:8000] or f"# {inert(self.plan)}"]
@@ -18643,9 +18654,8 @@ def unused_name(repository: Repository, heading: str) -> str:
 
     def is_unused(name: str) -> bool:
         branch = Branch(repository, f"lattice/{name}", None)
-        namesakes = branch.git("for-each-ref", branch.ref, f"refs/remotes/*/{branch.name}")
         landed = branch.git("log", "-1", "--fixed-strings", f"--grep=, of {name}.", "HEAD", "--")
-        return not (namesakes or landed or branch.record())
+        return not (branch.namesakes() or landed or branch.record())
 
     names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
     return next(filter(is_unused, names))
@@ -18708,10 +18718,8 @@ class Draft:
     def _ask(self, agents: list[AgentCommand], slot: Slot, runner: Runner, briefing: str) -> Answer:
         """The answer of the first agent that is available, after waiting for one if need be."""
         while True:
-            refuse_if_all_are_out(agents)
             now = time.time()
-            in_the_run = [agent for agent in agents if not agent.rest.is_out]
-            agent = min(in_the_run, key=lambda agent: max(agent.rest.until, now))
+            agent = min(agents_left(agents), key=lambda agent: max(agent.rest.until, now))
             time.sleep(max(agent.rest.until - now, 0))
             note(f"{agent.name} is drafting; its output is in {self.log.path}")
             answer = agent.ask(slot.for_agent(runner, agent), briefing, str, LATTICE_MANAGED="1")
